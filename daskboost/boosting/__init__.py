@@ -1,0 +1,1 @@
+"""The round loop: optimisers, evaluation, stopping and checkpoints."""

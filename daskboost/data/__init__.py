@@ -1,0 +1,1 @@
+"""From users' inputs to aligned, binned blocks of rows."""

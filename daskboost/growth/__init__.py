@@ -1,0 +1,1 @@
+"""The driver's side of tree growth. It holds sums, never rows."""

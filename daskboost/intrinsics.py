@@ -1,0 +1,59 @@
+"""The few machine operations that Numba does not spell, in portable LLVM."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+_INT32 = ir.IntType(32)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """The address of ``array[index]``, for an intrinsic whose first arguments are a contiguous array and an index."""
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.gep(data, [context.cast(builder, arguments[1], signature.args[1], types.int64)])
+
+
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Ask for the cache line of ``array.flat[index]``. The index may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, arguments), ir.IntType(8).as_pointer())
+        shape = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], shape)
+        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+
+    return types.void(array, index), generate
+
+
+def _add_lanes(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """Add a tuple of int64 to ``array.flat[index : index + len(lanes)]`` with one vector instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector_type = ir.VectorType(ir.IntType(64), len(lanes))
+        address = builder.bitcast(_address(context, builder, signature, arguments), vector_type.as_pointer())
+        vector = ir.Constant(vector_type, None)
+        for lane in range(len(lanes)):
+            vector = builder.insert_element(vector, builder.extract_value(arguments[2], lane), _INT32(lane))
+        builder.store(builder.add(builder.load(address, align=8), vector), address, align=8)
+
+    return types.void(array, index, lanes), generate
+
+
+def _reinterpret(source: Any, target: Any) -> Any:
+    def cast(_: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.bitcast(arguments[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return intrinsic(cast)
+
+
+prefetch: Any = intrinsic(_prefetch)
+add_lanes: Any = intrinsic(_add_lanes)
+bits_of_float64: Any = _reinterpret(types.float64, types.int64)
+float64_of_bits: Any = _reinterpret(types.int64, types.float64)
+bits_of_float32: Any = _reinterpret(types.float32, types.int32)
+float32_of_bits: Any = _reinterpret(types.int32, types.float32)

@@ -1,0 +1,93 @@
+"""How kernels are compiled and cached, stated once.
+
+Kernels are serial and release the GIL: Numba's own thread pool can abort the process under Dask's threads.
+``fastmath`` stays off, since NaN means "missing" and results must have the same bits on every processor.
+"""
+
+import contextlib
+import functools
+import hashlib
+import pickle
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+
+_PACKAGE = Path(__file__).parent
+_OWN_IMPORT = re.compile(r"^from daskboost\.([\w.]+) import", re.MULTILINE)
+_FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls and that creates no arrays (views are fine).
+
+    Reference counting is off, which shortens compilation and keeps atomic operations out of inner loops.
+    """
+    return _cached(numba.njit(function, _nrt=False, **_FLAGS))
+
+
+def allocating_kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that creates or returns arrays. A `helper` that it calls must not return an array."""
+    return _cached(numba.njit(function, **_FLAGS))
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call, and inline it there."""
+    return numba.njit(function, _nrt=False, forceinline=True, no_cpython_wrapper=True, **_FLAGS)
+
+
+def _cached(dispatcher: Any) -> Any:
+    with contextlib.suppress(RuntimeError):  # No folder is writable: compile in every process.
+        cache = FunctionCache(dispatcher.py_func)
+        cache._cache_file = _CompiledFiles(cache, dispatcher.py_func)
+        dispatcher._cache = cache
+    return dispatcher
+
+
+class _CompiledFiles:
+    """One file per compiled signature, named after every source that can reach it.
+
+    Numba's own index notices changes to the kernel's file only, so a changed callee would run stale code; and two
+    workers that compile at once can hand out one file name for two signatures.
+    """
+
+    def __init__(self, cache: Any, function: Callable[..., Any]) -> None:
+        self._folder = Path(cache.cache_path)
+        self._name = function.__qualname__
+        self._sources = _digest_with_imports(Path(function.__code__.co_filename))
+        self._open_atomically = cache._cache_file._open_for_write
+
+    def _path(self, key: Any) -> Path:
+        signature, processor, _ = key
+        identity = repr((self._sources, numba.__version__, numba.config.PYVERSION, signature, processor))
+        return self._folder / f"{self._name}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.nbc"
+
+    def load(self, key: Any) -> Any:
+        try:
+            return pickle.loads(self._path(key).read_bytes())
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError), self._open_atomically(str(self._path(key))) as file:
+            file.write(numba.core.serialize.dumps(compiled))
+
+
+@functools.cache
+def _read(path: Path) -> tuple[bytes, list[Path]]:
+    """The digest of one source file, and the package's modules that it imports."""
+    text = path.read_text(encoding="utf-8")
+    modules = [_PACKAGE / f"{name.replace('.', '/')}.py" for name in _OWN_IMPORT.findall(text)]
+    return hashlib.sha256(text.encode()).digest(), [module for module in modules if module.exists()]
+
+
+@functools.cache
+def _digest_with_imports(path: Path) -> str:
+    """A digest of `path` and all it reaches by ``from daskboost.x.y import name``, the one form that we use."""
+    reached = [path]
+    for source in reached:
+        reached.extend(module for module in _read(source)[1] if module not in reached)
+    return hashlib.sha256(b"".join(_read(source)[0] for source in reached)).hexdigest()

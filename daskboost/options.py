@@ -1,0 +1,329 @@
+"""Every option, declared once. `train`, the estimators and the reference page all draw on this."""
+
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from dask.utils import parse_bytes
+
+
+class Range(NamedTuple):
+    """The values that an option accepts, in words and as a test."""
+
+    text: str
+    accepts: Callable[[Any], bool]
+
+
+def _is_number(value: Any, kind: type = numbers.Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def integer(low: int, high: int = 2**31 - 1) -> Range:
+    text = f"an integer ≥ {low}" if high == 2**31 - 1 else f"an integer from {low} to {high}"
+    return Range(text, lambda value: _is_number(value, numbers.Integral) and low <= value <= high)
+
+
+def interval(text: str) -> Range:
+    """Finite numbers in an interval written as in mathematics, such as "(0, 1]"."""
+    low, high = (float(end) for end in text[1:-1].split(","))
+    open_ends = [end for end, bracket in ((low, text[0]), (high, text[-1])) if bracket in "()"]
+    return Range(f"a number in {text}", lambda v: _is_number(v) and low <= v <= high and v not in open_ends)
+
+
+def one_of(*choices: str) -> Range:
+    return Range(" or ".join(map(repr, choices)), lambda value: isinstance(value, str) and value in choices)
+
+
+def instance(text: str, *kinds: Any) -> Range:
+    return Range(text, lambda value: isinstance(value, kinds))
+
+
+def _is_size(value: Any) -> bool:
+    try:
+        return not isinstance(value, bool) and parse_bytes(value) > 0
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        return False
+
+
+def _is_callbacks(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(map(callable, value))
+
+
+POSITIVE, NON_NEGATIVE = interval("(0, inf)"), interval("[0, inf)")
+FRACTION, UNIT = interval("(0, 1]"), interval("[0, 1]")
+FLAG = instance("True or False", bool, np.bool_)
+PATH = instance("a path", str, os.PathLike)
+LIST = Range("a list", lambda value: np.iterable(value) and not isinstance(value, str | Mapping))
+
+
+class Needs(NamedTuple):
+    """The setting without which an option would be ignored."""
+
+    text: str
+    holds: Callable[["Options"], bool]
+
+
+def _when(name: str, *values: Any) -> Needs:
+    return Needs(f"{name}={' or '.join(map(repr, values))}", lambda options: getattr(options, name) in values)
+
+
+HIST, EXACT = _when("tree_method", "hist"), _when("tree_method", "exact")
+RANKING, VOTING = _when("objective", "rank:ndcg"), _when("parallelism", "voting")
+BUNDLING, TOLERANT = _when("cat_bundling", "aggregate", "adjacent"), _when("pruning", "tolerant")
+LINE_SEARCH = Needs("line_search=True or an optimizer that implies it", lambda options: options.searches_line)
+FIXED_STEP = Needs("optimizer='gradient' and line_search=False", lambda options: not options.searches_line)
+
+
+def option(group: str, default: Any, values: Range, doc: str, needs: Needs | None = None) -> Any:
+    """Declare an option. One whose default is None also accepts None."""
+    return field(default=default, metadata={"group": group, "range": values, "doc": doc, "needs": needs})
+
+
+OBJECTIVE, TREES, SAMPLING, BINNING, CATEGORIES = "Objective", "Trees", "Sampling", "Binning", "Categorical splits"
+SPLITS, OPTIMIZER, STOPPING = "Split scoring", "Optimiser", "Evaluation and stopping"
+PARALLELISM, EXECUTION = "Parallel strategy", "Execution"
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Options:
+    """The options of one fit. Creating it checks nothing, as scikit-learn requires; `checked` does."""
+
+    # fmt: off
+    objective: Any = option(OBJECTIVE, "reg:squarederror", instance("a name or a function", str, Callable),
+        "The loss: one of XGBoost's names, or `f(y_true, margin)` that returns each row's gradient and hessian.")
+    base_score: Any = option(OBJECTIVE, None, interval("(-inf, inf)"),
+        "The prediction before any tree, as a response. None: estimated from the labels.")
+    num_class: Any = option(OBJECTIVE, None, integer(2, 10_000),
+        "The number of classes. None: the largest label plus one; one output for a custom objective.",
+        Needs("objective='multi:softprob' or a function",
+              lambda options: callable(options.objective) or options.objective.startswith("multi:")))
+    scale_pos_weight: float = option(OBJECTIVE, 1.0, POSITIVE,
+        "A factor on the weight of rows labelled 1.", _when("objective", "binary:logistic"))
+    huber_slope: float = option(OBJECTIVE, 1.0, POSITIVE,
+        "The residual at which the loss turns from quadratic to linear.", _when("objective", "reg:pseudohubererror"))
+    quantile_alpha: float = option(OBJECTIVE, 0.5, interval("(0, 1)"),
+        "The quantile to predict.", _when("objective", "reg:quantileerror"))
+    tweedie_variance_power: float = option(OBJECTIVE, 1.5, interval("[1, 2]"),
+        "The Tweedie index: 1 is Poisson, 2 is gamma.", _when("objective", "reg:tweedie"))
+    label_gain: Any = option(OBJECTIVE, None, LIST,
+        "The gain of each relevance label, at least five. None: 2^label - 1.", RANKING)
+    ndcg_truncation: int = option(OBJECTIVE, 100, integer(1),
+        "The number of top rows in the ideal DCG that normalises a query.", RANKING)
+    use_dcg: bool = option(OBJECTIVE, False, FLAG, "Optimise DCG: do not normalise queries.", RANKING)
+    distance_weight: bool = option(OBJECTIVE, False, FLAG,
+        "Divide each pair's weight by 0.01 plus the distance between its scores.", RANKING)
+    normalize_lambdas: bool = option(OBJECTIVE, False, FLAG,
+        "Scale each query's gradients to the logarithm of their total.", RANKING)
+
+    n_estimators: int = option(TREES, 100, integer(1), "The number of rounds; each adds one tree per output.")
+    learning_rate: Any = option(TREES, None, POSITIVE,
+        "The factor on each tree's leaves. None: see [defaults](defaults.md).", FIXED_STEP)
+    tree_method: str = option(TREES, "hist", one_of("hist", "exact"),
+        "Search binned histograms, or every distinct value of data that fits in memory.")
+    grow_policy: Any = option(TREES, None, one_of("depthwise", "lossguide"),
+        "Split level by level, or always the leaf that gains most. None: see [defaults](defaults.md).")
+    max_depth: Any = option(TREES, None, integer(0),
+        "The most splits from root to leaf; 0 is no limit. None: see [defaults](defaults.md).")
+    max_leaves: Any = option(TREES, None, integer(0),
+        "The most leaves in a tree; 0 is no limit. None: see [defaults](defaults.md).")
+    min_child_weight: Any = option(TREES, None, NON_NEGATIVE,
+        "The least sum of hessians in a leaf. None: see [defaults](defaults.md).")
+    min_child_samples: Any = option(TREES, None, integer(0),
+        "The fewest rows in a leaf. None: see [defaults](defaults.md).")
+    gamma: float = option(TREES, 0.0, NON_NEGATIVE, "The least gain for which a split is kept.")
+    reg_lambda: Any = option(TREES, None, NON_NEGATIVE,
+        "The L2 penalty on leaf values. None: see [defaults](defaults.md).")
+    reg_alpha: float = option(TREES, 0.0, NON_NEGATIVE, "The L1 penalty on leaf values.")
+    max_delta_step: Any = option(TREES, None, NON_NEGATIVE,
+        "Clip leaf values before the learning rate, in the gain too; 0 is off. None: 0.7 for Poisson, else 0.")
+    max_tree_output: Any = option(TREES, None, POSITIVE, "Clip leaf values after the learning rate or line search.")
+    monotone_constraints: Any = option(TREES, None,
+        Range("a list or a dict", lambda value: np.iterable(value)),
+        "1 (rising), -1 (falling) or 0 for each column, or a dict of them by column name or index.")
+    interaction_constraints: Any = option(TREES, None, Range("a list of lists", lambda value: np.iterable(value)),
+        "Groups of columns, by name or index. The splits on a path from the root stay within one group.")
+    allow_empty_trees: bool = option(TREES, True, FLAG,
+        "Go on when a round finds no split, and warn at the end. False raises.", HIST)
+    default_direction: str = option(TREES, "learn", one_of("learn", "left", "right"),
+        "Where missing values go.", EXACT)
+    opt_dense_col: float = option(TREES, 1.0, UNIT,
+        "In columns at least this dense, missing values go left without a search.", EXACT)
+
+    subsample: float = option(SAMPLING, 1.0, FRACTION, "The chance that a row takes part in a round.")
+    colsample_bytree: float = option(SAMPLING, 1.0, FRACTION, "The share of columns that a tree may use.")
+    colsample_bylevel: float = option(SAMPLING, 1.0, FRACTION, "The share of the tree's columns that a level may use.")
+    colsample_bynode: float = option(SAMPLING, 1.0, FRACTION,
+        "The share of the level's columns that a node may use.", HIST)
+    random_state: Any = option(SAMPLING, None, integer(0, 2**63 - 1), "The seed of every random draw. None: 0.")
+
+    max_bin: int = option(BINNING, 256, integer(2, 65_535),
+        "The most bins in a numeric column. At 256, one of them is kept for missing values.", HIST)
+    missing: float = option(BINNING, math.nan, Range("a number", _is_number), "A value that means missing, beside NaN.")
+    categorical_features: Any = option(BINNING, None, LIST,
+        "Names or indices of numeric columns that hold categories. String and category columns always do.")
+    max_categories: int = option(BINNING, 16_384, integer(1, 65_534),
+        "The most levels kept for a column; rarer ones are treated as unseen.")
+
+    max_cat_threshold: int = option(CATEGORIES, 64, integer(1), "The most categories that one split sends right.")
+    max_cat_to_onehot: int = option(CATEGORIES, 4, integer(1),
+        "Columns with fewer levels than this are split one level against the rest.")
+    max_cat_groups: int = option(CATEGORIES, 64, integer(1),
+        "Try about this many splits, evenly spaced by rows, of the ordered categories.", _when("cat_bundling", "none"))
+    cat_bias: float = option(CATEGORIES, 0.0, NON_NEGATIVE,
+        "Added to each category's hessian when ordering them, which draws rare ones to the middle.")
+    cat_bundling: str = option(CATEGORIES, "none", one_of("none", "aggregate", "adjacent"),
+        "Move small categories one by one, all as one, or in runs of neighbouring codes.")
+    min_cat_samples: int = option(CATEGORIES, 100, integer(0),
+        "A category with fewer rows in the node is small.", BUNDLING)
+    min_cat_fraction: float = option(CATEGORIES, 0.001, UNIT,
+        "A category with a lower share of the node's rows is small.", BUNDLING)
+
+    gain: str = option(SPLITS, "newton", one_of("newton", "first_order"),
+        "Score splits by hessians, or by row weights as FastTree does. Leaves take Newton steps either way.", HIST)
+    entropy_coefficient: float = option(SPLITS, 0.0, UNIT, "A bonus for splits that divide the rows evenly.", HIST)
+    feature_first_use_penalty: float = option(SPLITS, 0.0, NON_NEGATIVE,
+        "Taken from the gain of a column that no split has used yet.", HIST)
+    feature_reuse_penalty: float = option(SPLITS, 0.0, NON_NEGATIVE,
+        "Times ln(uses + 1), taken from the gain of a column that has been used.", HIST)
+    softmax_temperature: float = option(SPLITS, 0.0, NON_NEGATIVE,
+        "Draw each split's column with odds exp(gain / temperature); 0 takes the best.", HIST)
+    gain_confidence_level: float = option(SPLITS, 0.0, interval("[0, 1)"),
+        "Keep only splits whose gain is significant at this level.", HIST)
+    filter_zero_gradients: bool = option(SPLITS, False, FLAG,
+        "Leave rows whose gradient is exactly zero out of sums and counts.", HIST)
+
+    optimizer: str = option(OPTIMIZER, "gradient", one_of("gradient", "accelerated", "conjugate"),
+        "Plain, Nesterov or Polak-Ribière descent. The last two imply line search.")
+    line_search: bool = option(OPTIMIZER, False, FLAG,
+        "Choose each round's step by the training loss, in place of the learning rate.")
+    line_search_steps: int = option(OPTIMIZER, 0, integer(0), "Golden-section steps after bracketing.", LINE_SEARCH)
+    min_step_size: float = option(OPTIMIZER, 0.0, NON_NEGATIVE, "The least step that line search returns.", LINE_SEARCH)
+    smoothing: float = option(OPTIMIZER, 0.0, UNIT, "Blend each leaf with its ancestors; 1 makes trees constant.")
+    dropout_rate: float = option(OPTIMIZER, 0.0, UNIT,
+        "DART: the chance that an earlier round is left out while a new one is fitted.", _when("optimizer", "gradient"))
+    random_start: bool = option(OPTIMIZER, False, FLAG,
+        "Add noise from [0, 10) to the margins that the first round sees, to break ties in ranking.")
+
+    eval_metric: Any = option(STOPPING, None,
+        instance("a name, a function or a list of them", str, Callable, list, tuple),
+        "What to measure on `eval_set`; the last one decides stopping. None: the objective's own loss.")
+    early_stopping_rounds: Any = option(STOPPING, None, integer(1),
+        "Stop after this many rounds without a better value on the last evaluation set.")
+    stopping_rule: Any = option(STOPPING, None,
+        Range("a stopping rule", lambda value: hasattr(value, "should_stop")),
+        "One of FastTree's rules, such as `daskboost.GeneralityLoss()`.")
+    pruning: Any = option(STOPPING, None, one_of("best", "tolerant"),
+        "After training, drop the rounds past the best validation value, or past the first that comes near it.")
+    pruning_window: int = option(STOPPING, 5, integer(1), "The rounds over which the metric is averaged.", TOLERANT)
+    pruning_threshold: float = option(STOPPING, 0.004, NON_NEGATIVE,
+        "How near to the best average is near enough, as a fraction.", TOLERANT)
+    keep_last_ensemble: bool = option(STOPPING, False, FLAG, "Keep and predict with all rounds, past the best one.")
+    compress_ensemble: bool = option(STOPPING, False, FLAG,
+        "After training, reweight the trees by a lasso and drop those it does not need.",
+        _when("keep_last_ensemble", False))
+    max_compressed_trees: Any = option(STOPPING, None, integer(1),
+        "The most trees per output that compression keeps.", _when("compress_ensemble", True))
+
+    parallelism: str = option(PARALLELISM, "data", one_of("data", "feature", "voting"),
+        "Workers exchange whole histograms, best splits of their own columns, or votes and then a few histograms.",
+        HIST)
+    top_k: int = option(PARALLELISM, 20, integer(1), "The columns nominated and elected for each node.", VOTING)
+    n_voters: Any = option(PARALLELISM, None, integer(1, 1024),
+        "The number of row ranges that vote. None: the number of workers at the start.", VOTING)
+
+    runner: str = option(EXECUTION, "auto", one_of("auto", "threads", "graph", "resident"),
+        "Where steps run: in this process, as Dask tasks, or by direct calls to workers.", HIST)
+    client: Any = option(EXECUTION, None, Range("a distributed.Client", lambda value: hasattr(value, "scheduler_info")),
+        "The cluster to use. None: the active client, if any.")
+    n_jobs: Any = option(EXECUTION, None,
+        Range("a positive integer or -1", lambda value: integer(-1).accepts(value) and value != 0),
+        "Threads in each process. None or -1: a worker's own threads, one inside a task, else every core.")
+    memory_limit: Any = option(EXECUTION, None, Range("a size such as '2GB', or bytes", _is_size),
+        "What training may hold in each process. None: a share of the worker's or the machine's limit.")
+    cache_dir: Any = option(EXECUTION, None, PATH,
+        "Where rows past the limit are paged. None: the worker's local directory, or a temporary one.", HIST)
+    histogram_pool_size: Any = option(EXECUTION, None, integer(2),
+        "The most node histograms kept for subtraction. None: what the memory limit allows.", HIST)
+    checkpoint_dir: Any = option(EXECUTION, None, PATH, "Save progress here, and resume from what is here.")
+    worker_timeout: float = option(EXECUTION, 120.0, POSITIVE,
+        "Seconds to wait for a silent worker, or for any worker when none is left.")
+    callbacks: Any = option(EXECUTION, None, Range("a list of functions", _is_callbacks),
+        "Each is called as `f(progress)` after every round; returning True stops training.")
+    verbose: Any = option(EXECUTION, None, Range("True, False or an integer ≥ 0", lambda value:
+        FLAG.accepts(value) or integer(0).accepts(value)),
+        "None: a progress bar on long, interactive fits. False: silence. True or n: log metrics every n rounds.")
+    # fmt: on
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        """Options from keyword arguments, refusing unknown names, bad values and settings that would be ignored."""
+        declared = {declaration.name: declaration for declaration in fields(cls)}
+        for name, value in given.items():
+            if name not in declared:
+                nearest = difflib.get_close_matches(_OTHER_NAMES.get(name, name), declared, n=1, cutoff=0.0)[0]
+                raise ValueError(f"Unknown option {name!r}. Did you mean {nearest!r}?")
+            values = declared[name].metadata["range"]
+            if not (value is None and declared[name].default is None) and not values.accepts(value):
+                raise ValueError(f"{name} must be {values.text}, but is {value!r}.")
+        options = cls(**{name: v.item() if isinstance(v, np.generic) else v for name, v in given.items()})
+        for name, value in given.items():
+            needs = declared[name].metadata["needs"]
+            if needs and not is_default(name, value) and not needs.holds(options):
+                raise ValueError(f"{name}={value!r} would be ignored: it needs {needs.text}.")
+        options._check_combinations()
+        return options
+
+    def _check_combinations(self) -> None:
+        if self.max_leaves == 1:
+            raise ValueError("max_leaves must be at least 2, or 0 for no limit, but is 1.")
+        if self.tree_method == "exact":
+            for name, unusable in [
+                ("max_leaves", self.max_leaves),
+                ("grow_policy", self.grow_policy == "lossguide"),
+                ("max_depth", self.max_depth == 0),
+            ]:
+                if unusable:
+                    raise ValueError(
+                        f"{name}={getattr(self, name)!r} needs tree_method='hist': "
+                        "the exact method grows level by level, to a positive max_depth."
+                    )
+        if self.histogram_pool_size and (self.max_leaves or 0) > 2 and self.histogram_pool_size >= self.max_leaves:
+            raise ValueError(
+                f"histogram_pool_size must be below max_leaves ({self.max_leaves}), but is {self.histogram_pool_size}."
+            )
+
+    @property
+    def searches_line(self) -> bool:
+        return self.line_search or self.optimizer != "gradient"
+
+    @property
+    def seed(self) -> int:
+        return self.random_state or 0
+
+
+def is_default(name: str, value: Any) -> bool:
+    default = getattr(Options, name)
+    return value is default or (np.isscalar(value) and (value == default or (value != value and default != default)))
+
+
+def option_names(*groups: str) -> list[str]:
+    return [declaration.name for declaration in fields(Options) if declaration.metadata["group"] in groups]
+
+
+# Names from other libraries, whose spelling would suggest the wrong option. They are hints, not aliases.
+_OTHER_NAMES = {
+    "eta": "learning_rate",
+    "shrinkage": "learning_rate",
+    "lambda": "reg_lambda",
+    "alpha": "reg_alpha",
+    "num_boost_round": "n_estimators",
+    "num_leaves": "max_leaves",
+    "nthread": "n_jobs",
+    "seed": "random_state",
+    "rate_drop": "dropout_rate",
+}

@@ -1,0 +1,1 @@
+"""Transports that run one step on every shard and merge the results."""

@@ -1,0 +1,1 @@
+"""The rows' side of training: row state, histograms, partitions and paging."""

@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def real_data_dir():
+    if not REAL_DATA.is_dir():
+        pytest.skip("the real data sets are absent")
+    return REAL_DATA
+
+
+@pytest.fixture(scope="session")
+def real_data(real_data_dir):
+    """Read one real set by name, as (features, labels)."""
+
+    def read(name):
+        frame = pd.read_parquet(real_data_dir / f"{name}.parquet")
+        return frame.drop(columns="target"), frame["target"]
+
+    return read
