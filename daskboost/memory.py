@@ -1,0 +1,77 @@
+"""How much memory training may hold in this process."""
+
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from dask.utils import parse_bytes
+
+_LIBRARY_BYTES = 300 * 2**20  # The interpreter, the libraries and Numba's compiler, once all are loaded.
+_LEAST_BUDGET = 16 * 2**20
+_USABLE_SHARE = 0.65  # Dask workers start to spill at 70% of their limit.
+_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Budget(NamedTuple):
+    """One fit's memory in one process, and its division."""
+
+    total: int
+    ceiling: int | None  # The size of the whole process past which no more rows stay in RAM. None: no such check.
+
+    @classmethod
+    def of(cls, memory_limit: int | str | None, worker: Any = None) -> "Budget":
+        """The stated limit, or else half of what the worker, container or machine has free.
+
+        The other half is for raw chunks on their way to be binned, and for other fits.
+        """
+        if memory_limit is not None:
+            return cls(parse_bytes(memory_limit), None)
+        used = _process_bytes()
+        ceiling = int(_USABLE_SHARE * _process_limit(worker or _current_worker(), used))
+        return cls(max(_LEAST_BUDGET, (ceiling - max(used, _LIBRARY_BYTES)) // 2), ceiling)
+
+    @property
+    def row_bytes(self) -> int:
+        """For shards that stay in RAM."""
+        return self.total // 2
+
+    @property
+    def pool_bytes(self) -> int:
+        """For the histograms that the driver keeps."""
+        return self.total // 4
+
+    def block_bytes(self, n_threads: int) -> int:
+        """The largest block, given that each thread has one paged in, with its row state."""
+        return self.total // (8 * n_threads)
+
+    def request_bytes(self, n_copies: int) -> int:
+        """The largest result of a step, of which `n_copies` exist at once."""
+        return self.total // (4 * n_copies)
+
+    def process_has_room(self, n_bytes: int) -> bool:
+        """Fits that start together each count on the same free memory, so a default budget is checked as it is spent."""
+        return self.ceiling is None or _process_bytes() + n_bytes <= self.ceiling
+
+
+def memory_budget(memory_limit: int | str | None) -> int:
+    """The bytes that training may hold in this process."""
+    return Budget.of(memory_limit).total
+
+
+def _process_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _current_worker() -> Any:
+    module = sys.modules.get("distributed.worker")
+    return module.get_worker() if module and hasattr(module.thread_state, "execution_state") else None
+
+
+def _process_limit(worker: Any, used: int) -> int:
+    # distributed.system knows the container's limit too, but importing it takes longer than a small fit.
+    stated = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    limits = [used + psutil.virtual_memory().available, *(int(text) for text in stated if text != "max")]
+    if worker is not None and worker.memory_manager.memory_limit:
+        limits.append(worker.memory_manager.memory_limit)
+    return min(limits)

@@ -1,0 +1,60 @@
+"""The threads runner: every shard is in the calling process."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+
+from daskboost.data.block import Block
+from daskboost.data.dataset import Dataset
+from daskboost.options import Options
+from daskboost.runners.errors import TrainingInterrupted
+from daskboost.runners.runner import OnProgress, Runner, held_bytes
+from daskboost.shards.paging import ScratchError
+from daskboost.shards.plan import Plan
+from daskboost.shards.site import Buffers, Site, Visit
+from daskboost.shards.step import Step
+from daskboost.threads import run_in_threads
+
+
+class ThreadRunner(Runner):
+    name, is_local = "threads", True
+
+    def __init__(self, datasets: Sequence[Dataset], plan: Plan, options: Options, n_workers: int = 1) -> None:
+        super().__init__(datasets, plan, options, n_workers)
+        expected_bytes = held_bytes(datasets, plan)
+        self.site = Site(plan, self.budget, self.n_threads, options.cache_dir, self.voter_edges, expected_bytes)
+        self.request_bytes = self.budget.request_bytes(self.n_threads * self.n_voters + 1)
+        self._buffers: Buffers = {}
+        self._visits: list[Visit] = []
+
+    def load(self, on_progress: OnProgress) -> None:
+        for data_set in range(len(self.datasets)):
+            try:
+                self._load(data_set, on_progress)
+            except ScratchError as error:
+                raise TrainingInterrupted(str(error)) from error
+            spans = sorted(span for span in self.site.shards if span.data_set == data_set)
+            self._visits.append(Visit(self.site, spans, self.journal, self._buffers, self.n_threads))
+
+    def _load(self, data_set: int, on_progress: OnProgress) -> None:
+        def keep(blocks: list[Block]) -> None:
+            for block in blocks:
+                self.site.add(block, data_set)
+                on_progress(block.n_rows)
+
+        dataset = self.datasets[data_set]
+        parts = dataset.parts(self.n_threads, self.budget.block_bytes(self.n_threads))
+        if dataset.is_lazy:
+            keep_later = dask.delayed(keep, name="daskboost-keep")
+            dask.compute([keep_later(part.load) for part in parts], scheduler="threads", num_workers=self.n_threads)
+        else:
+            run_in_threads(lambda part: keep(part.load()), parts, self.n_threads)
+
+    def run(self, step: Step) -> Any:
+        return step.run(self._visits[step.data_set])
+
+    def close(self) -> None:
+        self._visits.clear()
+        self._buffers.clear()
+        self.site.close()
