@@ -1,0 +1,198 @@
+"""The model file: strict JSON, with the trees as columns of little-endian numbers in base64.
+
+Decimal text would take several times as long to read, and JSON has no number for an infinite threshold.
+"""
+
+import binascii
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import orjson
+
+from daskboost.data.schema import Schema
+from daskboost.losses.objectives import objective_from
+from daskboost.model.forest import Forest, count_levels, require, starts_of
+from daskboost.model.tree import LEAF, NODE, Round
+
+if TYPE_CHECKING:
+    from daskboost.model.model import Model
+
+FORMAT, VERSION = "daskboost-model", 1
+
+# A field is stored only for the nodes at which it means something.
+_NODE_FIELDS = ("feature", "value", "cover", "count")
+_SPLIT_FIELDS = ("left", "threshold", "gain", "missing_left", "is_categorical")
+_CATEGORICAL_FIELDS = ("category_start", "category_stop")
+
+
+def encode(model: "Model") -> bytes:
+    forest = Forest.of(model.rounds)
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "objective": _spell(dict(sorted(model.objective.items()))),
+        "options": _spell(dict(sorted(model.options.items()))),
+        "schema": model.schema.to_json(),
+        "base_margin": model.base_margin.tolist(),
+        "best_iteration": model.best_iteration,
+        "history": _spell(model.history),
+        "rounds": {
+            "n_trees": [len(this.trees) for this in model.rounds],
+            "momentum": [float(this.momentum) for this in model.rounds],
+            "dropped": [this.dropped for this in model.rounds],
+        },
+        "trees": {
+            "output": forest.outputs,
+            "n_nodes": np.diff(forest.node_starts),
+            "n_categories": np.diff(forest.category_starts),
+        },
+        "categories": _to_text(forest.categories),
+        "nodes": _encode_nodes(forest),
+    }
+    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def decode(content: bytes, source: str) -> dict[str, Any]:
+    """The checked arguments of `Model`. `source` names the content in errors."""
+    try:
+        document = orjson.loads(content)
+    except orjson.JSONDecodeError as error:
+        raise ValueError(f"{source} is truncated or is not JSON: {error}.") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{source} is not a daskboost model. For XGBoost's files, use daskboost.from_xgboost.")
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"{source} has format version {version}, newer than the {VERSION} that this release reads. "
+            "Upgrade daskboost."
+        )
+    try:
+        require(version == VERSION, f"its version is {version!r}")
+        return _decode_model(document)
+    except KeyError as error:
+        raise ValueError(f"{source} is inconsistent: it lacks the entry {error}.") from None
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{source} is inconsistent: {str(error).rstrip('.')}.") from None
+
+
+def _decode_model(document: dict[str, Any]) -> dict[str, Any]:
+    schema = Schema.from_json(document["schema"])
+    objective, options, history = (_unspell(document[name]) for name in ("objective", "options", "history"))
+    require(isinstance(options, dict) and isinstance(history, dict), "options and history must be objects")
+    base_margin = _finite(document["base_margin"], "base_margin")
+    require(len(base_margin) == objective_from(objective).n_outputs, "base_margin does not have one entry per output")
+    best = document["best_iteration"]
+    require(best is None or (type(best) is int and best >= -1), "best_iteration is not a round")
+    n_trees = _counts(document["rounds"]["n_trees"], "n_trees")
+    forest = _decode_forest(document, n_trees)
+    forest.check(count_levels(schema.levels), len(base_margin))
+    return {
+        "schema": schema,
+        "objective": objective,
+        "base_margin": base_margin,
+        "rounds": _decode_rounds(document["rounds"], forest, n_trees),
+        "options": options,
+        "history": history,
+        "best_iteration": best,
+    }
+
+
+def _decode_rounds(stored: dict[str, Any], forest: Forest, n_trees: np.ndarray) -> list[Round]:
+    momenta, drops = _finite(stored["momentum"], "momentum").tolist(), stored["dropped"]
+    require(len(momenta) == len(drops) == len(n_trees), "the lists that describe rounds differ in length")
+    trees, starts = forest.trees(), starts_of(n_trees).tolist()
+    rounds = []
+    for index, (momentum, dropped) in enumerate(zip(momenta, drops, strict=True)):
+        if dropped:
+            earlier = _counts(dropped, "dropped")
+            require(earlier.max() < index and len(set(dropped)) == len(dropped), "a dropped round is out of range")
+        rounds.append(Round(tuple(trees[starts[index] : starts[index + 1]]), momentum, tuple(dropped)))
+    return rounds
+
+
+def _decode_forest(document: dict[str, Any], n_trees: np.ndarray) -> Forest:
+    outputs, n_nodes, n_categories = (
+        _counts(document["trees"][name], name) for name in ("output", "n_nodes", "n_categories")
+    )
+    require(
+        n_trees.sum() == len(outputs) == len(n_nodes) == len(n_categories),
+        "the rounds and the lists that describe trees disagree on the number of trees",
+    )
+    return Forest(
+        nodes=_decode_nodes(document["nodes"], n_nodes.sum()),
+        categories=_from_text(document, "categories", np.dtype(np.int32), n_categories.sum()),
+        node_starts=starts_of(n_nodes),
+        category_starts=starts_of(n_categories),
+        outputs=outputs,
+        rounds=np.repeat(np.arange(len(n_trees)), n_trees),
+    )
+
+
+def _encode_nodes(forest: Forest) -> dict[str, Any]:
+    nodes, splits = forest.nodes, forest.splits
+    categorical = splits[nodes["is_categorical"][splits]]
+    groups = [(_NODE_FIELDS, slice(None)), (_SPLIT_FIELDS, splits), (_CATEGORICAL_FIELDS, categorical)]
+    return {name: _to_text(nodes[name][where]) for names, where in groups for name in names}
+
+
+def _decode_nodes(stored: dict[str, str], n_nodes: int) -> np.ndarray:
+    def read(names: tuple[str, ...], length: int) -> dict[str, np.ndarray]:
+        return {name: _from_text(stored, name, NODE[name], length) for name in names}
+
+    of_nodes = read(_NODE_FIELDS, n_nodes)
+    splits = np.flatnonzero(of_nodes["feature"] != LEAF)
+    of_splits = read(_SPLIT_FIELDS, len(splits))
+    categorical = splits[of_splits["is_categorical"]]
+    require(np.isfinite(of_nodes["value"]), "a node's value is not finite")
+    require(~np.isnan(of_splits["threshold"]) | of_splits["is_categorical"], "a threshold is NaN")
+
+    nodes = np.zeros(n_nodes, NODE)
+    nodes["left"] = LEAF
+    groups = [(of_nodes, slice(None)), (of_splits, splits), (read(_CATEGORICAL_FIELDS, len(categorical)), categorical)]
+    for columns, where in groups:
+        for name, column in columns.items():
+            nodes[name][where] = column
+    return nodes
+
+
+def _to_text(column: np.ndarray) -> Any:
+    stored = np.ascontiguousarray(column, column.dtype.newbyteorder("<"))
+    return orjson.Fragment(b'"%b"' % binascii.b2a_base64(stored.data, newline=False))
+
+
+def _from_text(stored: dict[str, Any], name: str, dtype: np.dtype, length: int) -> np.ndarray:
+    content = binascii.a2b_base64(stored[name], strict_mode=True)
+    require(len(content) == length * dtype.itemsize, f"{name!r} does not have the {length} entries that it should")
+    return np.frombuffer(content, np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")).astype(dtype, copy=False)
+
+
+def _counts(values: Any, name: str) -> np.ndarray:
+    fits = isinstance(values, list) and all(type(value) is int and 0 <= value < 2**31 for value in values)
+    require(fits, f"{name!r} is not a list of non-negative integers")
+    return np.array(values, np.int64)
+
+
+def _finite(values: Any, name: str) -> np.ndarray:
+    require(all(type(value) in (int, float) for value in values), f"{name!r} is not a list of numbers")
+    return np.array(values, np.float64)
+
+
+def _spell(value: Any) -> Any:
+    """`value` with NaN and infinities, which JSON lacks, as objects such as {"$float": "nan"}."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _spell(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell(entry) for entry in value]
+    return {"$float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _unspell(value: Any) -> Any:
+    if isinstance(value, dict):
+        if value.keys() == {"$float"}:
+            return float(value["$float"])
+        return {key: _unspell(entry) for key, entry in value.items()}
+    return [_unspell(entry) for entry in value] if isinstance(value, list) else value
