@@ -1,0 +1,101 @@
+"""Dask collections and zarr arrays as row chunks in one plain task graph, from which any range of rows can be taken."""
+
+import itertools
+import math
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dask.base
+import numpy as np
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+
+from daskboost.data.containers import concatenate, is_instance
+
+Graph = dict[Any, Any]
+
+# zarr is read in bands of whole rows: as many stored chunks as make the lower size, and less than one only past the upper.
+_BAND_BYTES = 2**24, 2**27
+
+
+def is_dask_frame(value: Any) -> bool:
+    return is_instance(value, "dask.dataframe", "DataFrame", "Series", "Index")
+
+
+def is_lazy(X: Any) -> bool:
+    """Whether `X` is a Dask collection or a zarr array."""
+    if type(X) is np.ndarray:
+        return False
+    return is_instance(X, "dask.array", "Array") or is_dask_frame(X) or is_instance(X, "zarr", "Array")
+
+
+def new_name(purpose: str) -> str:
+    """A name for tasks. Dask would otherwise hash their arguments; the scheduler remembers only the words in it."""
+    return f"daskboost-{purpose}-{uuid.uuid4().hex}"
+
+
+@dataclass
+class Chunks:
+    """The row chunks of one collection."""
+
+    keys: list[list[Any]]  # for each chunk of rows, its chunks of columns
+    lengths: list[int] | None  # None until they have been counted
+    meta: Any  # an empty chunk
+    shape: tuple[Any, ...]  # NaN where unknown
+
+    def chunk(self, index: int) -> Any:
+        """A task argument that stands for one chunk of whole rows."""
+        references = [TaskRef(key) for key in self.keys[index]]
+        return references[0] if len(references) == 1 else Task(None, concatenate, List(*references), 1)
+
+    def edges(self) -> np.ndarray:
+        assert self.lengths is not None
+        return np.array([0, *itertools.accumulate(self.lengths)])
+
+
+def overlaps(edges: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """For each chunk that has rows of a range: its index, and the start and stop of those rows within it."""
+    first, last = int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop))
+    for index, (low, high) in enumerate(itertools.pairwise(edges[first : last + 1].tolist()), first):
+        if low < high:
+            yield index, max(start, low) - low, min(stop, high) - low
+
+
+def open_chunks(collections: Mapping[str, Any]) -> tuple[Graph, dict[str, Chunks]]:
+    """One graph for several collections. They are optimised together, so what they share is computed once."""
+    frames = {name: value for name, value in collections.items() if is_dask_frame(value)}
+    arrays = {name: _as_dask_array(value, name) for name, value in collections.items() if name not in frames}
+    graph: Graph = {}
+    chunks = {}
+    if arrays:
+        import dask.array as da
+
+        merged = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays.values()))
+        graph.update(da.optimize(merged, [array.__dask_keys__() for array in arrays.values()]))
+    for name, array in arrays.items():
+        lengths = None if math.isnan(array.shape[0]) else list(map(int, array.chunks[0]))
+        chunks[name] = Chunks([list(flatten([row])) for row in array.__dask_keys__()], lengths, array._meta, array.shape)
+    if frames:
+        # Full optimisation would join the partitions of narrow selections, and so set y's apart from X's.
+        expression = dask.base.collections_to_expr(list(frames.values())).simplify().lower_completely()
+        graph.update(expression.__dask_graph__())
+        for (name, frame), keys in zip(frames.items(), expression.__dask_keys__(), strict=True):
+            chunks[name] = Chunks([[key] for key in keys], None, frame._meta, (math.nan, *frame._meta.shape[1:]))
+    return graph, chunks
+
+
+def _as_dask_array(value: Any, argument: str) -> Any:
+    import dask.array as da
+
+    if value.ndim not in (1, 2):
+        raise ValueError(f"{argument} must have one row per sample and at most two axes, but has shape {value.shape}.")
+    if isinstance(value, da.Array):
+        return value
+    row_bytes = max(math.prod(value.shape[1:]) * value.dtype.itemsize, 1)
+    least, most = (max(size // row_bytes, 1) for size in _BAND_BYTES)
+    stored = value.chunks[0]
+    rows = stored * max(least // stored, 1) if stored <= most else math.ceil(stored / math.ceil(stored / most))
+    return da.from_zarr(value, chunks=(rows, *value.shape[1:]), name=new_name("read"))

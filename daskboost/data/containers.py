@@ -1,0 +1,147 @@
+"""In-memory inputs, reduced to three containers: NumPy arrays, CSR arrays and pandas DataFrames.
+
+pandas, SciPy and narwhals are imported only when the input calls for them.
+"""
+
+import sys
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+NUMERIC_KINDS = "biuf"
+
+
+def is_instance(value: Any, module: str, *names: str) -> bool:
+    """`isinstance` without an import: nothing is an instance of a class whose module has not been loaded."""
+    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in names)
+
+
+def is_frame(X: Any) -> bool:
+    return is_instance(X, "pandas", "DataFrame")
+
+
+def is_sparse(X: Any) -> bool:
+    return hasattr(type(X), "tocsr")
+
+
+def as_container(X: Any) -> Any:
+    """`X` as a numeric 2-D array, a CSR array or a DataFrame. Data that is in one of these forms is not copied."""
+    if is_frame(X):
+        return X
+    if is_sparse(X):
+        check_matrix(X.shape, X.dtype)
+        return _as_csr(X)
+    if not isinstance(X, np.ndarray | list | tuple) and (frame := _foreign_frame(X)) is not None:
+        return frame
+    array = as_array(X, "X")
+    if not array.dtype.names:
+        check_matrix(array.shape, array.dtype)
+    if array.dtype.kind in NUMERIC_KINDS:
+        return array
+    import pandas as pd
+
+    return pd.DataFrame(array)
+
+
+def as_array(values: Any, argument: str) -> np.ndarray:
+    """A plain or masked array. Numbers in a list stay numbers beside strings."""
+    if is_instance(values, "numpy.ma", "MaskedArray"):
+        return np.ma.MaskedArray(np.asarray(values.data), values.mask)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{argument} cannot be read as an array: {error}") from error
+    return np.asarray(values, object) if array.dtype.kind in "US" and array is not values else array
+
+
+def check_matrix(shape: tuple[Any, ...], dtype: np.dtype) -> None:
+    if len(shape) != 2:
+        raise ValueError(
+            f"X must be a table of shape (n_rows, n_columns), but has shape {shape}. Reshape your data with "
+            "X.reshape(-1, 1) if it is one column, or X.reshape(1, -1) if it is one row."
+        )
+    if dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: X has dtype {dtype}.")
+
+
+def _as_csr(X: Any) -> Any:
+    import scipy.sparse
+
+    matrix = scipy.sparse.csr_array(X.tocsr())
+    try:
+        matrix.check_format(full_check=True)  # Kernels trust the indices.
+    except ValueError as error:
+        raise ValueError(f"X is not a valid sparse matrix: {error}") from error
+    return matrix
+
+
+def _foreign_frame(X: Any) -> Any:
+    """A Polars, Arrow or similar table as a DataFrame over the same buffers; None for anything else."""
+    import narwhals
+
+    frame = narwhals.from_native(X, pass_through=True)
+    if isinstance(frame, narwhals.LazyFrame):
+        raise TypeError(f"X is a {type(X).__name__}, which has no rows yet. Collect it, or use a Dask DataFrame.")
+    if not isinstance(frame, narwhals.DataFrame):
+        return None
+    import pandas as pd
+
+    return frame.to_arrow().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=False)
+
+
+def column_names(X: Any) -> tuple[str, ...] | None:
+    """A DataFrame's column names as text. Arrays have none, nor has a frame whose columns are just numbered."""
+    if not is_frame(X):
+        return None
+    labels = X.columns.tolist()
+    if labels == list(range(len(labels))):
+        return None
+    names = tuple(map(str, labels))
+    if len(set(names)) < len(names):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        raise ValueError(f"X has duplicate column names: {repeated}. Rename or drop them.")
+    return names
+
+
+def slice_rows(rows: Any, start: int, stop: int) -> Any:
+    if start == 0 and stop == rows.shape[0]:
+        return rows
+    if is_sparse(rows):  # Several times faster than SciPy's own slicing.
+        first, last = rows.indptr[start], rows.indptr[stop]
+        arrays = rows.data[first:last], rows.indices[first:last], rows.indptr[start : stop + 1] - first
+        return type(rows)(arrays, shape=(stop - start, rows.shape[1]))
+    return getattr(rows, "iloc", rows)[start:stop]
+
+
+def concatenate(chunks: list[Any], axis: int = 0) -> Any:
+    """Join arrays, which may be masked or sparse."""
+    if len(chunks) == 1:
+        return chunks[0]
+    if any(map(is_sparse, chunks)):
+        import scipy.sparse
+
+        stack = scipy.sparse.hstack if axis else scipy.sparse.vstack
+        return stack([scipy.sparse.csr_array(as_container(chunk)) for chunk in chunks], format="csr")
+    is_masked = any(is_instance(chunk, "numpy.ma", "MaskedArray") for chunk in chunks)
+    return np.ma.concatenate(chunks, axis) if is_masked else np.concatenate(chunks, axis)
+
+
+def count_entries(X: Any) -> int:
+    return X.nnz if is_sparse(X) else X.shape[0] * X.shape[1]
+
+
+def float_type(dtype: Any) -> type:
+    """float32 if it holds every value of `dtype`, else float64."""
+    return np.float32 if isinstance(dtype, np.dtype) and np.can_cast(dtype, np.float32) else np.float64
+
+
+def as_floats(array: np.ndarray, missing: float = np.nan) -> np.ndarray:
+    """A numeric array as floats, with NaN for `missing` and for masked values. The input is never changed."""
+    floats: np.ndarray = np.asarray(array, float_type(array.dtype))
+    if missing == missing:
+        with np.errstate(over="ignore"):  # Compared in the array's own precision, as `array == missing` is.
+            floats = np.where(np.asarray(array) == missing, np.nan, floats)
+    if is_instance(array, "numpy.ma", "MaskedArray"):
+        floats = np.where(np.ma.getmaskarray(array), np.nan, floats)
+    return floats

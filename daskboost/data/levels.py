@@ -1,0 +1,71 @@
+"""The levels of categorical columns, identified by value."""
+
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+Level = str | int | float
+MAX_LEVELS = 65_534  # With "missing" and "unlisted", that fills a uint16.
+
+
+def level_of(value: Any) -> Level:
+    """The one spelling of a value, whatever its type: 1, 1.0 and True are one level. Other objects become text."""
+    if type(value) is str:
+        return value
+    if isinstance(value, numbers.Integral | np.bool_) and -(2**63) <= int(value) < 2**64:
+        return int(value)
+    if isinstance(value, numbers.Real):
+        number = float(value)
+        return int(number) if number.is_integer() and -(2**63) <= number < 2**64 else number
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def in_order(levels: Iterable[Level]) -> list[Level]:
+    """Numbers in ascending order, then strings."""
+    return sorted(levels, key=lambda level: (isinstance(level, str), level))
+
+
+def extend_levels(known: Sequence[Level], found: Iterable[Level], limit: int = MAX_LEVELS) -> tuple[Level, ...]:
+    """`known` in their places, followed by as many of the others as `limit` allows."""
+    listed = set(known)
+    new = [level for level in found if level not in listed]
+    return (*known, *in_order(new[: max(limit - len(known), 0)]))
+
+
+class Factors(NamedTuple):
+    """One categorical column of some rows."""
+
+    codes: np.ndarray  # integers (n_rows,): positions in `levels`, or -1 for missing
+    levels: list[Level]  # those that occur, in no particular order
+
+    def translate(self, per_level: Iterable[Any], for_missing: Any, dtype: Any) -> np.ndarray:
+        """Each row's entry in a table that has one entry per level."""
+        return np.array([*per_level, for_missing], dtype).take(self.codes)
+
+    def count(self, rows: np.ndarray | slice) -> dict[Level, int]:
+        counts = np.bincount(self.codes[rows] + 1, minlength=len(self.levels) + 1)[1:].tolist()
+        return {level: count for level, count in zip(self.levels, counts, strict=True) if count}
+
+
+class LevelCensus(NamedTuple):
+    """What is known of a column's levels. Its size is bounded, and it does not depend on how rows are divided."""
+
+    levels: set[Level] | None  # None once there are too many
+    sampled: Counter[Level]  # counts in the sample of rows
+
+    @classmethod
+    def merge(cls, censuses: Sequence[Self], limit: int) -> Self:
+        levels: set[Level] | None = set()
+        sampled: Counter[Level] = Counter()
+        for census in censuses:
+            sampled.update(census.sampled)
+            levels = None if levels is None or census.levels is None else levels | census.levels
+        return cls(None if levels is None or len(levels) > limit else levels, sampled)
+
+    def by_frequency(self) -> list[Level]:
+        """Every level; or, if there were too many, those that the sample holds twice, which an identifier is not."""
+        levels = self.levels if self.levels is not None else [key for key, n in self.sampled.items() if n > 1]
+        return sorted(in_order(levels), key=lambda level: -self.sampled.get(level, 0))

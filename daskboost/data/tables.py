@@ -1,0 +1,58 @@
+"""Some rows of any container, read into the one form that surveying and encoding share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskboost.data.containers import as_floats, is_frame, is_sparse
+from daskboost.data.levels import Factors
+
+
+class Table(NamedTuple):
+    """Numbers and categories. If there are categories, `values` is a private copy that may be written to."""
+
+    values: Any  # float32 or float64, dense or canonical CSR, NaN for missing; undefined in categorical columns
+    categories: dict[int, Factors]
+
+
+def read_table(X: Any, categorical: tuple[int, ...], missing: float) -> Table:
+    """Read what `as_container` gave."""
+    if not is_frame(X) and not categorical:
+        return Table(_read_sparse(X, missing) if is_sparse(X) else as_floats(X, missing), {})
+    from daskboost.data.frames import factorize, read_frame
+
+    if is_frame(X):
+        return Table(*read_frame(X, categorical, missing))
+    if is_sparse(X):
+        values = _read_sparse(X, missing)
+        by_column = values[:, list(categorical)].tocsc()
+        columns: Any = (by_column[:, [i]].toarray().ravel() for i in range(len(categorical)))
+    else:
+        values = as_floats(X, missing)
+        is_exact = type(X) is np.ndarray and X.dtype.kind in "iu"  # Floats would merge identifiers past 2^53.
+        columns = (X[:, j].astype(X.dtype.type) if is_exact else values[:, j] for j in categorical)
+    categories = {j: factorize(column, missing, f"Column {j}") for j, column in zip(categorical, columns, strict=True)}
+    return Table(values.copy(), categories)
+
+
+def _read_sparse(X: Any, missing: float) -> Any:
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return type(X)((as_floats(X.data, missing), X.indices, X.indptr), shape=X.shape)
+
+
+def read_only(array: np.ndarray, dtype: Any = None) -> np.ndarray:
+    """A contiguous, read-only view. Inputs may be writable or not, and each would be compiled for separately."""
+    view = np.require(array, dtype, "CA").view()
+    view.flags.writeable = False
+    return view
+
+
+def flatten(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
+    """A matrix in any order as (flat, row_step, column_step), so that one compiled kernel serves every order."""
+    if matrix.flags.c_contiguous or not matrix.flags.aligned or min(matrix.strides) <= 0:
+        return read_only(matrix).reshape(-1), matrix.shape[1], 1
+    row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
+    length = (matrix.shape[0] - 1) * row_step + (matrix.shape[1] - 1) * column_step + 1
+    return np.lib.stride_tricks.as_strided(matrix, (length,), (matrix.itemsize,), writeable=False), row_step, column_step
