@@ -1,0 +1,135 @@
+"""Gradients and hessians of the losses that take each row alone.
+
+Each kernel reads float64 `labels`, `margins` and `weights` (or None) of shape (n_rows,), and writes each row's weighted
+gradient and hessian side by side in `out`, float32 (2 * n_rows,). The loops have no calls or branches once compiled.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from daskboost.jit import helper, kernel
+from daskboost.losses.elementary import exp, exp32
+
+_ONE, _LEAST_HESSIAN = np.float32(1), np.float32(1e-16)
+_QUANTILE_WIDTH = 0.04  # The quantile loss is rounded off within this share of a typical residual.
+
+
+@helper
+def store(out: np.ndarray, weights: np.ndarray | None, row: Any, gradient: Any, hessian: Any) -> None:
+    """Write one row's pair. A weight of 0 gives zeros even if a stale margin made the pair NaN."""
+    position = np.uint64(row)
+    weighted_gradient, weighted_hessian = np.float32(gradient), np.float32(hessian)
+    if weights is not None:
+        weight = weights[position]
+        weighted_gradient = np.float32(gradient * weight if weight != 0 else 0.0)
+        weighted_hessian = np.float32(hessian * weight if weight != 0 else 0.0)
+    out[position + position] = weighted_gradient
+    out[position + position + np.uint64(1)] = weighted_hessian
+
+
+@kernel
+def squared_gradients(labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray) -> None:
+    for i in range(len(labels)):
+        store(out, weights, i, margins[i] - labels[i], 1.0)
+
+
+@kernel
+def logistic_gradients(
+    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, positive_weight: float
+) -> None:
+    for i in range(len(labels)):
+        label, margin = np.float32(labels[i]), np.float32(margins[i])
+        odds = exp32(-abs(margin))
+        likelier = _ONE / (_ONE + odds)
+        rarer = odds * likelier
+        # Working from the smaller probability keeps a confident row's gradient from cancelling to zero.
+        gradient = (_ONE - label) - rarer if margin > np.float32(0) else rarer - label
+        hessian = likelier * rarer
+        hessian = _LEAST_HESSIAN if hessian < _LEAST_HESSIAN else hessian
+        factor = np.float32(positive_weight) if label == _ONE else _ONE
+        store(out, weights, i, gradient * factor, hessian * factor)
+
+
+@kernel
+def tweedie_gradients(
+    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, power: float, damping: float
+) -> None:
+    """Power 1 is the Poisson loss and 2 the gamma loss. Hessians are multiplied by exp(damping)."""
+    factor = exp(damping)
+    for i in range(len(labels)):
+        observed = labels[i] * (1.0 if power == 1 else exp((1 - power) * margins[i]))
+        expected = 1.0 if power == 2 else exp((2 - power) * margins[i])
+        store(out, weights, i, expected - observed, ((2 - power) * expected + (power - 1) * observed) * factor)
+
+
+@kernel
+def huber_gradients(
+    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, slope: float
+) -> None:
+    for i in range(len(labels)):
+        residual = margins[i] - labels[i]
+        shrink = slope / math.sqrt(slope * slope + residual * residual)
+        store(out, weights, i, residual * shrink, shrink * shrink * shrink)
+
+
+@kernel
+def absolute_gradients(
+    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float
+) -> None:
+    """The pseudo-Huber gradient at `scale`, with the curvature of a parabola above the loss: no step overshoots."""
+    for i in range(len(labels)):
+        residual = margins[i] - labels[i]
+        length = math.sqrt(scale * scale + residual * residual)
+        hessian = 1.0 if length == 0 else scale / length
+        store(out, weights, i, residual * hessian, hessian)
+
+
+@kernel
+def quantile_gradients(
+    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float, level: float
+) -> None:
+    """The pinball loss times `scale`, with the step in its gradient smoothed to a tanh."""
+    sharpness = 1 / (_QUANTILE_WIDTH * scale) if scale > 0 else 0.0
+    peak = 0.5 / _QUANTILE_WIDTH if scale > 0 else 0.0
+    for i in range(len(labels)):
+        x = (margins[i] - labels[i]) * sharpness
+        tanh = 1 - 2 / (exp(2 * x) + 1)
+        slope = 1.0 if abs(x) < 1e-6 else tanh / x
+        store(out, weights, i, 0.5 * scale * (tanh + 1 - 2 * level), peak * (3e-4 if slope < 3e-4 else slope))
+
+
+@kernel
+def softmax_gradients(
+    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, work: np.ndarray
+) -> None:
+    """`margins` and `out` have a row per class. `work` is float32 (n_classes + 2, tile): a tile stays in the cache."""
+    n_classes, tile = len(margins), work.shape[1]
+    largest, totals = work[n_classes], work[n_classes + 1]
+    for start in range(0, len(labels), tile):
+        first, count = np.uint64(start), min(tile, len(labels) - start)
+        # Margins are taken relative to the first class before they are narrowed, so a common offset costs no digits.
+        anchors = margins[0]
+        for i in range(count):
+            largest[i] = totals[i] = 0
+        for k in range(n_classes):
+            source, shares = margins[k], work[k]
+            for i in range(count):
+                relative = np.float32(source[first + np.uint64(i)] - anchors[first + np.uint64(i)])
+                shares[i] = relative
+                largest[i] = relative if relative > largest[i] else largest[i]
+        for k in range(n_classes):
+            shares = work[k]
+            for i in range(count):
+                share = exp32(shares[i] - largest[i])
+                shares[i] = share
+                totals[i] += share
+        for k in range(n_classes):
+            shares, pairs = work[k], out[k]
+            for i in range(count):
+                row = first + np.uint64(i)
+                probability = shares[i] / totals[i]
+                gradient = probability - _ONE if np.float32(labels[row]) == np.float32(k) else probability
+                hessian = (probability + probability) * (_ONE - probability)
+                store(pairs, weights, row, gradient, _LEAST_HESSIAN if hessian < _LEAST_HESSIAN else hessian)

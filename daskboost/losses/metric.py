@@ -1,0 +1,70 @@
+"""What a metric is, and the common case: a weighted mean of each row's loss."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from daskboost.losses import row_losses
+from daskboost.losses.labels import Labels
+from daskboost.losses.links import Link
+from daskboost.losses.rows import Reduce, Rows
+from daskboost.losses.scratch import scratch
+from daskboost.losses.sums import add_totals, ratio, weighted_totals
+
+
+@dataclass
+class Metric(ABC):
+    """One number for a whole data set, with the same bits however its rows are divided."""
+
+    name: str
+    higher_is_better: bool = field(default=False, kw_only=True)
+    labels: Labels | None = field(default=None, kw_only=True)  # None when the objective's own check suffices.
+
+    @abstractmethod
+    def evaluate(self, reduce: Reduce) -> float: ...
+
+    def check_labels(self, rows: Rows) -> None:
+        if self.labels:
+            self.labels.check_values(rows.labels, "y", f"eval_metric {self.name!r}")
+
+
+@dataclass
+class OnePassMetric(Metric):
+    """A weighted mean. Its three steps are public so that line search can measure several steps in one exchange."""
+
+    @abstractmethod
+    def per_block(self, rows: Rows) -> tuple[int, int]:
+        """The exact totals of the weighted values and of the weights."""
+
+    combine = staticmethod(add_totals)
+
+    def finish(self, total: tuple[int, int]) -> float:
+        return ratio(*total)
+
+    def evaluate(self, reduce: Reduce) -> float:
+        return self.finish(reduce(self.per_block, self.combine))
+
+
+@dataclass
+class MeanLoss(OnePassMetric):
+    """The mean of what ``losses(labels, scores, out, *parameters)`` writes for each row."""
+
+    losses: str  # A function of row_losses.py, by name: a kernel that had been pickled would be compiled afresh.
+    parameters: tuple[float, ...] = ()
+    links: tuple[Link, Link] | None = None  # That of the margins and the one that `losses` expects, if they differ.
+    root: bool = False
+
+    def per_block(self, rows: Rows) -> tuple[int, int]:
+        self.check_labels(rows)
+        scores = rows.margins if len(rows.margins) > 1 else rows.margins[0]
+        if self.links:
+            scores = self.links[1].margin(self.links[0].response(scores))
+        losses = scratch("losses", len(rows.labels))
+        with np.errstate(invalid="ignore"):  # Rows of weight 0 may hold anything.
+            getattr(row_losses, self.losses)(rows.labels, scores, losses, *self.parameters)
+        return weighted_totals(losses, rows.weights)
+
+    def finish(self, total: tuple[int, int]) -> float:
+        return math.sqrt(ratio(*total)) if self.root else ratio(*total)

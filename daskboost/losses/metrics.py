@@ -1,0 +1,134 @@
+"""Metrics by name."""
+
+import contextlib
+import difflib
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from daskboost.losses.curves import CurveArea, precision_terms, roc_terms
+from daskboost.losses.custom import CustomMetric
+from daskboost.losses.labels import ANY_LABELS, NON_NEGATIVE_LABELS, POSITIVE_LABELS, PROBABILITIES, Labels, indices
+from daskboost.losses.links import Link
+from daskboost.losses.metric import MeanLoss, Metric
+from daskboost.losses.ranking import DEFAULT_GAINS, Ndcg
+from daskboost.options import POSITIVE, Options, Range, integer, interval
+
+if TYPE_CHECKING:
+    from daskboost.losses.objectives import Objective
+
+
+class _Mean(NamedTuple):
+    """A metric that averages a function of row_losses.py."""
+
+    losses: str
+    link: Link = Link.IDENTITY  # The scale on which it takes predictions.
+    labels: Labels = ANY_LABELS
+    parameters: tuple[float, ...] = ()
+    root: bool = False
+
+
+_MEANS = {
+    "rmse": _Mean("squared_errors", root=True),
+    "rmsle": _Mean("squared_log_errors", labels=NON_NEGATIVE_LABELS, root=True),
+    "mae": _Mean("absolute_errors"),
+    "mape": _Mean("relative_errors"),
+    "mphe": _Mean("huber_losses"),
+    "quantile": _Mean("pinball_losses"),
+    "logloss": _Mean("logistic_losses", Link.LOGIT, PROBABILITIES, (1.0,)),
+    "error": _Mean("binary_errors", Link.LOGIT, PROBABILITIES),
+    "mlogloss": _Mean("softmax_losses", Link.SOFTMAX),
+    "merror": _Mean("class_errors", Link.SOFTMAX),
+    "poisson-nloglik": _Mean("poisson_losses", Link.LOG, NON_NEGATIVE_LABELS),
+    "poisson-deviance": _Mean("tweedie_deviances", Link.LOG, NON_NEGATIVE_LABELS, (1.0,)),
+    "gamma-nloglik": _Mean("tweedie_losses", Link.LOG, POSITIVE_LABELS, (2.0,)),
+    "gamma-deviance": _Mean("tweedie_deviances", Link.LOG, POSITIVE_LABELS, (2.0,)),
+    "tweedie-nloglik": _Mean("tweedie_losses", Link.LOG, NON_NEGATIVE_LABELS),
+    "tweedie-deviance": _Mean("tweedie_deviances", Link.LOG, NON_NEGATIVE_LABELS),
+}
+_CURVES = {"auc": roc_terms, "aucpr": precision_terms}
+METRIC_NAMES = [*_MEANS, *_CURVES, "ndcg"]
+
+
+class _Parameter(NamedTuple):
+    """What may follow "@" in a name. Without it, the objective's parameter of the same meaning applies, if any."""
+
+    values: Range
+    default: float
+    option: str = ""
+
+
+_POWER = _Parameter(interval("[1, 2]"), Options.tweedie_variance_power, "tweedie_variance_power")
+_PARAMETERS = {
+    "mphe": _Parameter(POSITIVE, Options.huber_slope, "huber_slope"),
+    "quantile": _Parameter(interval("(0, 1)"), Options.quantile_alpha, "quantile_alpha"),
+    "error": _Parameter(interval("(0, 1)"), 0.5),
+    "tweedie-nloglik": _POWER,
+    "tweedie-deviance": _POWER,
+    "ndcg": _Parameter(integer(1), 2**31 - 1),
+}
+
+
+def make_metrics(eval_metric: Any, objective: "Objective", options: Options | None = None) -> list[Metric]:
+    """The metrics that the option `eval_metric` asks for, in order and with distinct names."""
+    wanted = objective.default_metric if eval_metric is None else eval_metric
+    wanted = wanted if isinstance(wanted, list | tuple) else [wanted]
+    if not wanted or not all(isinstance(item, str) or callable(item) for item in wanted):
+        raise ValueError(f"eval_metric must be a name, a function or a list of them, but is {eval_metric!r}.")
+    metrics: dict[str, Metric] = {}
+    for position, item in enumerate(wanted):
+        metric = CustomMetric.of(item, objective.response) if callable(item) else metric_named(item, objective)
+        if metric.name in metrics:
+            metric = replace(metric, name=f"{metric.name}_{position}")
+        metrics[metric.name] = metric
+    return list(metrics.values())
+
+
+def metric_named(name: str, objective: "Objective") -> Metric:
+    family, parameters = _parse(name, objective)
+    is_multiclass = objective.n_outputs > 1
+    if family not in _CURVES and is_multiclass != (family in _MEANS and _MEANS[family].link is Link.SOFTMAX):
+        way_out = "Use 'mlogloss', 'merror', 'auc' or 'aucpr'" if is_multiclass else "It needs a multiclass objective"
+        raise ValueError(f"eval_metric {name!r} does not suit objective {objective.name!r}. {way_out}.")
+    metric: Metric
+    if family == "ndcg":
+        gains = getattr(objective, "gains", DEFAULT_GAINS)
+        metric = Ndcg(name, gains, int(parameters[0]), float(not name.endswith("-")), higher_is_better=True)
+        labels = indices(len(gains), "label_gain")
+    elif family in _CURVES:
+        metric, labels = CurveArea(name, _CURVES[family], objective.n_outputs, higher_is_better=True), PROBABILITIES
+    else:
+        metric, labels = _mean_loss(name, family, parameters, objective)
+    if is_multiclass:
+        labels = indices(objective.n_outputs, "num_class")
+    return metric if labels.covers(objective.labels) else replace(metric, labels=labels)
+
+
+def _parse(name: str, objective: "Objective") -> tuple[str, tuple[float, ...]]:
+    family, at, text = (name.removesuffix("-") if name.startswith("ndcg") else name).partition("@")
+    if family not in METRIC_NAMES:
+        nearest = difflib.get_close_matches(family, METRIC_NAMES, n=1, cutoff=0.0)[0]
+        raise ValueError(f"Unknown eval_metric {name!r}. Did you mean {nearest!r}? Known: {', '.join(METRIC_NAMES)}.")
+    if family not in _PARAMETERS:
+        if at:
+            raise ValueError(f"eval_metric {family!r} takes no parameter, but is given as {name!r}.")
+        return family, ()
+    parameter = _PARAMETERS[family]
+    if not at:
+        return family, (float(getattr(objective, parameter.option, parameter.default)),)
+    with contextlib.suppress(ValueError):
+        if parameter.values.accepts(int(text) if text.isdigit() else float(text)):
+            return family, (float(text),)
+    raise ValueError(f"In eval_metric {name!r}, what follows '@' must be {parameter.values.text}.")
+
+
+def _mean_loss(name: str, family: str, parameters: tuple, objective: "Objective") -> tuple[Metric, Labels]:
+    mean = _MEANS[family]
+    parameters = parameters or mean.parameters
+    # A custom objective's link is unknown, so its margins are taken to be on the metric's own scale.
+    link = mean.link if objective.name == "custom" else objective.link
+    if family == "error":
+        return MeanLoss(name, mean.losses, (link.margin(np.array(parameters)).item(),)), mean.labels
+    labels = POSITIVE_LABELS if mean.link is Link.LOG and parameters == (2.0,) else mean.labels
+    return MeanLoss(name, mean.losses, parameters, None if link is mean.link else (link, mean.link), mean.root), labels

@@ -1,0 +1,409 @@
+"""The objectives. Each is a small frozen dataclass whose fields are the options that it reads."""
+
+import difflib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from daskboost.losses.custom import custom_gradients
+from daskboost.losses.gradients import (
+    absolute_gradients,
+    huber_gradients,
+    logistic_gradients,
+    quantile_gradients,
+    softmax_gradients,
+    squared_gradients,
+    tweedie_gradients,
+)
+from daskboost.losses.labels import ANY_LABELS, NON_NEGATIVE_LABELS, POSITIVE_LABELS, PROBABILITIES, Labels, indices
+from daskboost.losses.links import Link, logarithms
+from daskboost.losses.metric import MeanLoss, Metric, OnePassMetric
+from daskboost.losses.metrics import make_metrics, metric_named
+from daskboost.losses.ranking import DEFAULT_GAINS, lambda_gradients
+from daskboost.losses.rows import Reduce, Rows
+from daskboost.losses.score_bins import label_quantile
+from daskboost.losses.sums import ONE, add_totals, exact_sum, ratio, weighted_totals
+from daskboost.options import NON_NEGATIVE, Options
+
+_ABSENT = 1e-6  # Stands in for the mean of labels that are all 0, and the share of a class with no rows.
+_MOST_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss: its gradients, where boosting starts, and how margins become responses."""
+
+    name: ClassVar[str]
+    link: ClassVar[Link] = Link.IDENTITY
+    default_max_delta_step: ClassVar[float] = 0.0
+
+    @classmethod
+    def from_options(cls, options: Options) -> Self:
+        given = {field.name: getattr(options, field.name) for field in fields(cls)}
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def describe(self) -> dict[str, Any]:
+        """What a model stores, and `objective_from` reads."""
+        return {"name": self.name} | {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def n_outputs(self) -> int:
+        return getattr(self, "num_class", 1)
+
+    @property
+    def response_shape(self) -> tuple[int, ...]:
+        """The shape of one row's response."""
+        return () if self.n_outputs == 1 else (self.n_outputs,)
+
+    @property
+    def labels(self) -> Labels:
+        return ANY_LABELS
+
+    @property
+    def default_metric(self) -> str:
+        return "rmse"
+
+    @property
+    def line_search_loss(self) -> Metric:
+        return metric_named(self.default_metric, self)
+
+    def check_labels(self, summary: Any, argument: str) -> None:
+        user = f"objective {self.name!r}"
+        self.labels.check(summary.label_min, summary.label_max, summary.labels_are_integers, argument, user)
+
+    def base_margin(self, reduce: Reduce, base_score: float | None) -> np.ndarray:
+        """The (n_outputs,) margins before any tree: those of `base_score`, or else an estimate from the labels."""
+        if base_score is None:
+            return np.full(self.n_outputs, self._estimate_margin(reduce), np.float64)
+        low, high = {Link.LOGIT: (0, 1), Link.LOG: (0, math.inf)}.get(self.link, (-math.inf, math.inf))
+        if not low < base_score < high:
+            raise ValueError(f"base_score must be in ({low}, {high}) for objective {self.name!r}, but is {base_score}.")
+        return self.link.margin(np.full(self.n_outputs, base_score, np.float64))
+
+    def _estimate_margin(self, reduce: Reduce) -> float | np.ndarray:
+        mean = ratio(*reduce(_label_totals, add_totals))
+        if self.link is not Link.IDENTITY and mean == 0:
+            mean = _ABSENT
+        elif self.link is Link.LOGIT and mean == 1:
+            mean = 1 - _ABSENT
+        return self.link.margin(np.array([mean]))
+
+    def round_constant(self, reduce: Reduce) -> float:
+        """A statistic of all rows that this round's `gradients` need."""
+        return 0.0
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        """Write weighted gradients and hessians to `out`, C-contiguous float32 (n_outputs, n_rows, 2)."""
+        raise NotImplementedError
+
+    def response(self, margins: np.ndarray) -> np.ndarray:
+        """Predictions from (n_rows, n_outputs) margins."""
+        return self.link.response(margins[:, 0] if margins.shape[1] == 1 else margins)
+
+
+def _label_totals(rows: Rows) -> tuple[int, int]:
+    return weighted_totals(rows.labels, rows.weights)
+
+
+def _flat(rows: Rows, out: np.ndarray) -> tuple:
+    """The arguments with which every single-output gradient kernel starts."""
+    return rows.labels, rows.margins[0], rows.weights, out.reshape(-1)
+
+
+@dataclass(frozen=True)
+class SquaredError(Objective):
+    name = "reg:squarederror"
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        squared_gradients(*_flat(rows, out))
+
+
+@dataclass(frozen=True)
+class PseudoHuber(Objective):
+    name = "reg:pseudohubererror"
+    default_metric = "mphe"
+    huber_slope: float = Options.huber_slope
+
+    def _estimate_margin(self, reduce: Reduce) -> float:
+        return label_quantile(reduce, 0.5)  # A Newton step from 0 lands far away unless the labels are near 0.
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        huber_gradients(*_flat(rows, out), float(self.huber_slope))
+
+
+@dataclass(frozen=True)
+class _Smoothed(Objective):
+    """A loss with a corner, which is rounded off in proportion to the current residuals so that sums suffice."""
+
+    def round_constant(self, reduce: Reduce) -> float:
+        mean_root = MeanLoss("", "root_errors").evaluate(reduce)
+        return mean_root * mean_root
+
+    def _estimate_margin(self, reduce: Reduce) -> float:
+        return label_quantile(reduce, getattr(self, "quantile_alpha", 0.5))
+
+
+@dataclass(frozen=True)
+class AbsoluteError(_Smoothed):
+    name = "reg:absoluteerror"
+    default_metric = "mae"
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        absolute_gradients(*_flat(rows, out), constant)
+
+
+@dataclass(frozen=True)
+class QuantileError(_Smoothed):
+    name = "reg:quantileerror"
+    default_metric = "quantile"
+    quantile_alpha: float = Options.quantile_alpha
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        quantile_gradients(*_flat(rows, out), constant, float(self.quantile_alpha))
+
+
+@dataclass(frozen=True)
+class Logistic(Objective):
+    name = "binary:logistic"
+    link = Link.LOGIT
+    labels = PROBABILITIES
+    default_metric = "logloss"
+    scale_pos_weight: float = Options.scale_pos_weight
+
+    @property
+    def line_search_loss(self) -> Metric:
+        return MeanLoss("logloss", "logistic_losses", (float(self.scale_pos_weight),))
+
+    def _estimate_margin(self, reduce: Reduce) -> float | np.ndarray:
+        if self.scale_pos_weight == 1:
+            return super()._estimate_margin(reduce)
+        return 4 * ratio(*reduce(self._rescaled_totals, add_totals)) - 2  # One Newton step from 0, as in XGBoost.
+
+    def _rescaled_totals(self, rows: Rows) -> tuple[int, int]:
+        factors = np.where(rows.labels == 1, float(self.scale_pos_weight), 1.0)
+        return weighted_totals(rows.labels, factors if rows.weights is None else factors * rows.weights)
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        logistic_gradients(*_flat(rows, out), float(self.scale_pos_weight))
+
+
+@dataclass(frozen=True)
+class LogisticRegression(Logistic):
+    name = "reg:logistic"
+    default_metric = "rmse"
+
+
+@dataclass(frozen=True)
+class Softprob(Objective):
+    name = "multi:softprob"
+    link = Link.SOFTMAX
+    default_metric = "mlogloss"
+    num_class: int = 2
+
+    @property
+    def labels(self) -> Labels:
+        return indices(self.num_class, "num_class")
+
+    def _estimate_margin(self, reduce: Reduce) -> np.ndarray:
+        totals = reduce(self._class_totals, add_totals)
+        overall = sum(totals)
+        margins = logarithms(np.array([ratio(total, overall) + _ABSENT for total in totals]))
+        return margins - math.fsum(margins) / len(margins)
+
+    def _class_totals(self, rows: Rows) -> tuple[int, ...]:
+        classes = rows.labels.astype(np.uint16)
+        counts = np.bincount(classes, minlength=self.num_class)
+        if rows.weights is None:
+            return tuple(count * ONE for count in counts.tolist())
+        return tuple(map(exact_sum, np.split(rows.weights[np.argsort(classes, kind="stable")], counts.cumsum()[:-1])))
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        work = np.empty((self.num_class + 2, 512 if self.num_class <= 48 else 128), np.float32)
+        softmax_gradients(rows.labels, rows.margins, rows.weights, out.reshape(self.num_class, -1), work)
+
+
+@dataclass(frozen=True)
+class Softmax(Softprob):
+    """The response is the likeliest class."""
+
+    name = "multi:softmax"
+    response_shape = ()
+
+    def response(self, margins: np.ndarray) -> np.ndarray:
+        return margins.argmax(axis=1).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Poisson(Objective):
+    name = "count:poisson"
+    link = Link.LOG
+    labels = NON_NEGATIVE_LABELS
+    default_metric = "poisson-nloglik"
+    default_max_delta_step = 0.7
+    max_delta_step: float = 0.7
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        tweedie_gradients(*_flat(rows, out), 1.0, float(self.max_delta_step))
+
+
+@dataclass(frozen=True)
+class Gamma(Objective):
+    name = "reg:gamma"
+    link = Link.LOG
+    labels = POSITIVE_LABELS
+    default_metric = "gamma-deviance"
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        tweedie_gradients(*_flat(rows, out), 2.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Tweedie(Objective):
+    name = "reg:tweedie"
+    link = Link.LOG
+    tweedie_variance_power: float = Options.tweedie_variance_power
+
+    @property
+    def labels(self) -> Labels:
+        return POSITIVE_LABELS if self.tweedie_variance_power == 2 else NON_NEGATIVE_LABELS
+
+    @property
+    def default_metric(self) -> str:
+        return f"tweedie-nloglik@{self.tweedie_variance_power}".removesuffix(".0")
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        tweedie_gradients(*_flat(rows, out), float(self.tweedie_variance_power), 0.0)
+
+
+@dataclass(frozen=True)
+class LambdaMart(Objective):
+    name = "rank:ndcg"
+    default_metric = "ndcg"
+    label_gain: Any = None
+    ndcg_truncation: int = Options.ndcg_truncation
+    use_dcg: bool = False
+    distance_weight: bool = False
+    normalize_lambdas: bool = False
+
+    @classmethod
+    def from_options(cls, options: Options) -> Self:
+        objective = super().from_options(options)
+        if options.label_gain is None:
+            return objective
+        gains = list(options.label_gain)
+        are_numbers = all(NON_NEGATIVE.accepts(gain) and gain <= 1e30 for gain in gains)
+        if len(gains) < 5 or not are_numbers or any(a > b for a, b in itertools.pairwise(gains)):
+            raise ValueError(
+                f"label_gain must list at least 5 numbers from 0 to 1e30 that never fall, but is {gains!r:.200}."
+            )
+        return replace(objective, label_gain=[float(gain) for gain in gains])
+
+    @functools.cached_property
+    def gains(self) -> tuple[float, ...]:
+        return tuple(self.label_gain or DEFAULT_GAINS)
+
+    @property
+    def labels(self) -> Labels:
+        return indices(len(self.gains), "label_gain")
+
+    @property
+    def line_search_loss(self) -> Metric:
+        return metric_named(f"ndcg@{self.ndcg_truncation}", self)
+
+    def check_labels(self, summary: Any, argument: str) -> None:
+        if not summary.has_queries:
+            raise ValueError(f"objective {self.name!r} needs qid, the query of each row, to go with {argument}.")
+        super().check_labels(summary, argument)
+
+    def _estimate_margin(self, reduce: Reduce) -> float:
+        return 0.0
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        truncation = 0 if self.use_dcg else self.ndcg_truncation
+        lambda_gradients(rows, out.reshape(-1), self.gains, truncation, self.distance_weight, self.normalize_lambdas)
+
+
+@dataclass(frozen=True)
+class Custom(Objective):
+    """The user's function. A saved model keeps only the number of outputs, and responds with margins."""
+
+    name = "custom"
+    objective: Callable[..., Any] | None = None
+    num_class: int = 1
+    search_metric: Metric | None = None
+
+    @classmethod
+    def from_options(cls, options: Options) -> Self:
+        objective = cls(options.objective, options.num_class or 1)
+        if not options.searches_line:
+            return objective
+        metric = options.eval_metric and make_metrics(options.eval_metric, objective)[-1]
+        if not isinstance(metric, OnePassMetric):
+            raise ValueError(
+                "Line search needs a loss, which a function given as objective does not supply. Name it last in "
+                "eval_metric (any built-in metric but auc and aucpr), or use optimizer='gradient' without line_search."
+            )
+        return replace(objective, search_metric=metric)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name} | ({"num_class": self.num_class} if self.num_class > 1 else {})
+
+    @property
+    def default_metric(self) -> str:
+        return "rmse" if self.num_class == 1 else "mlogloss"
+
+    @property
+    def line_search_loss(self) -> Metric:
+        return self.search_metric or super().line_search_loss
+
+    def _estimate_margin(self, reduce: Reduce) -> float:
+        return 0.0
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        assert self.objective, "A loaded model does not hold the function."
+        custom_gradients(self.objective, rows, out)
+
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    kind.name: kind
+    for kind in (
+        *(SquaredError, AbsoluteError, PseudoHuber, QuantileError, Poisson, Gamma, Tweedie),
+        *(Logistic, LogisticRegression, Softprob, Softmax, LambdaMart),
+    )
+}
+
+
+def make_objective(options: Options, summary: Any) -> Objective:
+    """The objective that `options` ask for, once the training labels in `summary` are seen to suit it."""
+    objective = _kind(options.objective).from_options(options)
+    if isinstance(objective, Softprob) and options.num_class is None:
+        objective = replace(objective, num_class=min(max(int(summary.label_max) + 1, 2), _MOST_CLASSES))
+    objective.check_labels(summary, "y")
+    return objective
+
+
+def objective_from(description: Mapping[str, Any]) -> Objective:
+    """The objective that `Objective.describe` described. It is checked, since it may come from a file."""
+    parameters = dict(description)
+    name = parameters.pop("name", None)
+    if not isinstance(name, str):
+        raise ValueError(f"The objective has no name: {description!r:.200}.")
+    kind = Custom if name == Custom.name else _kind(name)
+    if unknown := parameters.keys() - kind().describe().keys() - ({"num_class"} if kind is Custom else set()):
+        raise ValueError(f"objective {name!r} has no parameter {min(unknown)!r}.")
+    options = Options.checked({"objective": Softprob.name if kind is Custom else name, **parameters})
+    return Custom(num_class=options.num_class or 1) if kind is Custom else kind.from_options(options)
+
+
+def _kind(objective: Any) -> type[Objective]:
+    if callable(objective):
+        return Custom
+    if objective not in OBJECTIVES:
+        nearest = difflib.get_close_matches(objective, OBJECTIVES, n=1, cutoff=0.0)[0]
+        raise ValueError(f"Unknown objective {objective!r}. Did you mean {nearest!r}? Known: {', '.join(OBJECTIVES)}.")
+    return OBJECTIVES[objective]
