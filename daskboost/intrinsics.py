@@ -1,12 +1,13 @@
 """The few machine operations that Numba does not spell, in portable LLVM."""
 
+import sys
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-_INT32 = ir.IntType(32)
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -31,7 +32,7 @@ def _add_lanes(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     """Add a tuple of int64 to ``array.flat[index : index + len(lanes)]`` with one vector instruction."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector_type = ir.VectorType(ir.IntType(64), len(lanes))
+        vector_type = ir.VectorType(_INT64, len(lanes))
         address = builder.bitcast(_address(context, builder, signature, arguments), vector_type.as_pointer())
         vector = ir.Constant(vector_type, None)
         for lane in range(len(lanes)):
@@ -39,6 +40,20 @@ def _add_lanes(_: Any, array: Any, index: Any, lanes: Any) -> Any:
         builder.store(builder.add(builder.load(address, align=8), vector), address, align=8)
 
     return types.void(array, index, lanes), generate
+
+
+def _load_four(_: Any, array: Any, index: Any) -> Any:
+    """``array.flat[index : index + 4]`` of uint8 or uint16, as a tuple of uint64, with one load."""
+    width = array.dtype.bitwidth
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, signature, arguments), ir.IntType(4 * width).as_pointer())
+        word = builder.zext(builder.load(address, align=1), _INT64) if width < 16 else builder.load(address, align=1)
+        places = range(4) if sys.byteorder == "little" else range(3, -1, -1)
+        values = [builder.and_(builder.lshr(word, _INT64(width * place)), _INT64(2**width - 1)) for place in places]
+        return context.make_tuple(builder, signature.return_type, values)
+
+    return types.UniTuple(types.uint64, 4)(array, index), generate
 
 
 def _reinterpret(source: Any, target: Any) -> Any:
@@ -53,6 +68,7 @@ def _reinterpret(source: Any, target: Any) -> Any:
 
 prefetch: Any = intrinsic(_prefetch)
 add_lanes: Any = intrinsic(_add_lanes)
+load_four: Any = intrinsic(_load_four)
 bits_of_float64: Any = _reinterpret(types.float64, types.int64)
 float64_of_bits: Any = _reinterpret(types.int64, types.float64)
 bits_of_float32: Any = _reinterpret(types.float32, types.int32)

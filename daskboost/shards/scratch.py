@@ -1,0 +1,27 @@
+"""Working arrays that each thread keeps, since fresh ones would be page-faulted in on every step."""
+
+import threading
+
+import numpy as np
+
+from daskboost.data.block import MAX_BLOCK_ROWS
+
+MAX_CODES = 2**16
+
+
+class _Scratch(threading.local):
+    """Kernels leave `words`, `goes_right` and `column` all zero, as they found them."""
+
+    def __init__(self) -> None:
+        self.words = np.zeros(2 * MAX_CODES, np.int64)
+        self.goes_right = np.zeros(MAX_CODES, np.uint8)
+        self.rows = np.empty(MAX_BLOCK_ROWS, np.uint32)
+        self.column = np.zeros(MAX_BLOCK_ROWS, np.uint16)
+
+    def for_rows(self, n_rows: int) -> "_Scratch":
+        if n_rows > len(self.rows):
+            self.rows, self.column = np.empty(n_rows, np.uint32), np.zeros(n_rows, np.uint16)
+        return self
+
+
+scratch = _Scratch()

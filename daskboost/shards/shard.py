@@ -1,0 +1,152 @@
+"""One block of rows and its state during a fit."""
+
+import numpy as np
+
+from daskboost.data.block import Block, SparseCodes
+from daskboost.losses.rows import Rows
+from daskboost.randomness import ROW_SAMPLE, stream, uniforms
+from daskboost.shards.columns import dense_by_column, sparse_by_column
+from daskboost.shards.journal import RoundStart
+from daskboost.shards.partition import Columns, Partition, SparseIndex, Splits, sampled_partitions, whole_partition
+from daskboost.shards.plan import Plan
+from daskboost.shards.step import TRAINING_SET
+
+_OPTIONAL = ("weights", "base_margin", "query_starts")
+_NO_WEIGHTS = np.empty(0)
+_RANDOM_START_RANGE = 10.0
+
+
+class Shard:
+    """Immutable codes, and row state that is only a cache of the journal: a fresh shard is always valid.
+
+    Every large array is in `arrays` and is looked up afresh, so that a pager can swap them between steps.
+    """
+
+    def __init__(self, block: Block, data_set: int, plan: Plan, paged: bool) -> None:
+        self.first_row, self.n_rows = block.first_row, block.n_rows
+        self.data_set, self.plan = data_set, plan
+        self.arrays = _fixed_arrays(block, plan, paged)
+        self.immutable = frozenset(self.arrays)
+        self.arrays.update(_row_state(block, data_set, plan))
+        self._n_replayed = 0
+        # The last round that was opened, that has gradients, and that has rows in its roots.
+        self._opened = self._differentiated = self._rooted = -1
+        self._partitions: list[Partition] = []
+        self._has_zero_weights = block.weights is not None and not block.weights.all()
+
+    @staticmethod
+    def size(block: Block, data_set: int, plan: Plan, paged: bool) -> int:
+        """The bytes that `arrays` will hold."""
+        if isinstance(block.codes, SparseCodes):
+            by_column = 6 * len(block.codes.bins) + plan.layout.offsets.nbytes + 8
+        else:
+            by_column = 0 if paged else block.codes.nbytes
+        unused_gradients = 0 if data_set == TRAINING_SET else 8 * plan.n_outputs
+        return block.nbytes + by_column + (plan.bytes_per_row - unused_gradients) * block.n_rows
+
+    def block(self) -> Block:
+        arrays = self.arrays
+        codes = SparseCodes(arrays["row_starts"], arrays["codes"]) if self.plan.is_sparse else arrays["codes"]
+        return Block(self.first_row, codes, arrays["labels"], *(arrays.get(name) for name in _OPTIONAL))
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Empty if there are none, which spares the kernels a second signature."""
+        return self.arrays.get("weights", _NO_WEIGHTS)
+
+    def rows(self, start: RoundStart | None = None) -> Rows:
+        """What a loss sees: the present margins, as the round of `start` is to see them."""
+        arrays = self.arrays
+        margins = arrays["margins"]
+        if start and start.noise_key is not None:
+            noise = uniforms(start.noise_key, self.first_row * len(margins), margins.size)
+            margins = margins + _RANDOM_START_RANGE * noise.reshape(self.n_rows, -1).T
+        return Rows(self.first_row, arrays["labels"], arrays.get("weights"), arrays.get("query_starts"), margins)
+
+    def catch_up(self, journal: list, start: RoundStart | None = None) -> None:
+        """Replay what is new in the journal, then open the round in progress, if any."""
+        while self._n_replayed < len(journal):
+            journal[self._n_replayed].replay(self, journal)
+            self._n_replayed += 1
+        if start:
+            if start.number + 1 != self._n_replayed:  # Dask ran a task again after the driver had moved on.
+                raise RuntimeError(f"A step of round {start.number} reached a shard at round {self._n_replayed - 1}.")
+            self.open_round(start, journal)
+
+    def open_round(self, start: RoundStart, journal: list) -> None:
+        if self._opened < start.number:
+            self.plan.descent.open(self, start, journal)
+            self._opened = start.number
+
+    def take_gradients(self, start: RoundStart) -> None:
+        if self._differentiated < start.number:
+            self.plan.objective.gradients(self.rows(start), start.loss_constant, self.arrays["gradients"])
+            self.plan.descent.redirect(self, start)
+            self._differentiated = start.number
+
+    def grow(self, journal: list, start: RoundStart, splits: Splits) -> Partition:
+        """Bring the rows that this round learns from into the nodes that `splits` have made."""
+        if self._rooted != start.number:
+            self.catch_up(journal, start)
+            self.take_gradients(start)
+            self._partitions = self._sample(start.number)
+            self._rooted = start.number
+        self.split(self._partitions[0], splits)
+        return self._partitions[0]
+
+    def _sample(self, number: int) -> list[Partition]:
+        plan, order = self.plan, self.arrays["order"]
+        if plan.subsample == 1 and not plan.filter_zero_gradients and not self._has_zero_weights:
+            return [whole_partition(order, plan.n_outputs)]
+        key = stream(plan.seed, ROW_SAMPLE, number)
+        return sampled_partitions(
+            order,
+            self.arrays["gradients"],
+            self.weights,
+            self.first_row,
+            key,
+            plan.subsample,
+            plan.filter_zero_gradients,
+        )
+
+    def partitions_of(self, number: int) -> list[Partition]:
+        """The partitions that grew round `number` here, if they still stand. If not, the caller may reuse the order."""
+        if self._rooted != number:
+            self._rooted, self._partitions = -1, []
+        return self._partitions
+
+    def split(self, partition: Partition, splits: Splits) -> None:
+        arrays, index = self.arrays, None
+        if self.plan.is_sparse:
+            index = SparseIndex(arrays["column_starts"], arrays["column_rows"], self.plan.layout.absent_codes)
+        if "by_column" in arrays:
+            columns = Columns(arrays["by_column"].reshape(-1), 1, self.n_rows)
+        else:
+            columns = Columns(arrays["codes"].reshape(-1), arrays["codes"].shape[1], 1)
+        partition.apply(splits, columns, index, arrays["order"])
+
+
+def _fixed_arrays(block: Block, plan: Plan, paged: bool) -> dict[str, np.ndarray]:
+    given = {name: getattr(block, name) for name in ("labels", *_OPTIONAL)}
+    if isinstance(block.codes, SparseCodes):
+        given.update(row_starts=block.codes.starts, codes=block.codes.bins)
+    else:
+        given.update(codes=block.codes)
+    # Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again.
+    arrays = {name: np.require(array, requirements="CAW") for name, array in given.items() if array is not None}
+    if plan.is_sparse:
+        arrays.update(sparse_by_column(SparseCodes(arrays["row_starts"], arrays["codes"]), plan.layout))
+    elif not paged:
+        arrays["by_column"] = dense_by_column(arrays["codes"])
+    return arrays
+
+
+def _row_state(block: Block, data_set: int, plan: Plan) -> dict[str, np.ndarray]:
+    shape = (plan.n_outputs, block.n_rows)
+    arrays = {name: np.zeros(shape) for name in ("margins", *plan.descent.state)}
+    if block.base_margin is not None:
+        arrays["margins"] += block.base_margin
+    arrays["order"] = np.zeros(plan.n_outputs * block.n_rows, np.uint32)
+    if data_set == TRAINING_SET:
+        arrays["gradients"] = np.zeros((*shape, 2), np.float32)
+    return arrays
