@@ -43,6 +43,11 @@ def instance(text: str, *kinds: Any) -> Range:
     return Range(text, lambda value: isinstance(value, kinds))
 
 
+def check_argument(name: str, value: Any, values: Range) -> None:
+    if not values.accepts(value):
+        raise ValueError(f"{name} must be {values.text}, but is {value!r}.")
+
+
 def _is_size(value: Any) -> bool:
     try:
         return not isinstance(value, bool) and parse_bytes(value) > 0
@@ -267,9 +272,8 @@ class Options:
             if name not in declared:
                 nearest = difflib.get_close_matches(_OTHER_NAMES.get(name, name), declared, n=1, cutoff=0.0)[0]
                 raise ValueError(f"Unknown option {name!r}. Did you mean {nearest!r}?")
-            values = declared[name].metadata["range"]
-            if not (value is None and declared[name].default is None) and not values.accepts(value):
-                raise ValueError(f"{name} must be {values.text}, but is {value!r}.")
+            if not (value is None and declared[name].default is None):
+                check_argument(name, value, declared[name].metadata["range"])
         options = cls(**{name: v.item() if isinstance(v, np.generic) else v for name, v in given.items()})
         for name, value in given.items():
             needs = declared[name].metadata["needs"]
