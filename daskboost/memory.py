@@ -28,7 +28,7 @@ class Budget(NamedTuple):
         if memory_limit is not None:
             return cls(parse_bytes(memory_limit), None)
         used = _process_bytes()
-        ceiling = int(_USABLE_SHARE * _process_limit(worker or _current_worker(), used))
+        ceiling = int(_USABLE_SHARE * _process_limit(worker or current_worker(), used))
         return cls(max(_LEAST_BUDGET, (ceiling - max(used, _LIBRARY_BYTES)) // 2), ceiling)
 
     @property
@@ -50,7 +50,7 @@ class Budget(NamedTuple):
         return self.total // (4 * n_copies)
 
     def process_has_room(self, n_bytes: int) -> bool:
-        """Fits that start together each count on the same free memory, so a default budget is checked as it is spent."""
+        """Fits that start together count on the same free memory, so a default budget is checked as it is spent."""
         return self.ceiling is None or _process_bytes() + n_bytes <= self.ceiling
 
 
@@ -63,7 +63,8 @@ def _process_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
-def _current_worker() -> Any:
+def current_worker() -> Any:
+    """The Dask worker whose task is calling, or None. It imports nothing."""
     module = sys.modules.get("distributed.worker")
     return module.get_worker() if module and hasattr(module.thread_state, "execution_state") else None
 

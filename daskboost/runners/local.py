@@ -1,6 +1,6 @@
 """The threads runner: every shard is in the calling process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask
@@ -46,10 +46,14 @@ class ThreadRunner(Runner):
         dataset = self.datasets[data_set]
         parts = dataset.parts(self.n_threads, self.budget.block_bytes(self.n_threads))
         if dataset.is_lazy:
-            keep_later = dask.delayed(keep, name="daskboost-keep")
-            dask.compute([keep_later(part.load) for part in parts], scheduler="threads", num_workers=self.n_threads)
+            self._compute([part.load for part in parts], keep)
         else:
             run_in_threads(lambda part: keep(part.load()), parts, self.n_threads)
+
+    def _compute(self, loads: list[Any], keep: Callable[[list[Block]], None]) -> None:
+        # Dask works depth first, so each raw chunk is binned, kept and released before more are read.
+        keep_later = dask.delayed(keep, name="daskboost-keep")
+        dask.compute([keep_later(load) for load in loads], scheduler="threads", num_workers=self.n_threads)
 
     def run(self, step: Step) -> Any:
         return step.run(self._visits[step.data_set])

@@ -59,7 +59,8 @@ class ScratchFile:
 
     def map(self, page: Page) -> dict[str, np.ndarray]:
         """The page's arrays, writable in place. They count as this process's memory until the last is dropped."""
-        mapping = mmap.mmap(self._file.fileno(), page.size, offset=page.start)
+        with self._lock:
+            mapping = mmap.mmap(self._file.fileno(), page.size, offset=page.start)
         return {
             name: np.frombuffer(mapping, dtype, math.prod(shape), offset).reshape(shape)
             for name, (offset, shape, dtype) in page.arrays.items()
@@ -75,7 +76,8 @@ class ScratchFile:
             self._unused.append((page.start, page.size))
 
     def close(self) -> None:
-        self._file.close()
+        with self._lock:  # Or a write under way could land in the next file to get this descriptor.
+            self._file.close()
 
     def _allocate(self, size: int) -> tuple[int, int]:
         with self._lock:
@@ -87,7 +89,8 @@ class ScratchFile:
 
     def _write_at(self, position: int, data: memoryview) -> None:
         while data:
-            written = os.pwrite(self._file.fileno(), data, position)
+            with self._lock:
+                written = os.pwrite(self._file.fileno(), data, position)
             position, data = position + written, data[written:]
 
     def _explained(self, error: OSError) -> ScratchError:

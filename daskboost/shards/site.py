@@ -75,6 +75,7 @@ class Site:
         self._held_bytes = 0
         self._lock = threading.Lock()
         self._scratch: ScratchFile | None = None
+        self._idle_buffers: list[Buffers] = []
         self._is_closed = False
 
     def add(self, block: Block, data_set: int) -> list[Span]:
@@ -133,10 +134,18 @@ class Site:
         finally:
             shard.arrays = {}
 
+    @contextmanager
+    def lent_buffers(self) -> Iterator[Buffers]:
+        """Buffers that no other visit is using. After an error they are not lent again."""
+        with self._lock:
+            buffers = self._idle_buffers.pop() if self._idle_buffers else {}
+        yield buffers
+        self._idle_buffers.append(buffers)
+
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self.shards, self.pages = {}, {}
+            self.shards, self.pages, self._idle_buffers = {}, {}, []
             if self._scratch is not None:
                 self._scratch.close()
 
@@ -196,7 +205,7 @@ class Visit:
         }
 
     def buffer(self, name: Any, n_bytes: int) -> np.ndarray:
-        """Scratch bytes aligned to a cache line: zero when first made or grown, otherwise as the last step left them."""
+        """Scratch bytes aligned to a cache line: zero when first made or grown, else as the last step left them."""
         kept = self._buffers.get((self._voter, name))
         if kept is None or len(kept) < n_bytes:
             padded = np.zeros(n_bytes + 63, np.uint8)
