@@ -47,6 +47,10 @@ class Forest:
     def n_trees(self) -> int:
         return len(self.outputs)
 
+    @property
+    def n_leaves(self) -> np.ndarray:
+        return (np.diff(self.node_starts) + 1) // 2
+
     @cached_property
     def tree_of_node(self) -> np.ndarray:
         return np.repeat(np.arange(self.n_trees), np.diff(self.node_starts))
@@ -60,6 +64,31 @@ class Forest:
     def children(self) -> np.ndarray:
         """The position of each split's left child."""
         return self.nodes["left"][self.splits] + self.node_starts[self.tree_of_node[self.splits]]
+
+    @cached_property
+    def parents(self) -> np.ndarray:
+        """The position of each node's parent; -1 at a root."""
+        parents = np.full(len(self.nodes), -1)
+        parents[self.children] = parents[self.children + 1] = self.splits
+        return parents
+
+    @cached_property
+    def splits_by_depth(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each depth, the positions of its splits in all trees, and of their left children."""
+        lefts = np.full(len(self.nodes), LEAF)
+        lefts[self.splits] = self.children
+        layers, positions = [], self.node_starts[:-1]
+        while len(splits := positions[lefts[positions] != LEAF]):
+            layers.append((splits, lefts[splits]))
+            positions = (lefts[splits, None] + np.arange(2)).ravel()
+        return layers
+
+    @cached_property
+    def depths(self) -> np.ndarray:
+        depths = np.zeros(len(self.nodes), np.int64)
+        for depth, (_, lefts) in enumerate(self.splits_by_depth, start=1):
+            depths[lefts] = depths[lefts + 1] = depth
+        return depths
 
     def levels_sent_right(self, splits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The levels of the categorical nodes at `splits` end to end, and which of those nodes lists each."""

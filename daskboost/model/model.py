@@ -1,57 +1,235 @@
 """The fitted model."""
 
-from typing import Any, Self
+import hashlib
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from daskboost.data.schema import Schema
+from daskboost.data.containers import as_container
+from daskboost.data.inputs import is_lazy, map_rows
+from daskboost.data.schema import Encoded, Schema
 from daskboost.losses.objectives import objective_from
 from daskboost.model.atomic import PathLike, write_atomically
 from daskboost.model.forest import Forest, count_levels
 from daskboost.model.format import decode, encode
-from daskboost.model.rules import make_rules
+from daskboost.model.plots import plot_history, plot_importance, plot_tree
+from daskboost.model.predictor import Predictor
+from daskboost.model.reports import feature_importance, node_frame, summary
 from daskboost.model.tree import Round
-from daskboost.model.walk import Walker
+from daskboost.model.xgboost_export import export_to_xgboost
+from daskboost.options import check_argument, integer, one_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_OUTPUTS = one_of("response", "margin", "leaf", "contributions")
 
 
 class Model:
-    def __init__(self, *, schema: Schema, objective: dict[str, Any], base_margin: Any, rounds: list[Round],
-                 options: dict[str, Any] | None = None, history: dict[str, Any] | None = None, best_iteration: int | None = None) -> None:
-        self.schema, self.objective = schema, objective
+    """A fitted ensemble, as `daskboost.train`, `daskboost.load` and `daskboost.from_xgboost` return it.
+
+    It is plain data: it pickles, and predicts without a cluster. Treat it as read-only.
+
+    Attributes
+    ----------
+    schema : Schema
+        The columns: their number, names and categories.
+    objective : dict
+        The loss's name and parameters.
+    base_margin : float64 array of shape (n_outputs,)
+        The margin before any tree.
+    rounds : list of Round
+    options : dict
+        The learning options, with defaults resolved.
+    history : dict
+        ``history[evaluation set][metric]`` lists a value for each round.
+    best_iteration : int or None
+        The round, counted from 0, that scored best, if training looked for one.
+    """
+
+    def __init__(
+        self,
+        *,
+        schema: Schema,
+        objective: dict[str, Any],
+        base_margin: Any,
+        rounds: Sequence[Round],
+        options: dict[str, Any] | None = None,
+        history: dict[str, Any] | None = None,
+        best_iteration: int | None = None,
+    ) -> None:
+        self.schema, self.objective, self.rounds = schema, objective, list(rounds)
         self.base_margin = np.array(base_margin, np.float64, ndmin=1)
-        self.rounds, self.options, self.history = list(rounds), options or {}, history or {}
-        self.best_iteration = best_iteration
+        self.options, self.history, self.best_iteration = options or {}, history or {}, best_iteration
+        self._predictors: dict[int, Predictor] = {}
+        self._packing = threading.Lock()
 
     @property
     def n_rounds(self) -> int:
         return len(self.rounds)
 
     @property
+    def n_trees(self) -> int:
+        return sum(len(this.trees) for this in self.rounds)
+
+    @property
     def n_outputs(self) -> int:
         return len(self.base_margin)
 
-    def predict(self, X: Any, *, output: str = "response", n_rounds: int | None = None, base_margin: Any = None, n_jobs: int | None = None) -> Any:
-        X = self.schema.encode(X)
-        forest = Forest.scaled(self.rounds[:n_rounds])
-        out = np.empty((len(X), self.n_outputs))
-        out[:] = self.base_margin if base_margin is None else np.reshape(base_margin, out.shape)
-        Walker(forest, make_rules(forest, count_levels(self.schema.levels))).add_margins(X, out)
-        if output == "response":
-            return objective_from(self.objective).response(out)
-        return out[:, 0] if self.n_outputs == 1 else out
+    def predict(
+        self,
+        X: Any,
+        *,
+        output: str = "response",
+        n_rounds: int | None = None,
+        base_margin: Any = None,
+        n_jobs: int | None = None,
+    ) -> Any:
+        """Predict for each row of X: a lazy Dask array for Dask or zarr input, otherwise a NumPy array.
+
+        Parameters
+        ----------
+        X : array, DataFrame or sparse matrix
+            A DataFrame's columns are matched by name, and its categories by value.
+        output : {"response", "margin", "leaf", "contributions"}
+            Responses and margins have shape (n,), or (n, k) for k outputs. "leaf" gives (n, n_trees) node numbers, as
+            in `to_frame`. "contributions" gives exact SHAP values that sum to the margin: (n, n_columns + 1), or
+            (n, k, n_columns + 1), with the bias last.
+        n_rounds : int, optional
+            Predict as the model did after this many rounds. By default, all.
+        base_margin : array of shape (n,) or (n, k), optional
+            Each row's margin before any tree, in place of the model's own.
+        n_jobs : int, optional
+            Threads. By default every core, or one inside a Dask task.
+        """
+        request = self._checked_request(output, n_rounds, base_margin, n_jobs)
+        if type(X) is np.ndarray or not is_lazy(X):
+            return _predict_rows((self, request), X, base_margin)
+        others = () if base_margin is None else (base_margin,)
+        # An empty prediction says what the chunks will look like.
+        empty = self._predict_encoded(np.empty((0, self.schema.n_columns)), None, request)
+        return map_rows(X, _predict_rows, (self, request), *others, shape=empty.shape[1:], dtype=empty.dtype)
+
+    def _checked_request(self, output: str, n_rounds: int | None, base_margin: Any, n_jobs: int | None) -> "_Request":
+        check_argument("output", output, _OUTPUTS)
+        if output == "leaf" and base_margin is not None:
+            raise ValueError("base_margin would be ignored: it has no effect on output='leaf'.")
+        if n_jobs is not None and n_jobs != -1:
+            check_argument("n_jobs", n_jobs, integer(1))
+        if n_rounds is None:
+            return _Request(output, len(self.rounds), n_jobs)
+        check_argument("n_rounds", n_rounds, integer(0, self.n_rounds))
+        return _Request(output, int(n_rounds), n_jobs)
+
+    def _predict_encoded(self, X: Any, base_margin: Any, request: "_Request") -> np.ndarray:
+        predictor = self._predictors.get(request.n_rounds) or self._pack(request.n_rounds)
+        if request.output == "leaf":
+            return predictor.leaves(X, request.n_jobs)
+        margins = np.empty((X.shape[0], len(self.base_margin)))
+        margins[:] = self.base_margin if base_margin is None else _checked_margins(base_margin, margins.shape)
+        if request.output == "contributions":
+            result = predictor.contributions(X, request.n_jobs)
+            result[:, :, -1] += margins
+        else:
+            predictor.add_margins(X, margins, request.n_jobs)
+            if request.output == "response":
+                return self._response(margins)
+            result = margins
+        return result[:, 0] if len(self.base_margin) == 1 else result
+
+    def _pack(self, n_rounds: int) -> Predictor:
+        """The predictor for `n_rounds`. That of the whole model is kept, and the latest other one."""
+        with self._packing:
+            if n_rounds not in self._predictors:
+                forest, n_levels = Forest.scaled(self.rounds[:n_rounds]), count_levels(self.schema.levels)
+                forest.check(n_levels, self.n_outputs)
+                kept = {n: predictor for n, predictor in self._predictors.items() if n == self.n_rounds}
+                absent_values = np.array(self.schema.absent_values, np.float64)
+                self._predictors = {**kept, n_rounds: Predictor(forest, n_levels, absent_values, self.n_outputs)}
+            return self._predictors[n_rounds]
+
+    @cached_property
+    def _response(self) -> Any:
+        return objective_from(self.objective).response
 
     def thresholds(self) -> tuple[np.ndarray, np.ndarray]:
         """The column and the threshold of every numeric split."""
-        nodes = Forest.of(self.rounds).nodes
-        numeric = nodes[(nodes["feature"] >= 0) & ~nodes["is_categorical"]]
-        return numeric["feature"], numeric["threshold"]
+        forest = Forest.of(self.rounds)
+        numeric = forest.splits[~forest.nodes["is_categorical"][forest.splits]]
+        return forest.nodes["feature"][numeric], forest.nodes["threshold"][numeric]
+
+    def feature_importance(self, kind: str = "gain") -> np.ndarray:
+        """For each column, in order, the total "gain" or "cover" of the splits on it, or their "count"."""
+        return feature_importance(self, kind)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each node of each tree."""
+        return node_frame(self)
+
+    def plot_importance(self, kind: str = "gain", *, max_features: int = 20, ax: Any = None) -> Any:
+        """Draw `feature_importance` for the leading columns. Returns the matplotlib axes."""
+        return plot_importance(self, kind, max_features, ax)
+
+    def plot_history(self, metric: str | None = None, *, ax: Any = None) -> Any:
+        """Draw one metric, by default the last, against rounds for each evaluation set. Returns the matplotlib axes."""
+        return plot_history(self, metric, ax)
+
+    def plot_tree(self, tree: int = 0, *, max_depth: int = 4, ax: Any = None) -> Any:
+        """Draw the top `max_depth` levels of one tree, numbered as in `to_frame`. Returns the matplotlib axes."""
+        return plot_tree(self, tree, max_depth, ax)
 
     def save(self, path: PathLike) -> None:
+        """Write the model as JSON, atomically, at a local path or an fsspec URL. `daskboost.load` reads it."""
         write_atomically(path, self.to_bytes())
 
+    def to_xgboost(self, path: PathLike) -> None:
+        """Write the model in XGBoost's JSON format. What that cannot express raises ValueError."""
+        export_to_xgboost(self, path)
+
     def to_bytes(self) -> bytes:
+        """What `save` writes. Equal models give equal bytes."""
         return encode(self)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
+        """The model that `to_bytes` described, checked as `daskboost.load` checks a file."""
         return cls(**decode(content, "The model"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_bytes, (self.to_bytes(),)
+
+    def __dask_tokenize__(self) -> str:
+        return hashlib.sha256(self.to_bytes()).hexdigest()
+
+    def __sizeof__(self) -> int:
+        return sum(tree.nodes.nbytes + tree.categories.nbytes for this in self.rounds for tree in this.trees)
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+
+class _Request(NamedTuple):
+    output: str
+    n_rounds: int
+    n_jobs: int | None
+
+
+def _predict_rows(shared: tuple[Model, _Request], X: Any, base_margin: Any = None) -> np.ndarray:
+    model, request = shared
+    if isinstance(X, np.ndarray | Encoded):
+        return model._predict_encoded(model.schema.encode(X), base_margin, request)
+    # A DataFrame stays column-major: the kernels read any order, and transposing would take as long as they do.
+    return model._predict_encoded(model.schema.encode_table(model.schema.read(as_container(X))), base_margin, request)
+
+
+def _checked_margins(base_margin: Any, shape: tuple[int, ...]) -> np.ndarray:
+    margins = np.asarray(base_margin, np.float64)
+    expected = shape[:1] if shape[1] == 1 else shape
+    if margins.shape not in (shape, expected):
+        raise ValueError(f"base_margin must have shape {expected}, but has {margins.shape}.")
+    if not np.isfinite(margins).all():
+        raise ValueError("base_margin holds NaN or infinity. Give every row a finite margin.")
+    return margins.reshape(shape)

@@ -27,7 +27,8 @@ _NODES_PER_TABLE = 8
 
 class Rules(NamedTuple):
     nodes: np.ndarray  # RULE, one per node of the forest
-    tables: np.ndarray  # uint8: eight splits on one categorical column share a table; a set bit means "go right"
+    # uint8. Eight splits on one column share a table, in which a set bit means "go right". None if there are none.
+    tables: np.ndarray | None
 
 
 def make_rules(forest: Forest, n_levels: np.ndarray) -> Rules:
@@ -38,7 +39,8 @@ def make_rules(forest: Forest, n_levels: np.ndarray) -> Rules:
     rules["feature"][splits] = forest.nodes["feature"][splits]
     rules["threshold"][splits] = forest.nodes["threshold"][splits]
     rules["missing_right"][splits] = ~forest.nodes["missing_left"][splits]
-    return Rules(rules, _make_tables(forest, n_levels, rules))
+    tables = _make_tables(forest, n_levels, rules)
+    return Rules(rules, tables if len(tables) else None)
 
 
 def _make_tables(forest: Forest, n_levels: np.ndarray, rules: np.ndarray) -> np.ndarray:

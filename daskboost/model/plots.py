@@ -1,0 +1,131 @@
+"""Pictures of a model, drawn with matplotlib."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from daskboost.data.schema import Schema
+from daskboost.model.multipliers import round_multipliers
+from daskboost.model.reports import column_names, level_values
+from daskboost.model.tree import LEAF, Tree
+from daskboost.options import check_argument, integer, one_of
+
+if TYPE_CHECKING:
+    from daskboost.model.model import Model
+
+# Names come from data, so "$" and "_" in them must not be read as markup.
+_PLAIN = {"parse_math": False, "usetex": False}
+_IMPORTANCE_LABELS = {"gain": "total gain", "cover": "total cover", "count": "number of splits"}
+_MAX_DRAWN_DEPTH = 8
+_SPLIT_COLOUR, _LEAF_COLOUR, _CUT_COLOUR = "#e3edf7", "#e5f3e0", "#eeeeee"
+
+
+def plot_importance(model: "Model", kind: str, max_features: int, ax: Any) -> Any:
+    check_argument("max_features", max_features, integer(1))
+    importance, names = model.feature_importance(kind), column_names(model.schema)
+    leading = np.argsort(-importance, kind="stable")[:max_features][::-1]
+    ax = ax or _new_axes(7, 1 + 0.28 * len(leading))
+    ax.barh(range(len(leading)), importance[leading])
+    ax.set_yticks(range(len(leading)), [_shorten(names[j], 40) for j in leading], **_PLAIN)
+    ax.set_xlabel(_IMPORTANCE_LABELS[kind])
+    ax.margins(y=0.01)
+    return ax
+
+
+def plot_history(model: "Model", metric: str | None, ax: Any) -> Any:
+    metrics = list(dict.fromkeys(name for curves in model.history.values() for name in curves))
+    if not metrics:
+        raise ValueError("This model has no history to plot. Train it with eval_set=[(X_valid, y_valid)].")
+    metric = metrics[-1] if metric is None else metric
+    check_argument("metric", metric, one_of(*metrics))
+    ax = ax or _new_axes(7, 4)
+    curves = {name: values[metric] for name, values in model.history.items() if metric in values}
+    lines = [ax.plot(values, marker="o" if len(values) == 1 else None)[0] for values in curves.values()]
+    labels = list(curves)
+    if model.best_iteration is not None:
+        lines.append(ax.axvline(model.best_iteration, color="grey", linestyle=":"))
+        labels.append(f"best_iteration = {model.best_iteration}")
+    for text in ax.legend(lines, labels).get_texts():
+        text.set(**_PLAIN)
+    ax.locator_params(axis="x", integer=True)
+    ax.set_xlabel("round")
+    ax.set_ylabel(metric, **_PLAIN)
+    return ax
+
+
+def plot_tree(model: "Model", index: int, max_depth: int, ax: Any) -> Any:
+    trees = [
+        (tree, factor)
+        for this, factor in zip(model.rounds, round_multipliers(model.rounds), strict=True)
+        for tree in this.trees
+    ]
+    if not trees:
+        raise ValueError("This model has no trees to plot: no round found a split.")
+    check_argument("tree", index, integer(0, len(trees) - 1))
+    check_argument("max_depth", max_depth, integer(1, _MAX_DRAWN_DEPTH))
+    tree, multiplier = trees[index]
+    places = _lay_out(tree, max_depth)
+    depth, height = (max(place[axis] for place in places.values()) for axis in (0, 1))
+    ax = ax or _new_axes(2.7 * (depth + 1), 0.5 * (height + 1) + 0.6)
+    for position, (x, y) in places.items():
+        node = tree.nodes[position]
+        if node["feature"] == LEAF:
+            text, colour = f"{node['value'] * multiplier:+.4g}", _LEAF_COLOUR
+        elif x == max_depth:
+            text, colour = "more splits…", _CUT_COLOUR
+        else:
+            text, colour = _question(model.schema, tree, node), _SPLIT_COLOUR
+            _draw_branches(ax, node, places[position], places)
+        text += f"\n{node['count']:,} rows" if node["count"] else f"\ncover {node['cover']:.4g}"
+        box = {"boxstyle": "round", "facecolor": colour, "edgecolor": "grey"}
+        ax.text(x, y, text, ha="center", va="center", fontsize=8, bbox=box, **_PLAIN)
+    ax.set(xlim=(-0.5, depth + 0.5), ylim=(height + 0.6, -0.6), title=f"tree {index}")
+    ax.set_axis_off()
+    return ax
+
+
+def _lay_out(tree: Tree, max_depth: int) -> dict[int, tuple[int, float]]:
+    """The (depth, line) of each node drawn: each tip has a line of its own, and a parent lies between its children."""
+    places: dict[int, tuple[int, float]] = {}
+    lines = iter(range(len(tree.nodes)))
+
+    def place(position: int, depth: int) -> float:
+        left = int(tree.nodes["left"][position])
+        is_tip = tree.nodes["feature"][position] == LEAF or depth == max_depth
+        line = next(lines) if is_tip else (place(left, depth + 1) + place(left + 1, depth + 1)) / 2
+        places[position] = depth, line
+        return line
+
+    place(0, 0)
+    return places
+
+
+def _question(schema: Schema, tree: Tree, node: Any) -> str:
+    name = _shorten(column_names(schema)[node["feature"]], 24)
+    if not node["is_categorical"]:
+        return f"{name} is present" if node["threshold"] == np.inf else f"{name}\n≤ {node['threshold']:.7g}"
+    values = level_values(schema, node, tree.categories)
+    listed = ", ".join(_shorten(value, 9) for value in values[:2]) + (f" +{len(values) - 2}" if len(values) > 2 else "")
+    return f"{name}\nin {{{listed}}}" if values else f"{name} is missing"
+
+
+def _draw_branches(ax: Any, node: Any, start: tuple[int, float], places: dict[int, tuple[int, float]]) -> None:
+    answers = ("no", "yes") if node["is_categorical"] else ("yes", "no")
+    for side, answer in enumerate(answers):
+        x, y = places[node["left"] + side]
+        ax.plot([start[0], start[0], x], [start[1], y, y], color="grey", linewidth=0.8)
+        label = answer + (", missing" if node["missing_left"] == (side == 0) else "")
+        ax.text(x - 0.62, y, label, ha="center", va="bottom", fontsize=7, color="dimgrey")
+
+
+def _shorten(value: Any, width: int) -> str:
+    text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def _new_axes(width: float, height: float) -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib. Install it with: pip install 'daskboost[plot]'") from error
+    return pyplot.subplots(figsize=(width, height), layout="constrained")[1]

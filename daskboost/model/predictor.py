@@ -1,0 +1,129 @@
+"""A model packed for prediction on encoded rows: which kernel runs, on which threads."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from daskboost.model.forest import Forest
+from daskboost.model.rules import Rules, make_rules
+from daskboost.model.shap import Explainer
+from daskboost.model.sparse import dense_blocks
+from daskboost.model.sweep import MAX_LEAVES, Sweeper
+from daskboost.model.vectors import BLOCK
+from daskboost.model.walk import Walker
+from daskboost.threads import resolve_threads, run_in_threads
+
+# Costs in processor cycles per row. They choose between kernels that give the same bits.
+_WALK_STEP, _SWEEP_COLUMN, _SWEEP_SPLIT, _SWEEP_TREE, _EXPLAIN_NODE = 3.0, 8.0, 0.04, 1.2, 4.0
+_THREAD_CYCLES = 150_000  # The least work that is worth waking a thread for.
+_TASK_CYCLES = 30_000_000  # Work is handed out in pieces of this size, so that threads end together and Ctrl-C is felt.
+
+
+class Predictor:
+    """Each kernel's form of the forest is made on first use. Rows are what `Schema.encode` returns."""
+
+    def __init__(self, forest: Forest, n_levels: np.ndarray, absent_values: np.ndarray, n_outputs: int) -> None:
+        self._forest, self._n_levels, self._absent_values, self._n_outputs = forest, n_levels, absent_values, n_outputs
+        self._n_used = np.count_nonzero(np.bincount(forest.nodes["feature"][forest.splits]))
+        self._walk_cycles = _WALK_STEP * float(np.sum(np.log2(forest.n_leaves) + 1))
+        self._sweep_tests = _SWEEP_SPLIT * len(forest.splits) + _SWEEP_TREE * forest.n_trees
+        self._can_sweep = 1 < forest.n_leaves.max(initial=0) <= MAX_LEAVES
+
+    def add_margins(self, X: Any, out: np.ndarray, n_jobs: int | None) -> None:
+        """Add every tree's value to `out` (n_rows, n_outputs)."""
+        if not isinstance(X, np.ndarray):
+            self._run(self._narrow._add_dense_margins, X, out, self._walk_cycles, n_jobs)
+        elif len(X) == 1:
+            self._walker.add_margins(X, out)
+        else:
+            cycles = min(self._sweep_cycles(len(X)), self._walk_cycles)
+            self._run(self._add_dense_margins, X, out, cycles, n_jobs)
+
+    def leaves(self, X: Any, n_jobs: int | None) -> np.ndarray:
+        """The node that each row reaches in each tree."""
+        out = np.empty((X.shape[0], self._forest.n_trees), np.int32)
+        walker = self._walker if isinstance(X, np.ndarray) else self._narrow._walker
+        self._run(walker.write_leaves, X, out, self._walk_cycles, n_jobs)
+        return out
+
+    def contributions(self, X: Any, n_jobs: int | None) -> np.ndarray:
+        """Shapley values (n_rows, n_outputs, n_columns + 1). The last column has the trees' expected sum."""
+        out = np.zeros((X.shape[0], self._n_outputs, X.shape[1] + 1))
+        if not self._forest.n_trees:
+            return out
+        explainer, columns = self._narrow._explainer, self._narrowed[1]
+        used = columns if isinstance(X, np.ndarray) else slice(None)
+
+        def explain(rows: np.ndarray, part: np.ndarray) -> None:
+            explainer.write_contributions(rows[:, used], columns, part)
+
+        self._run(explain, X, out, _EXPLAIN_NODE * len(self._forest.nodes), n_jobs)
+        out[:, :, -1] = explainer.expected
+        return out
+
+    def _add_dense_margins(self, X: np.ndarray, out: np.ndarray) -> None:
+        sweeps = self._sweep_cycles(len(X)) < self._walk_cycles
+        (self._sweeper if sweeps else self._walker).add_margins(X, out)
+
+    def _sweep_cycles(self, n_rows: int) -> float:
+        """A sweep costs the same for a few rows as for a whole block."""
+        if not (self._can_sweep and n_rows):
+            return np.inf
+        return (self._sweep_tests + _SWEEP_COLUMN * self._n_used) * max(BLOCK / n_rows, 1.0)
+
+    def _run(
+        self, write: Callable[[Any, Any], None], X: Any, out: np.ndarray, cycles_per_row: float, n_jobs: int | None
+    ) -> None:
+        """Call ``write(dense rows, their part of out)`` for all rows. Sparse rows arrive with the used columns only."""
+        n_rows, cycles = len(out), max(cycles_per_row, 1.0)
+        n_threads = max(min(resolve_threads(n_jobs), int(n_rows * cycles / _THREAD_CYCLES)), 1)
+        size = max(min(-(-n_rows // n_threads), int(_TASK_CYCLES / cycles)), 1)
+        if n_rows > BLOCK:
+            size += -size % BLOCK
+
+        def work(start: int) -> None:
+            for first, rows in self._dense_rows(X, start, min(start + size, n_rows)):
+                write(rows, out[first : first + len(rows)])
+
+        run_in_threads(work, range(0, n_rows, size), n_threads)
+
+    def _dense_rows(self, X: Any, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        if isinstance(X, np.ndarray):
+            yield start, X[start:stop]
+        else:
+            yield from dense_blocks(X, start, stop, self._places, self._narrow._absent_values)
+
+    @cached_property
+    def _rules(self) -> Rules:
+        return make_rules(self._forest, self._n_levels)
+
+    @cached_property
+    def _walker(self) -> Walker:
+        return Walker(self._forest, self._rules)
+
+    @cached_property
+    def _sweeper(self) -> Sweeper:
+        return Sweeper(self._forest, self._rules)
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._forest, self._rules, self._n_outputs)
+
+    @cached_property
+    def _narrowed(self) -> tuple[Forest, np.ndarray]:
+        return self._forest.narrowed()
+
+    @cached_property
+    def _narrow(self) -> "Predictor":
+        """The same model for rows that hold only the columns that it uses."""
+        forest, columns = self._narrowed
+        return Predictor(forest, self._n_levels[columns], self._absent_values[columns], self._n_outputs)
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """The position of each column among the used ones; -1 if unused."""
+        columns, places = self._narrowed[1], np.full(len(self._n_levels), -1, np.int32)
+        places[columns] = np.arange(len(columns))
+        return places
