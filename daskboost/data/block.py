@@ -1,7 +1,10 @@
 """Binned rows: what the data layer hands to training."""
 
+import itertools
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,3 +44,76 @@ class Block:
     @property
     def n_rows(self) -> int:
         return len(self.labels)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.to_arrays().values())
+
+    def __sizeof__(self) -> int:
+        return self.nbytes  # Dask's workers account for memory by this.
+
+    @property
+    def checksum(self) -> int:
+        checksum = self.first_row % 2**32
+        for array in self.to_arrays().values():
+            checksum = zlib.crc32(array.data, checksum)
+        return checksum
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        codes = self.codes._asdict() if isinstance(self.codes, SparseCodes) else {"codes": self.codes}
+        others = {name: getattr(self, name) for name in _ROW_ARRAYS}
+        return codes | {name: array for name, array in others.items() if array is not None}
+
+    @classmethod
+    def from_arrays(cls, first_row: int, arrays: Mapping[str, Any]) -> "Block":
+        codes = arrays["codes"] if "codes" in arrays else SparseCodes(arrays["starts"], arrays["bins"])
+        others: list[Any] = [arrays.get(name) for name in _ROW_ARRAYS]
+        return cls(first_row, codes, *others)
+
+    def slice(self, start: int, stop: int) -> "Block":
+        """The rows from `start` to `stop`, counted within this block. Both must be query boundaries."""
+        if start == 0 and stop == self.n_rows:
+            return self
+        codes: np.ndarray | SparseCodes
+        if isinstance(self.codes, SparseCodes):
+            starts = self.codes.starts[start : stop + 1]
+            codes = SparseCodes(starts - starts[0], self.codes.bins[starts[0] : starts[-1]])
+        else:
+            codes = self.codes[start:stop]
+        return Block(
+            self.first_row + start,
+            codes,
+            self.labels[start:stop],
+            None if self.weights is None else self.weights[start:stop],
+            None if self.base_margin is None else np.ascontiguousarray(self.base_margin[:, start:stop]),
+            slice_queries(self.query_starts, start, stop),
+        )
+
+
+_ROW_ARRAYS = "labels", "weights", "base_margin", "query_starts"
+
+
+def slice_queries(query_starts: np.ndarray | None, start: int, stop: int) -> np.ndarray | None:
+    """The query boundaries from `start` to `stop`, counted from `start`."""
+    if query_starts is None:
+        return None
+    return query_starts[query_starts.searchsorted(start) : query_starts.searchsorted(stop, "right")] - start
+
+
+def join_starts(starts: Sequence[np.ndarray]) -> np.ndarray:
+    """Join arrays of boundaries that each run from 0 to their length."""
+    shifts = itertools.accumulate((array[-1] for array in starts), initial=0)
+    return np.concatenate([starts[0][:1], *(array[1:] + shift for array, shift in zip(starts, shifts, strict=False))])
+
+
+def join_blocks(blocks: Sequence[Block]) -> Block:
+    """One block from consecutive ones."""
+    if len(blocks) == 1:
+        return blocks[0]
+    each = [block.to_arrays() for block in blocks]
+    joined = {}
+    for name in each[0]:
+        arrays = [block[name] for block in each]
+        axis = 1 if name == "base_margin" else 0
+        joined[name] = join_starts(arrays) if name.endswith("starts") else np.concatenate(arrays, axis)
+    return Block.from_arrays(blocks[0].first_row, joined)

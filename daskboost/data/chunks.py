@@ -77,7 +77,9 @@ def open_chunks(collections: Mapping[str, Any]) -> tuple[Graph, dict[str, Chunks
         graph.update(da.optimize(merged, [array.__dask_keys__() for array in arrays.values()]))
     for name, array in arrays.items():
         lengths = None if math.isnan(array.shape[0]) else list(map(int, array.chunks[0]))
-        chunks[name] = Chunks([list(flatten([row])) for row in array.__dask_keys__()], lengths, array._meta, array.shape)
+        chunks[name] = Chunks(
+            [list(flatten([row])) for row in array.__dask_keys__()], lengths, array._meta, array.shape
+        )
     if frames:
         # Full optimisation would join the partitions of narrow selections, and so set y's apart from X's.
         expression = dask.base.collections_to_expr(list(frames.values())).simplify().lower_completely()

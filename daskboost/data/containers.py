@@ -31,7 +31,7 @@ def as_container(X: Any) -> Any:
         return X
     if is_sparse(X):
         check_matrix(X.shape, X.dtype)
-        return _as_csr(X)
+        return as_csr(X)
     if not isinstance(X, np.ndarray | list | tuple) and (frame := _foreign_frame(X)) is not None:
         return frame
     array = as_array(X, "X")
@@ -65,10 +65,10 @@ def check_matrix(shape: tuple[Any, ...], dtype: np.dtype) -> None:
         raise ValueError(f"Complex data not supported: X has dtype {dtype}.")
 
 
-def _as_csr(X: Any) -> Any:
+def as_csr(X: Any) -> Any:
     import scipy.sparse
 
-    matrix = scipy.sparse.csr_array(X.tocsr())
+    matrix = scipy.sparse.csr_array(X.tocsr() if is_sparse(X) else X)
     try:
         matrix.check_format(full_check=True)  # Kernels trust the indices.
     except ValueError as error:
@@ -122,7 +122,7 @@ def concatenate(chunks: list[Any], axis: int = 0) -> Any:
         import scipy.sparse
 
         stack = scipy.sparse.hstack if axis else scipy.sparse.vstack
-        return stack([scipy.sparse.csr_array(as_container(chunk)) for chunk in chunks], format="csr")
+        return stack(list(map(as_csr, chunks)), format="csr")
     is_masked = any(is_instance(chunk, "numpy.ma", "MaskedArray") for chunk in chunks)
     return np.ma.concatenate(chunks, axis) if is_masked else np.concatenate(chunks, axis)
 
@@ -145,3 +145,12 @@ def as_floats(array: np.ndarray, missing: float = np.nan) -> np.ndarray:
     if is_instance(array, "numpy.ma", "MaskedArray"):
         floats = np.where(np.ma.getmaskarray(array), np.nan, floats)
     return floats
+
+
+def text_columns(X: Any) -> set[int]:
+    """The columns that can only be categorical."""
+    if not is_frame(X):
+        return set()
+    from daskboost.data.frames import is_text
+
+    return {j for j, dtype in enumerate(X.dtypes) if dtype.kind not in NUMERIC_KINDS and is_text(X.iloc[:, j])}

@@ -14,16 +14,11 @@ _ARROW_TEXT = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa
 _OBJECT_TEXT = ("string", "bytes", "mixed", "mixed-integer", "interval")
 
 
-def text_columns(frame: pd.DataFrame) -> set[int]:
-    """The columns that can only be categorical."""
-    return {j for j, dtype in enumerate(frame.dtypes) if not _is_plain(dtype) and _is_text(frame.iloc[:, j])}
-
-
 def _is_plain(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in NUMERIC_KINDS
 
 
-def _is_text(column: pd.Series) -> bool:
+def is_text(column: pd.Series) -> bool:
     dtype = column.dtype
     if isinstance(dtype, pd.ArrowDtype):
         return pa.types.is_dictionary(dtype.pyarrow_dtype) or dtype.pyarrow_dtype in _ARROW_TEXT
@@ -108,7 +103,7 @@ def numbers(column: Any, subject: str) -> np.ndarray:
 
 def _mixed_numbers(column: pd.Series, subject: str) -> np.ndarray:
     values = column.to_numpy(object, na_value=np.nan)
-    if _is_text(column):
+    if is_text(column):
         raise _not_numeric(subject, next(value for value in values if isinstance(value, str | bytes)))
     try:
         return values.astype(np.float64)

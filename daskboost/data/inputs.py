@@ -16,7 +16,9 @@ from daskboost.data.containers import as_array, check_matrix, concatenate, is_fr
 __all__ = ["is_lazy", "map_rows"]
 
 
-def map_rows(X: Any, function: Callable[..., Any], shared: Any, *others: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+def map_rows(
+    X: Any, function: Callable[..., Any], shared: Any, *others: Any, shape: tuple[int, ...], dtype: Any
+) -> Any:
     """A Dask array of ``function(shared, chunk, *other_chunks)`` over the chunks of whole rows of `X`.
 
     `shared` is in the graph once. `others` have one entry per row, and arrive as arrays cut at the same rows as `X`;

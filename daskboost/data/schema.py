@@ -114,13 +114,17 @@ class Schema:
             return ()
         return tuple(j for j, levels in enumerate(self.levels) if levels is not None)
 
+    @property
+    def absent(self) -> float:
+        """The raw value of an entry that a sparse matrix leaves out."""
+        return math.nan if self.missing == 0 else 0.0
+
     @cached_property
     def absent_values(self) -> np.ndarray:
         """The encoded value of an entry that a sparse matrix leaves out: float64 (n_columns,)."""
-        if self.missing == 0:
-            return np.full(self.n_columns, np.nan)
-        values = np.zeros(self.n_columns)
-        values[list(self.categorical)] = [self._positions[j].get(0, UNSEEN) for j in self.categorical]
+        values = np.full(self.n_columns, self.absent)
+        if self.absent == 0:
+            values[list(self.categorical)] = [self._positions[j].get(0, UNSEEN) for j in self.categorical]
         return values
 
     @cached_property

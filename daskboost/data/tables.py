@@ -55,4 +55,8 @@ def flatten(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
         return read_only(matrix).reshape(-1), matrix.shape[1], 1
     row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
     length = (matrix.shape[0] - 1) * row_step + (matrix.shape[1] - 1) * column_step + 1
-    return np.lib.stride_tricks.as_strided(matrix, (length,), (matrix.itemsize,), writeable=False), row_step, column_step
+    return (
+        np.lib.stride_tricks.as_strided(matrix, (length,), (matrix.itemsize,), writeable=False),
+        row_step,
+        column_step,
+    )

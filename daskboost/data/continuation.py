@@ -1,0 +1,90 @@
+"""Starting from an earlier model on rows that are binned already."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from daskboost.data.binning import Binning
+from daskboost.data.block import FIRST_LEVEL_CODE, Block, SparseCodes
+from daskboost.data.levels import extend_levels
+from daskboost.data.schema import UNSEEN, Encoded, Schema
+from daskboost.data.supplies import add_margins
+
+_PIECE_CELLS = 2**19
+_WAY_OUT = (
+    "Pass X and y themselves to train(), or make the Dataset with reference= the one that the model was trained on."
+)
+
+
+class Continuation(NamedTuple):
+    """Renumbers a block's levels as the model has them, and adds the model's margins to it."""
+
+    initial: Any
+    schema: Schema  # the model's, extended by the data's other levels
+    old: Binning
+    new: Binning
+    new_bins: np.ndarray  # for each bin of `old`
+    values: np.ndarray  # for each bin of `new`, an encoded value that the model treats like all others in the bin
+
+    @classmethod
+    def of(cls, initial: Any, schema: Schema, binning: Binning) -> Self:
+        known: Schema = initial.schema
+        _check_columns(known, schema)
+        _check_thresholds(*initial.thresholds(), schema, binning)
+        levels = {j: extend_levels(known.levels[j] or (), schema.levels[j] or ()) for j in schema.categorical}
+        extended = schema.with_levels(levels)
+        new = Binning.of(extended, binning.cuts)
+        offsets, new_offsets = binning.layout.offsets, new.layout.offsets
+        new_bins = np.arange(offsets[-1]) + np.repeat((new_offsets - offsets)[:-1], np.diff(offsets))
+        values = new.representatives()
+        for j, listed in levels.items():
+            positions = {level: position for position, level in enumerate(listed)}
+            moved = np.array([positions.get(level, UNSEEN) for level in schema.levels[j] or ()], np.int64)
+            new_bins[offsets[j] + FIRST_LEVEL_CODE : offsets[j + 1]] = new_offsets[j] + FIRST_LEVEL_CODE + moved
+            values[new_offsets[j] + FIRST_LEVEL_CODE + len(known.levels[j] or ()) : new_offsets[j + 1]] = UNSEEN
+        return cls(initial, extended, binning, new, new_bins, values)
+
+    def apply(self, block: Block) -> Block:
+        codes, margins = self._sparse(block.codes) if isinstance(block.codes, SparseCodes) else self._dense(block.codes)
+        return dataclasses.replace(block, codes=codes, base_margin=add_margins(block.base_margin, margins))
+
+    def _dense(self, codes: np.ndarray) -> tuple[Any, np.ndarray]:
+        new_codes, margins = np.empty(codes.shape, self.new.dtype), []
+        step = max(_PIECE_CELLS // codes.shape[1], 1)
+        for start in range(0, len(codes), step):
+            bins = self.new_bins[codes[start : start + step] + self.old.layout.offsets[:-1]]
+            new_codes[start : start + step] = bins - self.new.layout.offsets[:-1]
+            margins.append(self.initial.predict(Encoded(self.values[bins]), output="margin"))
+        return new_codes, np.concatenate(margins)
+
+    def _sparse(self, codes: SparseCodes) -> tuple[Any, np.ndarray]:
+        import scipy.sparse
+
+        bins, offsets = self.new_bins[codes.bins], self.new.layout.offsets
+        entries = self.values[bins], offsets.searchsorted(bins, "right") - 1, codes.starts
+        matrix = scipy.sparse.csr_array(entries, shape=(len(codes.starts) - 1, len(offsets) - 1))
+        return SparseCodes(codes.starts, bins.astype(np.uint32)), self.initial.predict(Encoded(matrix), output="margin")
+
+
+def _check_columns(known: Schema, schema: Schema) -> None:
+    known.check_width(schema.n_columns)
+    for what, differs in [
+        ("column names, or their order", known.names and schema.names and known.names != schema.names),
+        ("categorical columns", known.categorical != schema.categorical),
+        ("values of `missing`", repr(known.missing) != repr(schema.missing)),
+    ]:
+        if differs:
+            raise ValueError(f"init_model and the Dataset differ in their {what}. {_WAY_OUT}")
+
+
+def _check_thresholds(features: np.ndarray, thresholds: np.ndarray, schema: Schema, binning: Binning) -> None:
+    order = np.argsort(features, kind="stable")
+    columns, starts = np.unique(features[order], return_index=True)
+    for column, used in zip(columns.tolist(), np.split(thresholds[order], starts[1:]), strict=False):
+        inside = used[~np.isin(used, binning.cuts[column]) & (used != np.inf)]
+        if len(inside):
+            raise ValueError(
+                f"init_model splits column {schema.label(column)} at {inside[0]}, which is inside one of the "
+                f"Dataset's bins. {_WAY_OUT}"
+            )

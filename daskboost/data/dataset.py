@@ -1,0 +1,282 @@
+"""`Dataset`: rows that are binned once, to be trained on many times."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
+
+from daskboost.data.binning import Binning
+from daskboost.data.block import MAX_BLOCK_ROWS, Block
+from daskboost.data.boundaries import count_bins
+from daskboost.data.chunks import new_name
+from daskboost.data.continuation import Continuation
+from daskboost.data.description import Description, binning_options
+from daskboost.data.execution import Executor, active_client
+from daskboost.data.keeping import Part, for_each_block, keep_here, keep_on_cluster, make_loads
+from daskboost.data.ranges import part_edges
+from daskboost.data.schema import Schema
+from daskboost.data.source import Source
+from daskboost.data.supplies import Binner, SourceSupply, Supply
+from daskboost.data.survey import Questions, check_agreement, find_fingerprint, first_schema, survey
+from daskboost.data.targets import Summary
+from daskboost.memory import Budget
+from daskboost.options import PATH, Options, check_argument, instance, is_default
+
+_KEPT_BLOCK_BYTES = 2**25  # Kept blocks are no larger, so that a fit with less memory can still read one.
+
+
+class Dataset:
+    """Rows that are binned once, to be trained on many times.
+
+    Parameters
+    ----------
+    X, y, sample_weight, base_margin, qid
+        As for `train`.
+    store : path or URL, optional
+        Write the binned rows to a zarr store here, which `Dataset.open` reads. Without one, Dask and zarr inputs are
+        kept on the cluster, if there is one; anything else is kept in this process, in temporary files past the
+        memory limit.
+    reference : Dataset, optional
+        Use the columns, categories and bins of this Dataset, as an evaluation set must.
+    max_bin, missing, categorical_features, max_categories, client, n_jobs, memory_limit, cache_dir
+        The options of these names.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> data = Dataset(rng.normal(size=(1000, 3)), rng.normal(size=1000), max_bin=64)
+    >>> data.n_rows, len(data.binning.cuts[0])
+    (1000, 63)
+    """
+
+    _about: Description
+    _supply: Supply
+    _find_fingerprint: Callable[[], int]
+    _changes: tuple[Callable[[Block], Block], ...] = ()  # made to each block as it is loaded
+    _initial_outputs = 0
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        qid: Any = None,
+        store: str | os.PathLike | None = None,
+        reference: "Dataset | None" = None,
+        max_bin: int = Options.max_bin,
+        missing: float = Options.missing,
+        categorical_features: Any = None,
+        max_categories: int = Options.max_categories,
+        client: Any = None,
+        n_jobs: int | None = None,
+        memory_limit: int | str | None = None,
+        cache_dir: str | os.PathLike | None = None,
+    ) -> None:
+        options = Options.checked(
+            {"max_bin": max_bin, "missing": missing, "categorical_features": categorical_features}
+            | {"max_categories": max_categories, "client": client, "n_jobs": n_jobs}
+            | {"memory_limit": memory_limit, "cache_dir": cache_dir}
+        )
+        if reference is not None:
+            check_argument("reference", reference, instance("a Dataset", Dataset))
+            reference.check_options(options)
+        if store is not None:
+            from daskboost.data.store import Store
+
+            check_argument("store", store, PATH)
+            Store(store).check_replaceable()
+        executor = Executor.of(options, client or active_client())
+        source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
+        self._survey(source, options, executor, reference, hashes=True)
+        self._keep(store, options, executor if source.is_lazy else executor._replace(client=None))
+
+    @classmethod
+    def open(cls, path: str | os.PathLike) -> Self:
+        """The Dataset that was written to `path`. Its source is not needed."""
+        from daskboost.data.store import Store
+
+        dataset = cls.__new__(cls)
+        dataset._about, fingerprint, dataset._supply = Store(path).read()
+        dataset._find_fingerprint = functools.partial(int, fingerprint)
+        return dataset
+
+    @classmethod
+    def streamed(
+        cls,
+        X: Any,
+        y: Any,
+        *,
+        options: Options,
+        client: Any,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        qid: Any = None,
+        reference: "Dataset | None" = None,
+        initial: Any = None,
+        on_progress: Callable[[int], None] | None = None,
+    ) -> Self:
+        """A Dataset that keeps nothing: it surveys the source now, and bins it whenever a part is loaded.
+
+        The margins of `initial`, a model, are added to the base margin. `on_progress` is given the number of rows in
+        each step of the survey, on any thread.
+        """
+        dataset, executor = cls.__new__(cls), Executor.of(options, client)
+        source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
+        dataset._survey(source, options, executor, reference, source.is_lazy, initial, on_progress)
+        return dataset
+
+    def _survey(
+        self,
+        source: Source,
+        options: Options,
+        executor: Executor,
+        reference: "Dataset | None",
+        hashes: bool,
+        initial: Any = None,
+        on_progress: Callable[[int], None] | None = None,
+    ) -> None:
+        model = initial if reference is None else reference
+        schema = first_schema(source, options, None if model is None else model.schema)
+        limits = (count_bins(options.max_bin), options.max_categories) if reference is None else (0, 0)
+        found = survey(source, Questions(schema, source.n_rows, *limits, hashes), executor, on_progress)
+        if reference is None:
+            assert found.cuts is not None
+            binning = Binning.of(found.schema, found.cuts)
+            settings = binning_options(schema, options.max_bin, options.max_categories)
+        else:
+            binning, settings = reference.binning, reference.binning_options
+        size = source.n_rows, found.n_entries, found.is_sparse
+        self._about = Description(*size, found.schema, binning, settings, found.summary, source.query_starts)
+        self._supply = SourceSupply(source, Binner(found.schema, binning, found.is_sparse, initial), found.checksums)
+        self._find_fingerprint = find_fingerprint(source, found, executor)
+        self._initial_outputs = getattr(initial, "n_outputs", 0)
+
+    def _keep(self, store: Any, options: Options, executor: Executor) -> None:
+        budget, queries = Budget.of(options.memory_limit), self._about.query_starts
+        n_slots = max(sum(executor.client.nthreads().values()), 1) if executor.client else executor.n_threads
+        parts = self.parts(n_slots, min(budget.total // (8 * executor.n_threads), _KEPT_BLOCK_BYTES))
+        if store is not None:
+            from daskboost.data.store import Store
+
+            target = Store(store)
+            target.begin()
+            target.finish(self._about, self.fingerprint, for_each_block(parts, target.write_block, executor))
+            self._supply = target.read()[2]
+        elif executor.client:
+            self._supply = keep_on_cluster(parts, queries, executor)
+        else:
+            self._supply = keep_here(parts, queries, executor, budget.row_bytes, options.cache_dir)
+
+    @property
+    def n_rows(self) -> int:
+        return self._about.n_rows
+
+    @property
+    def schema(self) -> Schema:
+        """The columns: their number, names and categories."""
+        return self._about.schema
+
+    @property
+    def binning(self) -> Binning:
+        """``binning.cuts[j]`` holds the boundaries between the bins of column j."""
+        return self._about.binning
+
+    @property
+    def binning_options(self) -> dict[str, Any]:
+        """The options that made the bins. `categorical_features` lists the index of every categorical column."""
+        return self._about.binning_options
+
+    @property
+    def summary(self) -> Summary:
+        """The range of the labels and of the weights."""
+        return self._about.summary
+
+    @property
+    def query_starts(self) -> np.ndarray | None:
+        """The first row of each query, and then the number of rows; None without `qid`."""
+        return self._about.query_starts
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """A hash of the rows as they were given, which does not depend on their chunks or container."""
+        return self._find_fingerprint()
+
+    @property
+    def is_sparse(self) -> bool:
+        return self._about.is_sparse
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the rows are loaded by Dask tasks."""
+        return self._supply.graph is not None
+
+    @property
+    def binned_bytes(self) -> int:
+        """About how much memory all blocks take."""
+        codes = self._about.n_entries * (4 if self.is_sparse else self.binning.dtype.itemsize)
+        n_margins = max(self.summary.base_margin_outputs, self._initial_outputs)
+        return codes + 8 * self.n_rows * (1 + self.is_sparse + self.summary.has_weights + n_margins)
+
+    def __repr__(self) -> str:
+        kind = "sparse " if self.is_sparse else ""
+        return f"<Dataset of {self.n_rows:,} {kind}rows and {self.schema.n_columns:,} columns>"
+
+    def check_options(self, options: Options) -> None:
+        """Refuse binning options that were given and are not the ones that made this Dataset."""
+        check_agreement(self.schema, options)
+        for name in ("max_bin", "max_categories"):
+            given, used = getattr(options, name), self.binning_options[name]
+            if not is_default(name, given) and given != used:
+                raise ValueError(f"{name}={given!r} would be ignored: the Dataset was binned with {name}={used!r}.")
+
+    def parts(self, n_slots: int, max_block_bytes: int) -> list[Part]:
+        """The rows in consecutive parts, enough to occupy `n_slots` threads or workers evenly."""
+        supply = self._supply
+        max_rows = int(min(max(max_block_bytes * self.n_rows // self.binned_bytes, 1), MAX_BLOCK_ROWS))
+        part_rows = math.ceil(min(max_rows, supply.most_rows))
+        edges = part_edges(self.n_rows, n_slots, part_rows, supply.chunk_edges, supply.allowed_edges).tolist()
+        ranges = list(itertools.pairwise(edges))
+        tasks, graph = [supply.task(start, stop, max_rows) for start, stop in ranges], supply.graph
+        if self._changes:
+            changes: Any = self._changes
+            if graph is not None:
+                key = new_name("changes")
+                graph, changes = graph | {key: DataNode(key, changes)}, TaskRef(key)
+            tasks = [Task(None, _change_blocks, changes, task) for task in tasks]
+        loads = make_loads(tasks, graph)
+        return [Part(start, stop - start, load) for (start, stop), load in zip(ranges, loads, strict=True)]
+
+    def continued(self, initial: Any) -> Self:
+        """The same rows, with the margins of a model added to the base margin and its levels in their places."""
+        continuation = Continuation.of(initial, self.schema, self.binning)
+        dataset = self._changed(continuation.apply, schema=continuation.schema, binning=continuation.new)
+        dataset._initial_outputs = getattr(initial, "n_outputs", 0)
+        return dataset
+
+    def reweighted(self, function: Callable[[Block], np.ndarray]) -> Self:
+        """The same rows, each block with the weights ``function(block)``, which are its own or zero."""
+        return self._changed(functools.partial(_reweight, function), summary=self.summary._replace(has_weights=True))
+
+    def _changed(self, change: Callable[[Block], Block], **about: Any) -> Self:
+        dataset = copy.copy(self)
+        dataset._changes, dataset._about = (*self._changes, change), self._about._replace(**about)
+        return dataset
+
+
+def _change_blocks(changes: tuple[Callable[[Block], Block], ...], blocks: list[Block]) -> list[Block]:
+    for change in changes:
+        blocks = list(map(change, blocks))
+    return blocks
+
+
+def _reweight(function: Callable[[Block], np.ndarray], block: Block) -> Block:
+    return dataclasses.replace(block, weights=np.ascontiguousarray(function(block), np.float64))

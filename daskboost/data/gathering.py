@@ -1,0 +1,109 @@
+"""Any input as one encoded matrix in memory, for the exact method."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from dask.task_spec import DataNode, List, Task, TaskRef
+from dask.utils import format_bytes
+
+from daskboost.data.chunks import new_name
+from daskboost.data.containers import concatenate, is_sparse
+from daskboost.data.execution import Executor, add_tasks
+from daskboost.data.schema import Schema
+from daskboost.data.source import RawRows, Source
+from daskboost.data.supplies import add_margins
+from daskboost.data.survey import Questions, find_fingerprint, first_schema, survey
+from daskboost.data.targets import Summary, Targets
+from daskboost.options import Options
+
+
+@dataclass(frozen=True)
+class Gathered:
+    schema: Schema
+    values: Any  # as `Schema.encode` gives them; possibly the caller's own array, so never written to
+    labels: np.ndarray  # this and the next three are as in `Block`
+    weights: np.ndarray | None
+    base_margin: np.ndarray | None
+    query_starts: np.ndarray | None
+    summary: Summary
+    find_fingerprint: Callable[[], int]
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.labels)
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """The same as a Dataset of these rows has."""
+        return self.find_fingerprint()
+
+
+def gather(
+    X: Any,
+    y: Any,
+    *,
+    options: Options,
+    client: Any,
+    max_bytes: int,
+    bytes_per_entry: int = 8,
+    bytes_per_row: int = 8,
+    sample_weight: Any = None,
+    base_margin: Any = None,
+    qid: Any = None,
+    reference: Any = None,
+    initial: Any = None,
+) -> Gathered:
+    """Load all rows, unless they would take more than `max_bytes` at what the caller needs per entry and per row.
+
+    `reference` is anything with a `schema` to reuse, and `initial` is as in `Dataset.streamed`.
+    """
+    executor = Executor.of(options, client)
+    source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
+    model = initial if reference is None else reference
+    schema = first_schema(source, options, None if model is None else model.schema)
+
+    def check_size(n_entries: float) -> None:
+        n_bytes = int(n_entries * bytes_per_entry + source.n_rows * bytes_per_row)
+        if n_bytes > max_bytes:
+            raise MemoryError(
+                f"tree_method='exact' needs {format_bytes(n_bytes)} for {source.n_rows:,} rows of "
+                f"{schema.n_columns:,} columns, but the memory budget is {format_bytes(max_bytes)}. "
+                "Use tree_method='hist', which trains on data of any size, or raise memory_limit."
+            )
+
+    check_size(0 if source.is_lazy and is_sparse(source.example) else source.entries_per_row * source.n_rows)
+    max_categories = options.max_categories if reference is None else 0
+    found = survey(source, Questions(schema, source.n_rows, 0, max_categories, source.is_lazy), executor)
+    check_size(found.n_entries)
+    values, targets = zip(*_load(source, found.schema, initial, executor), strict=True)
+    matrix = concatenate(list(values))
+    joined: list[Any] = [
+        None if each[0] is None else concatenate(list(each), -1) for each in zip(*targets, strict=True)
+    ]
+    labels, weights, margin = joined
+    fingerprint = find_fingerprint(source, found, executor)
+    return Gathered(found.schema, matrix, labels, weights, margin, source.query_starts, found.summary, fingerprint)
+
+
+def _load(source: Source, schema: Schema, initial: Any, executor: Executor) -> list[tuple[Any, Targets]]:
+    if not source.is_lazy:
+        return [_encode(source.take(0, source.n_rows), (schema, initial))]
+    shared = new_name("schema")
+    graph = source.graph | {shared: DataNode(shared, (schema, initial))}
+    ranges = itertools.pairwise(np.unique(source.edges["X"]).tolist())
+    keys = add_tasks(graph, "encode", [Task(None, _encode, source.take(*ends), TaskRef(shared)) for ends in ranges])
+    (key,) = add_tasks(graph, "gather", [Task(None, list, List(*map(TaskRef, keys)))])
+    return executor.compute(graph, key)
+
+
+def _encode(rows: RawRows, shared: tuple[Schema, Any]) -> tuple[Any, Targets]:
+    schema, initial = shared
+    targets = rows.targets()
+    if initial is not None:
+        margins = add_margins(targets.base_margin, initial.predict(rows.X, output="margin"))
+        targets = targets._replace(base_margin=margins)
+    return schema.encode(rows.X), targets

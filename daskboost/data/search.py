@@ -1,0 +1,114 @@
+"""Kernels that find each value's code: 0 for NaN, else 1 plus the number of its column's cuts below it."""
+
+import numpy as np
+
+from daskboost.jit import helper, kernel
+
+GROUP, TILE = 16, 256  # Columns and rows that are binned together, while their cache lines are at hand.
+CELLS = 1024
+
+
+@helper
+def _cell(value: float, origin: float, scale: float) -> np.uint32:
+    """One of `CELLS` equal stretches of a column's range. It never falls as the value rises; NaN gets the first."""
+    position = (value - origin) * scale
+    position = position if position > 0.0 else 0.0
+    return np.uint32(np.int32(position if position < CELLS - 1.0 else CELLS - 1.0))
+
+
+@helper
+def _prepare_column(cuts: np.ndarray, padded: np.ndarray, below: np.ndarray, grid: np.ndarray) -> None:
+    """Count the cuts below each cell. `grid` gets the origin, the scale and the first step of a search in one cell."""
+    n = len(cuts)
+    origin, scale = (cuts[0], (CELLS - 1) / (cuts[n - 1] - cuts[0])) if n > 1 else (0.0, 0.0)
+    done, crowd, most = 0, 0, 0
+    for i in range(n):
+        padded[i] = cuts[i]
+        cell = np.int64(_cell(cuts[i], origin, scale))
+        crowd = crowd + 1 if cell < done else 1
+        most = crowd if crowd > most else most
+        while done <= cell:
+            below[done] = i
+            done += 1
+    for cell in range(done, CELLS):
+        below[cell] = n
+    window = 1
+    while window <= most:
+        window *= 2
+    for i in range(n, n + window):
+        padded[i] = np.inf
+    grid[0], grid[1], grid[2] = origin, scale, window // 2
+
+
+@kernel
+def bin_dense(
+    flat: np.ndarray,
+    row_step: int,
+    column_step: int,
+    cuts: np.ndarray,
+    cut_starts: np.ndarray,
+    padded: np.ndarray,
+    below: np.ndarray,
+    grids: np.ndarray,
+    values: np.ndarray,
+    places: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Fill `out`, of shape (n_rows, n_columns). The five arrays before it are scratch space.
+
+    A look-up by cell leaves one or two steps of binary search on most columns, in place of eight. Each step runs
+    over a whole tile of rows, so that nothing waits for the load before it and no branch depends on the data.
+    """
+    n_rows, n_columns = out.shape
+    for group in range(0, n_columns, GROUP):
+        n_members = GROUP if group + GROUP < n_columns else n_columns - group
+        for k in range(n_members):
+            _prepare_column(cuts[cut_starts[group + k] : cut_starts[group + k + 1]], padded[k], below[k], grids[k])
+        for tile in range(0, n_rows, TILE):
+            n = TILE if tile + TILE < n_rows else n_rows - tile
+            for k in range(n_members):
+                first, origin, scale = tile * row_step + (group + k) * column_step, grids[k, 0], grids[k, 1]
+                own_cuts, own_below, step = padded[k], below[k], np.int64(grids[k, 2])
+                for i in range(n):
+                    values[i] = flat[np.uint64(first + i * row_step)]
+                for i in range(n):
+                    places[i] = _cell(values[i], origin, scale)
+                for i in range(n):
+                    places[i] = own_below[places[i]]
+                while step > 1:
+                    for i in range(n):
+                        places[i] += step * np.int64(own_cuts[np.uint64(places[i] + step - 1)] < values[i])
+                    step >>= 1
+                for i in range(n):
+                    # NaN is in the first cell and above no cut, so it alone ends with 0.
+                    code = places[i] + np.int64(own_cuts[places[i]] < values[i]) + np.int64(values[i] == values[i])
+                    out[np.uint64(tile + i), np.uint64(group + k)] = code
+
+
+@kernel
+def bin_sparse(
+    row_starts: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    cuts: np.ndarray,
+    cut_starts: np.ndarray,
+    absent_codes: np.ndarray,
+    starts: np.ndarray,
+    bins: np.ndarray,
+) -> None:
+    """Fill `starts` and `bins` from a CSR matrix, leaving out entries that have their column's absent code."""
+    n_kept = 0
+    starts[0] = 0
+    for row in range(len(row_starts) - 1):
+        for entry in range(row_starts[row], row_starts[row + 1]):
+            column, value = np.int64(columns[np.uint64(entry)]), values[np.uint64(entry)]
+            first = cut_starts[np.uint64(column)]
+            place, width = first, cut_starts[np.uint64(column + 1)] - first
+            while width > 0:
+                half = width >> 1
+                place += (width - half) & -np.int64(cuts[np.uint64(place + half)] < value)
+                width = half
+            code = place - first + np.int64(value == value)
+            bins[np.uint64(n_kept)] = first + 2 * column + code
+            n_kept += code != absent_codes[np.uint64(column)]
+        starts[row + 1] = n_kept

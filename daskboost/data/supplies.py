@@ -1,0 +1,171 @@
+"""Where a Dataset's blocks come from: binned from the source on demand, or kept from before."""
+
+import itertools
+import shutil
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
+
+from daskboost.data.binning import Binning
+from daskboost.data.block import Block, SparseCodes, join_blocks, join_starts
+from daskboost.data.chunks import Graph, new_name, overlaps
+from daskboost.data.containers import as_csr, is_sparse
+from daskboost.data.hashing import hash_rows
+from daskboost.data.ranges import block_edges
+from daskboost.data.schema import Schema
+from daskboost.data.source import RawRows, Source
+from daskboost.data.survey import Checksums
+
+_JOINED_ENTRIES = 2**23  # The most raw values that are gathered from several chunks for one task.
+
+
+class Supply(ABC):
+    graph: Graph | None  # what tasks refer to; None if they can simply be called
+    chunk_edges: np.ndarray | None = None  # ranges of rows that are best read whole
+    allowed_edges: np.ndarray | None  # where a task's rows may begin and end; None: anywhere
+    most_rows: float = np.inf  # that are worth joining for one task
+
+    @abstractmethod
+    def task(self, start: int, stop: int, max_rows: int) -> Task:
+        """A task that gives these rows as a list of blocks."""
+
+
+class Binner(NamedTuple):
+    """All that it takes to bin raw rows."""
+
+    schema: Schema
+    binning: Binning
+    is_sparse: bool
+    initial: Any  # a model whose margins the rows start from, or None
+
+    def bin(self, rows: RawRows, max_rows: int, checksum: int | None) -> list[Block]:
+        """The blocks of these rows, whose hashes must add up to `checksum`."""
+        hashes: list[np.ndarray] | None = None if checksum is None else []
+        ranges = itertools.pairwise(block_edges(rows.n_rows, max_rows, rows.query_starts))
+        blocks = [self._block(rows.take(start, stop), hashes) for start, stop in ranges]
+        if hashes is not None and np.concatenate(hashes).sum() != checksum:
+            raise ValueError(
+                f"The data changed between two readings, in rows {rows.first_row:,} to "
+                f"{rows.first_row + rows.n_rows - 1:,}. If it is shuffled or random without a seed, persist it or "
+                "write it out first; if it is in files, leave them alone while training."
+            )
+        return blocks
+
+    def _block(self, rows: RawRows, hashes: list[np.ndarray] | None) -> Block:
+        codes = np.empty((rows.n_rows, 0 if self.is_sparse else self.schema.n_columns), self.binning.dtype)
+        targets = rows.targets()
+        sparse, margins = [], []
+        for piece in rows.pieces():
+            table = self.schema.read(as_csr(piece.X) if self.is_sparse and not is_sparse(piece.X) else piece.X)
+            own = slice(piece.first_row - rows.first_row, piece.first_row - rows.first_row + piece.n_rows)
+            if hashes is not None:
+                hashed = hash_rows(piece.first_row, table, targets.take(own), self.schema.absent)
+                hashes.append(hashed.sum(keepdims=True))
+            values = self.schema.encode_table(table)
+            if is_sparse(values):
+                sparse.append(self.binning.bin_sparse(values))
+            else:
+                self.binning.bin_dense(values, codes[own])
+            if self.initial is not None:
+                margins.append(self.initial.predict(piece.X, output="margin"))
+        base_margin = add_margins(targets.base_margin, np.concatenate(margins)) if margins else targets.base_margin
+        binned = _join_sparse(sparse) if self.is_sparse else codes
+        return Block(rows.first_row, binned, targets.labels, targets.weights, base_margin, rows.query_starts)
+
+
+def _join_sparse(parts: list[SparseCodes]) -> SparseCodes:
+    return SparseCodes(join_starts([part.starts for part in parts]), np.concatenate([part.bins for part in parts]))
+
+
+def add_margins(base_margin: np.ndarray | None, predicted: np.ndarray) -> np.ndarray:
+    """A block's base margin plus a model's margins, which have the rows first."""
+    margins = np.ascontiguousarray(np.atleast_2d(predicted.T), np.float64)
+    if base_margin is not None and len(base_margin) != len(margins):
+        raise ValueError(f"base_margin has {len(base_margin)} columns, but init_model has {len(margins)} outputs.")
+    return margins if base_margin is None else margins + base_margin
+
+
+class SourceSupply(Supply):
+    """Bins the source each time, and keeps nothing."""
+
+    def __init__(self, source: Source, binner: Binner, checksums: Checksums | None) -> None:
+        self._source = source
+        self._binner: Any = binner
+        self._checksums = None
+        self.graph, self.allowed_edges = None, source.query_starts
+        if source.is_lazy:
+            assert checksums is not None
+            key = new_name("binner")
+            self._binner, self._checksums = TaskRef(key), checksums
+            self.graph = source.graph | {key: DataNode(key, binner)}
+            self.chunk_edges, self.allowed_edges = source.edges["X"], checksums.edges
+            self.most_rows = _JOINED_ENTRIES / source.entries_per_row
+
+    def task(self, start: int, stop: int, max_rows: int) -> Task:
+        checksum = self._checksums and self._checksums.total(start, stop)
+        return Task(None, Binner.bin, self._binner, self._source.take(start, stop), max_rows, checksum)
+
+
+@dataclass
+class KeptSupply(Supply):
+    """Blocks that exist already: in memory, in files, or on a cluster."""
+
+    holdings: Sequence[Any]  # for each range of rows, a list of blocks or a task argument that gives one
+    edges: np.ndarray  # of those ranges
+    allowed_edges: np.ndarray | None
+    graph: Graph | None
+
+    def __post_init__(self) -> None:
+        self.chunk_edges = None if self.graph is None else self.edges
+
+    def task(self, start: int, stop: int, max_rows: int) -> Task:
+        held = [self.holdings[index] for index, _, _ in overlaps(self.edges, start, stop)]
+        if self.graph is None:  # The task may be sent elsewhere, and should carry no other rows.
+            held = [_trim(blocks, start, stop) if isinstance(blocks, list) else blocks for blocks in held]
+        return Task(None, _recut, start, stop, max_rows, *held)
+
+
+def _trim(blocks: list[Block], start: int, stop: int) -> list[Block]:
+    edges = np.array([blocks[0].first_row, *(block.first_row + block.n_rows for block in blocks)])
+    return [blocks[i].slice(low, high) for i, low, high in overlaps(edges, max(start, edges[0]), min(stop, edges[-1]))]
+
+
+def _recut(start: int, stop: int, max_rows: int, *held: Any) -> list[Block]:
+    blocks = _trim(list(itertools.chain.from_iterable(held)), start, stop)
+    queries = [block.query_starts for block in blocks if block.query_starts is not None]
+    edges = block_edges(stop - start, max_rows, join_starts(queries) if queries else None)
+    return [join_blocks(_trim(blocks, start + low, start + high)) for low, high in itertools.pairwise(edges)]
+
+
+class ScratchFolder:
+    """A folder that only this user can read, removed with this object or at exit."""
+
+    def __init__(self, parent: Any) -> None:
+        if parent is not None:
+            Path(parent).mkdir(parents=True, exist_ok=True)
+        self.path = Path(tempfile.mkdtemp(prefix="daskboost-", dir=parent)).resolve()
+        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+class SpilledBlock:
+    """A list of one block, held in a file. The folder goes when the last of its blocks does."""
+
+    def __init__(self, block: Block, folder: ScratchFolder) -> None:
+        self._first_row, self._folder = block.first_row, folder
+        self._path = folder.path / f"{block.first_row}.npz"
+        arrays: dict[str, Any] = block.to_arrays()
+        np.savez(self._path, **arrays)
+
+    def __iter__(self) -> Any:
+        with np.load(self._path) as arrays:
+            yield Block.from_arrays(self._first_row, arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)  # Another machine cannot read the file.

@@ -1,0 +1,129 @@
+"""What comes with each row besides its features: label, weight, base margin and query."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from daskboost.data.containers import NUMERIC_KINDS, as_array, as_floats, is_frame, is_instance, is_sparse
+
+
+class Targets(NamedTuple):
+    labels: np.ndarray  # float64 (n_rows,)
+    weights: np.ndarray | None  # float64 (n_rows,)
+    base_margin: np.ndarray | None  # float64 (n_outputs, n_rows)
+
+    def take(self, rows: slice) -> Self:
+        return self._make(None if target is None else target[..., rows] for target in self)
+
+
+class Summary(NamedTuple):
+    """What can be checked against the options before training starts."""
+
+    label_min: float
+    label_max: float
+    labels_are_integers: bool
+    min_weight: float  # the least that is positive
+    max_weight: float
+    has_weights: bool
+    has_queries: bool
+    base_margin_outputs: int  # 0 if the user gave no base margin
+
+    @classmethod
+    def of(cls, targets: Targets, has_queries: bool) -> Self:
+        labels, weights, base_margin = targets
+        return cls(
+            float(labels.min()) + 0.0,
+            float(labels.max()) + 0.0,
+            bool((np.rint(labels) == labels).all()),
+            1.0 if weights is None else float(np.where(weights > 0, weights, math.inf).min()),
+            1.0 if weights is None else float(weights.max()),
+            weights is not None,
+            has_queries,
+            0 if base_margin is None else len(base_margin),
+        )
+
+    @classmethod
+    def merge(cls, summaries: Sequence[Self]) -> Self:
+        merges: Any = min, max, all, min, max, any, any, max
+        return cls(*(merge(values) for merge, values in zip(merges, zip(*summaries, strict=True), strict=True)))
+
+
+def as_column(values: Any, argument: str) -> Any:
+    """An argument with an entry per row, as an array or Series: of shape (n,), or (n, k) for a base margin."""
+    if is_sparse(values):
+        raise TypeError(f"{argument} must be dense, but is a sparse matrix. Pass {argument}.toarray().")
+    if is_frame(values) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
+    if is_instance(values, "pandas", "Series"):
+        return values
+    array = as_array(values, argument)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1 and not (array.ndim == 2 and array.shape[1] and argument == "base_margin"):
+        raise ValueError(f"{argument} should be a 1d array with one value per row, but has shape {array.shape}.")
+    return array
+
+
+def read_numbers(column: Any, argument: str, first_row: int) -> np.ndarray:
+    """What `as_column` gave as a new array of finite float64, rows last."""
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in NUMERIC_KINDS:
+        from daskboost.data.frames import numbers
+
+        column = (
+            numbers(column, argument) if column.ndim == 1 else np.stack([numbers(c, argument) for c in column.T], 1)
+        )
+    values = np.array(as_floats(column).T, np.float64, order="C")
+    is_valid = np.isfinite(values)
+    if argument == "sample_weight":
+        is_valid &= values >= 0
+    if not is_valid.all():
+        place = tuple(np.argwhere(~is_valid)[0])
+        value = values[place]
+        what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"a negative value, {value},"
+        raise ValueError(
+            f"Input {argument} contains {what} in row {first_row + place[-1]}. Drop such rows or give them a value."
+        )
+    return values
+
+
+class QueryRuns(NamedTuple):
+    """The stretches of equal query ids in one chunk."""
+
+    ids: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, qid: Any) -> Self:
+        column = as_column(qid, "qid")
+        ids = np.asarray(column)
+        if _has_nulls(column):
+            raise ValueError("qid contains missing values. Every row needs the id of its query.")
+        starts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))[: len(ids)]
+        return cls(ids[starts], np.diff(starts, append=len(ids)))
+
+
+def _has_nulls(column: Any) -> bool:
+    if isinstance(column, np.ndarray) and column.dtype.kind in NUMERIC_KINDS:
+        return bool(np.isnan(as_floats(column)).any())
+    import pandas as pd
+
+    return bool(pd.isna(column).any())
+
+
+def find_query_starts(chunks: Sequence[QueryRuns]) -> np.ndarray:
+    """The first row of each query, and then the number of rows. A query may span chunks."""
+    ids = np.concatenate([chunk.ids for chunk in chunks if len(chunk.ids)])
+    ids = ids.astype(str) if ids.dtype == object else ids
+    ends = np.cumsum(np.concatenate([chunk.lengths for chunk in chunks]))
+    is_last = np.append(ids[1:] != ids[:-1], True)
+    ids, starts = ids[is_last], np.append(0, ends[is_last])
+    _, firsts = np.unique(ids, return_index=True)
+    if len(firsts) < len(ids):
+        query = np.setdiff1d(np.arange(len(ids)), firsts)[0]
+        raise ValueError(
+            f"qid {ids[query]} comes back in row {starts[query]}, after other queries. "
+            "The rows of a query must be consecutive: sort the data by qid."
+        )
+    return starts
