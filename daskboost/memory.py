@@ -41,8 +41,8 @@ class Budget(NamedTuple):
         """For the histograms that the driver keeps."""
         return self.total // 4
 
-    def block_bytes(self, n_threads: int) -> int:
-        """The largest block, given that each thread has one paged in, with its row state."""
+    def shard_bytes(self, n_threads: int) -> int:
+        """The largest shard, given that each thread has one paged in."""
         return self.total // (8 * n_threads)
 
     def request_bytes(self, n_copies: int) -> int:

@@ -161,9 +161,9 @@ class ClusterRunner(Runner):
 
     def _divide(self, holdings: dict[str, Holdings]) -> None:
         n_slots = sum(held.n_threads for held in holdings.values())
-        block_bytes = min(held.budget.block_bytes(held.n_threads) for held in holdings.values())
+        shard_bytes = min(held.budget.shard_bytes(held.n_threads) for held in holdings.values())
         for data_set, dataset in enumerate(self.datasets):
-            for part in dataset.parts(n_slots, block_bytes):
+            for part in self._parts_of(dataset, n_slots, shard_bytes):
                 self._parts[Span(data_set, part.first_row, part.first_row + part.n_rows)] = part.load
         self._unreported = set(self._parts)
 
@@ -270,6 +270,7 @@ class ClusterRunner(Runner):
         async def close_hosts() -> None:
             await self.client.run(close_host, self.fit, workers=list(self.watch.workers), on_error="ignore")
 
+        logger.info("Sent between processes: %s.", self.traffic, extra={"traffic": self.traffic})
         try:
             # A worker that does not answer in time frees its shards when its `hold` task is cancelled.
             with suppress(TrainingInterrupted):

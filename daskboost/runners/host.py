@@ -58,7 +58,8 @@ class Host:
         self.courier = Courier(fit, worker.rpc)
         self.closed = threading.Event()
         self.is_claimed, self.last_used = False, time.monotonic()
-        self._threads = ThreadPoolExecutor(8, "daskboost")  # More than one: two workers may pull from each other.
+        self.step_thread = ThreadPoolExecutor(1, "daskboost-step")  # Always the same one, for its warm scratch arrays.
+        self.call_threads = ThreadPoolExecutor(8, "daskboost-call")  # Several: two workers may pull from each other.
         self._lock = threading.Lock()
         self._span_locks: dict[Span, threading.Lock] = defaultdict(threading.Lock)
         self._journal: list[Any] = []
@@ -66,9 +67,6 @@ class Host:
         self._owned: list[Span] = []
         self._kept: list[Span] = []
         self._position = 0, 1
-
-    def in_thread(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future:
-        return asyncio.wrap_future(self._threads.submit(function, *arguments))
 
     @contextmanager
     def _holding(self, spans: Sequence[Span]) -> Iterator[None]:
@@ -159,7 +157,8 @@ class Host:
                 del _hosts[self.name]
         self.closed.set()
         self.site.close()
-        self._threads.shutdown(wait=False)
+        self.step_thread.shutdown(wait=False)
+        self.call_threads.shutdown(wait=False)
 
 
 def _check_claim(name: tuple[str, str]) -> None:
@@ -201,15 +200,16 @@ async def _call(host: Host, parcel: Parcel) -> Parcel:
         method, arguments = parcel.open()
         return Parcel.of(Reply(getattr(host, method)(*arguments)))
 
-    return await host.in_thread(call)
+    return await asyncio.wrap_future(host.call_threads.submit(call))
 
 
 async def _step(host: Host, parcel: Parcel, below: Sequence[str]) -> Parcel:
+    in_thread = partial(asyncio.get_running_loop().run_in_executor, host.step_thread)
     if not below:
-        return await host.in_thread(host.run, parcel)
-    own, others = await asyncio.gather(host.in_thread(host.run, parcel), host.courier.spread(parcel, below))
+        return await in_thread(host.run, parcel)
+    own, others = await asyncio.gather(in_thread(host.run, parcel), host.courier.spread(parcel, below))
     moved = sum(parcel.nbytes + reply.nbytes for reply in others)
-    return await host.in_thread(lambda: Parcel.of(merge_replies(parcel.open().step, [own, *others], moved)))
+    return await in_thread(lambda: Parcel.of(merge_replies(parcel.open().step, [own, *others], moved)))
 
 
 # For `Client.run`.

@@ -44,7 +44,7 @@ class ThreadRunner(Runner):
                 on_progress(block.n_rows)
 
         dataset = self.datasets[data_set]
-        parts = dataset.parts(self.n_threads, self.budget.block_bytes(self.n_threads))
+        parts = self._parts_of(dataset, self.n_threads, self.budget.shard_bytes(self.n_threads))
         if dataset.is_lazy:
             self._compute([part.load for part in parts], keep)
         else:

@@ -59,6 +59,11 @@ class Runner(ABC):
     def close(self) -> None:
         """Free everything that the fit holds, wherever it is."""
 
+    def _parts_of(self, dataset: Dataset, n_slots: int, shard_bytes: int) -> list[Any]:
+        """Parts whose blocks, once they have their row state, make shards of at most the given size."""
+        share = dataset.binned_bytes / (dataset.binned_bytes + dataset.n_rows * self.plan.bytes_per_row)
+        return dataset.parts(n_slots, int(shard_bytes * share))
+
     def __enter__(self) -> Self:
         return self
 

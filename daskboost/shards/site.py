@@ -1,6 +1,7 @@
 """The shards that one process holds for one fit, and a step's visit to them."""
 
 import bisect
+import copy
 import itertools
 import os
 import threading
@@ -44,7 +45,8 @@ def cut_block(block: Block, rows: Sequence[int]) -> list[Block]:
         return [block]
     if block.query_starts is not None:
         cuts = block.query_starts[np.searchsorted(block.query_starts, cuts)].tolist()
-    return [block.slice(start, stop) for start, stop in itertools.pairwise(sorted({0, *cuts, block.n_rows}))]
+    ranges = itertools.pairwise(sorted({0, *cuts, block.n_rows}))
+    return [copy.deepcopy(block.slice(start, stop)) for start, stop in ranges]  # A view would keep the whole alive.
 
 
 def span_of(shard: Shard) -> Span:
@@ -118,9 +120,9 @@ class Site:
                 self.scratch.release(self.pages.pop(span))
 
     def block(self, span: Span) -> Block:
-        """A shard's rows without their state. It may be a view that is valid only until the shard is dropped."""
+        """A shard's rows without their state."""
         with self.paged_in(self.shards[span]) as shard:
-            return shard.block()
+            return copy.deepcopy(shard.block()) if span in self.pages else shard.block()  # Pages are reused.
 
     @contextmanager
     def paged_in(self, shard: Shard) -> Iterator[Shard]:
