@@ -78,5 +78,5 @@ class CurveArea(Metric):
         if to_float(exact_sum(errors)) <= _TOLERANCE:
             return np.empty(0, np.intp)
         ascending = np.sort(errors)
-        n_tolerated = np.searchsorted(np.cumsum(ascending), _TOLERANCE / 2)
+        n_tolerated = int(np.searchsorted(np.cumsum(ascending), _TOLERANCE / 2))
         return np.flatnonzero(errors >= ascending[max(n_tolerated, len(errors) - MOST_SPLIT)])[-MOST_SPLIT:]

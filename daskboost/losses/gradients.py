@@ -13,7 +13,8 @@ from daskboost.jit import helper, kernel
 from daskboost.losses.elementary import exp, exp32
 
 _ONE, _LEAST_HESSIAN = np.float32(1), np.float32(1e-16)
-_QUANTILE_WIDTH = 0.04  # The quantile loss is rounded off within this share of a typical residual.
+_TILE = 1024
+_CORNER = 0.04  # The absolute and quantile losses are rounded off within this share of a typical residual.
 
 
 @helper
@@ -39,17 +40,27 @@ def squared_gradients(labels: np.ndarray, margins: np.ndarray, weights: np.ndarr
 def logistic_gradients(
     labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, positive_weight: float
 ) -> None:
-    for i in range(len(labels)):
-        label, margin = np.float32(labels[i]), np.float32(margins[i])
-        odds = exp32(-abs(margin))
-        likelier = _ONE / (_ONE + odds)
-        rarer = odds * likelier
-        # Working from the smaller probability keeps a confident row's gradient from cancelling to zero.
-        gradient = (_ONE - label) - rarer if margin > np.float32(0) else rarer - label
-        hessian = likelier * rarer
-        hessian = _LEAST_HESSIAN if hessian < _LEAST_HESSIAN else hessian
-        factor = np.float32(positive_weight) if label == _ONE else _ONE
-        store(out, weights, i, gradient * factor, hessian * factor)
+    """Three sweeps over each tile: a loop that touches no float64 runs twice as many lanes."""
+    for start in range(0, len(labels), _TILE):
+        first, count = np.uint64(start), min(_TILE, len(labels) - start)
+        pairs, one = out[2 * start :], np.uint64(1)
+        for i in range(np.uint64(count)):
+            store(pairs, None, i, labels[first + i], margins[first + i])
+        for i in range(np.uint64(count)):
+            label, margin = pairs[i + i], pairs[i + i + one]
+            odds = exp32(-abs(margin))
+            likelier = _ONE / (_ONE + odds)
+            rarer = odds * likelier
+            # Working from the smaller probability keeps a confident row's gradient from cancelling to zero.
+            gradient = (_ONE - label) - rarer if margin > np.float32(0) else rarer - label
+            hessian = likelier * rarer
+            hessian = _LEAST_HESSIAN if hessian < _LEAST_HESSIAN else hessian
+            factor = np.float32(positive_weight) if label == _ONE else _ONE
+            store(pairs, None, i, gradient * factor, hessian * factor)
+        if weights is not None:
+            tile_weights = weights[start:]
+            for i in range(np.uint64(count)):
+                store(pairs, tile_weights, i, pairs[i + i], pairs[i + i + one])
 
 
 @kernel
@@ -78,12 +89,16 @@ def huber_gradients(
 def absolute_gradients(
     labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float
 ) -> None:
-    """The pseudo-Huber gradient at `scale`, with the curvature of a parabola above the loss: no step overshoots."""
+    """The sign of the residual times `scale`, rounded off near 0, with XGBoost's hessian.
+
+    XGBoost rounds the gradient over the whole of `scale`, which on skewed noise finds the 59th percentile.
+    """
+    corner = _CORNER * scale
     for i in range(len(labels)):
         residual = margins[i] - labels[i]
-        length = math.sqrt(scale * scale + residual * residual)
-        hessian = 1.0 if length == 0 else scale / length
-        store(out, weights, i, residual * hessian, hessian)
+        square = residual * residual
+        gradient = scale * residual / math.sqrt(corner * corner + square) if scale > 0 else 0.0
+        store(out, weights, i, gradient, scale / math.sqrt(scale * scale + square) if scale > 0 else 1.0)
 
 
 @kernel
@@ -91,8 +106,8 @@ def quantile_gradients(
     labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float, level: float
 ) -> None:
     """The pinball loss times `scale`, with the step in its gradient smoothed to a tanh."""
-    sharpness = 1 / (_QUANTILE_WIDTH * scale) if scale > 0 else 0.0
-    peak = 0.5 / _QUANTILE_WIDTH if scale > 0 else 0.0
+    sharpness = 1 / (_CORNER * scale) if scale > 0 else 0.0
+    peak = 0.5 / _CORNER if scale > 0 else 0.0
     for i in range(len(labels)):
         x = (margins[i] - labels[i]) * sharpness
         tanh = 1 - 2 / (exp(2 * x) + 1)
@@ -104,15 +119,15 @@ def quantile_gradients(
 def softmax_gradients(
     labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, work: np.ndarray
 ) -> None:
-    """`margins` and `out` have a row per class. `work` is float32 (n_classes + 2, tile): a tile stays in the cache."""
+    """`margins` and `out` have a row per class. `work` is float32 (n_classes + 3, tile): a tile stays in the cache."""
     n_classes, tile = len(margins), work.shape[1]
-    largest, totals = work[n_classes], work[n_classes + 1]
+    largest, totals, classes = work[n_classes], work[n_classes + 1], work[n_classes + 2]
     for start in range(0, len(labels), tile):
         first, count = np.uint64(start), min(tile, len(labels) - start)
         # Margins are taken relative to the first class before they are narrowed, so a common offset costs no digits.
         anchors = margins[0]
         for i in range(count):
-            largest[i] = totals[i] = 0
+            largest[i], totals[i], classes[i] = 0, 0, labels[first + np.uint64(i)]
         for k in range(n_classes):
             source, shares = margins[k], work[k]
             for i in range(count):
@@ -130,6 +145,6 @@ def softmax_gradients(
             for i in range(count):
                 row = first + np.uint64(i)
                 probability = shares[i] / totals[i]
-                gradient = probability - _ONE if np.float32(labels[row]) == np.float32(k) else probability
+                gradient = probability - _ONE if classes[i] == np.float32(k) else probability
                 hessian = (probability + probability) * (_ONE - probability)
                 store(pairs, weights, row, gradient, _LEAST_HESSIAN if hessian < _LEAST_HESSIAN else hessian)

@@ -45,6 +45,15 @@ def _larger(_: Any, first: Any, second: Any) -> Any:
     return _LANES(_LANES, _LANES), generate
 
 
+def _exceeds(_: Any, first: Any, second: Any) -> Any:
+    """1 in the lanes where `first` is greater, else 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments), _VECTOR([1.0] * N_LANES), _VECTOR(None))
+
+    return _LANES(_LANES, _LANES), generate
+
+
 def _repeated(_: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = _VECTOR(None)
@@ -82,6 +91,7 @@ def _store_lanes(_: Any, array: Any, index: Any, lanes: Any) -> Any:
 
 
 larger: Any = intrinsic(_larger)
+exceeds: Any = intrinsic(_exceeds)
 repeated: Any = intrinsic(_repeated)
 sum_lanes: Any = intrinsic(_sum_lanes)
 load_lanes: Any = intrinsic(_load_lanes)

@@ -223,7 +223,7 @@ class Softprob(Objective):
         return tuple(map(exact_sum, np.split(rows.weights[np.argsort(classes, kind="stable")], counts.cumsum()[:-1])))
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        work = np.empty((self.num_class + 2, 512 if self.num_class <= 48 else 128), np.float32)
+        work = np.empty((self.num_class + 3, 512 if self.num_class <= 48 else 128), np.float32)
         softmax_gradients(rows.labels, rows.margins, rows.weights, out.reshape(self.num_class, -1), work)
 
 

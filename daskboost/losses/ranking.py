@@ -8,7 +8,7 @@ import numpy as np
 from daskboost.jit import helper, kernel
 from daskboost.losses.elementary import exp32, log
 from daskboost.losses.gradients import store
-from daskboost.losses.lanes import N_LANES, larger, load_lanes, repeated, store_lanes, sum_lanes
+from daskboost.losses.lanes import N_LANES, exceeds, larger, load_lanes, repeated, store_lanes, sum_lanes
 from daskboost.losses.links import logarithms
 from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.rows import Rows
@@ -16,6 +16,7 @@ from daskboost.losses.sums import weighted_totals
 
 DEFAULT_GAINS = tuple(2.0**label - 1 for label in range(32))
 
+_LONGEST_QUERY = 1_000_000
 _WIDEST_SPREAD = 40.0  # Of a query's margins, for one exponential per row to serve all its pairs in float32.
 _GAIN, _DISCOUNT, _ODDS, _MARGIN, _GRADIENT, _HESSIAN = range(6)  # The rows of a query's table.
 
@@ -49,9 +50,16 @@ def _query_arguments(rows: Rows, gains: tuple[float, ...], user: str) -> tuple[t
     """What both kernels start with, and the length of their working arrays."""
     if rows.query_starts is None:
         raise ValueError(f"{user} needs qid: pass the query of each row, for evaluation sets too.")
-    room = int(np.diff(rows.query_starts).max()) + N_LANES
+    longest = int(np.diff(rows.query_starts).max())
+    if longest > _LONGEST_QUERY:
+        raise ValueError(
+            f"{user} compares all pairs in a query, so it takes up to {_LONGEST_QUERY:,} rows in one, "
+            f"but qid gives {longest:,} rows the same query. Divide that query, or sample its rows."
+        )
+    room = longest + 2 * N_LANES
     discounts = _discounts(1 << room.bit_length())
-    working = np.empty((3, room), np.uint64), np.empty((3, room)), np.empty(len(gains) + 1, np.int64)
+    indices, counts = np.empty((4, room), np.uint64), np.empty(len(gains) + 1, np.int64)
+    working = indices, np.empty((2, room)), np.empty(room, np.float32), counts
     return (rows.query_starts, rows.labels, rows.margins[0], rows.weights, np.array(gains), discounts, *working), room
 
 
@@ -69,72 +77,72 @@ def _arrange(
     weights: np.ndarray | None,
     indices: np.ndarray,
     scores: np.ndarray,
+    keys: np.ndarray,
     counts: np.ndarray,
 ) -> int:
     """Count a query's rows of positive weight, and list them by rising label in ``indices[0]``.
 
-    ``scores[0]`` gets their margins, and ``indices[1]`` their places in that list by falling margin. Both sorts are
-    stable, so of two tied rows the less relevant ranks first.
+    ``scores[0]`` gets their margins, ``scores[1]`` the same in falling order, and ``indices[1]`` where each of those is
+    in the list. Both sorts are stable, so of two tied rows the less relevant ranks first.
     """
     top = len(counts) - 2
     for label in range(len(counts)):
         counts[label] = 0
-    for row in range(start, stop):
+    for row in range(np.uint64(start), np.uint64(stop)):
         if weights is None or weights[row] > 0:
-            counts[min(np.uint64(labels[row]), np.uint64(top)) + np.uint64(1)] += 1
+            counts[_grade(labels[row], top) + np.uint64(1)] += 1
     for label in range(top + 1):
         counts[label + 1] += counts[label]
-    for row in range(start, stop):
+    for row in range(np.uint64(start), np.uint64(stop)):
         if weights is None or weights[row] > 0:
-            grade = min(np.uint64(labels[row]), np.uint64(top))
+            grade = _grade(labels[row], top)
             place = np.uint64(counts[grade])
             counts[grade] += 1
             indices[0, place], scores[0, place] = row, margins[row]
-    _sort_falling(counts[top], indices, scores)
+    _sort_falling(scores[0, : counts[top]], keys, indices, scores)
     return counts[top]
 
 
 @helper
-def _sort_falling(count: int, indices: np.ndarray, scores: np.ndarray) -> None:
-    """Rank short runs by counting, which vectorises, then merge them. The result is in row 1; row 2 is spare."""
-    width, source = 64, 1
-    n_merges = 0
-    while width << n_merges < count:
-        n_merges += 1
-    source += n_merges & 1
-    for start in range(0, count, width):
-        run = scores[0, start : min(start + width, count)]
-        for i in range(len(run)):
-            indices[source, start + i] = start + i  # Stays in range even if NaN makes two ranks collide.
-        for i in range(len(run)):
-            score, rank = run[i], start
-            for j in range(len(run)):
-                rank += (run[j] > score) | ((run[j] == score) & (j < i))
-            indices[source, np.uint64(rank)], scores[source, np.uint64(rank)] = start + i, score
-    while width < count:
-        keys, places, merged_keys, merged = scores[source], indices[source], scores[3 - source], indices[3 - source]
-        for start in range(0, count, 2 * width):
-            middle, stop = np.uint64(min(start + width, count)), np.uint64(min(start + 2 * width, count))
-            left, right = np.uint64(start), middle
-            for target in range(left, stop):
-                from_right = (left == middle) | ((right < stop) & (keys[right] > keys[left]))
-                taken = right if from_right else left
-                merged_keys[target], merged[target] = keys[taken], places[taken]
-                right += np.uint64(from_right)
-                left += np.uint64(not from_right)
-        width, source = 2 * width, 3 - source
+def _sort_falling(listed: np.ndarray, keys: np.ndarray, indices: np.ndarray, scores: np.ndarray) -> None:
+    """Rank rows by counting the higher ones in float32, then mend the few near ties in float64.
+
+    This is quadratic, as the pairs are, but has no branch to mispredict.
+    """
+    count = len(listed)
+    places, taken, ranks, ordered = indices[1], indices[2], indices[3], scores[1]
+    for i in range(count):
+        key = np.float32(listed[i] - listed[0])
+        keys[i], taken[i] = key if key == key else -np.inf, 0
+    for i in range(count, count + 2 * N_LANES):
+        keys[i] = -np.inf
+    for i in range(count):
+        key, higher = repeated(keys[i]), repeated(0)
+        for j in range(0, count, 2 * N_LANES):
+            higher = higher + (exceeds(load_lanes(keys, j), key) + exceeds(load_lanes(keys, j + N_LANES), key))
+        ranks[i] = np.int32(sum_lanes(higher))
+    for i in range(count):
+        rank = ranks[i]
+        position = rank + taken[rank]
+        taken[rank] += np.uint64(1)
+        places[position], ordered[position] = i, listed[i]
+    for i in range(1, count):
+        while i > 0 and ordered[i] > ordered[i - 1]:
+            ordered[i], ordered[i - 1], places[i], places[i - 1] = ordered[i - 1], ordered[i], places[i - 1], places[i]
+            i -= 1
 
 
 @helper
-def _gain(gains: np.ndarray, label: float) -> float:
-    return gains[min(np.uint64(label), np.uint64(len(gains) - 1))]
+def _grade(label: float, top: int) -> np.uint64:
+    """A label as an index that cannot leave its table."""
+    return min(np.uint64(np.int64(label)), np.uint64(top))
 
 
 @helper
 def _ideal_dcg(listed: np.ndarray, labels: np.ndarray, gains: np.ndarray, discounts: np.ndarray, top: int) -> float:
     total = 0.0
     for position in range(min(len(listed), top)):
-        total += _gain(gains, labels[listed[len(listed) - 1 - position]]) * discounts[position]
+        total += gains[_grade(labels[listed[len(listed) - 1 - position]], len(gains) - 1)] * discounts[position]
     return total
 
 
@@ -148,6 +156,7 @@ def _ndcg(
     discounts: np.ndarray,
     indices: np.ndarray,
     scores: np.ndarray,
+    keys: np.ndarray,
     counts: np.ndarray,
     truncation: int,
     score_without_gain: float,
@@ -155,18 +164,21 @@ def _ndcg(
     out_weights: np.ndarray,
 ) -> None:
     for query in range(len(out)):
-        count = _arrange(starts[query], starts[query + 1], labels, margins, weights, indices, scores, counts)
+        count = _arrange(starts[query], starts[query + 1], labels, margins, weights, indices, scores, keys, counts)
         listed = indices[0, :count]
         dcg = tied_gain = tied_discount = n_tied = weight = 0.0
         for position in range(count):
             row = listed[indices[1, position]]
-            weight += 1.0 if weights is None else weights[row]
-            tied_gain += _gain(gains, labels[row])
+            tied_gain += gains[_grade(labels[row], len(gains) - 1)]
             tied_discount += discounts[position] if position < truncation else 0.0
             n_tied += 1
             if position + 1 == count or scores[1, position + 1] != scores[1, position]:
                 dcg += tied_gain / n_tied * tied_discount
                 tied_gain = tied_discount = n_tied = 0.0
+                if position >= truncation:
+                    break
+        for i in range(count):
+            weight += 1.0 if weights is None else weights[listed[i]]
         ideal = _ideal_dcg(listed, labels, gains, discounts, truncation)
         out[query] = dcg / ideal if ideal > 0 else score_without_gain
         out_weights[query] = weight / max(count, 1)
@@ -182,6 +194,7 @@ def _lambdas(
     discounts: np.ndarray,
     indices: np.ndarray,
     scores: np.ndarray,
+    keys: np.ndarray,
     counts: np.ndarray,
     table: np.ndarray,
     truncation: int,
@@ -190,7 +203,7 @@ def _lambdas(
     out: np.ndarray,
 ) -> None:
     for query in range(len(starts) - 1):
-        count = _arrange(starts[query], starts[query + 1], labels, margins, weights, indices, scores, counts)
+        count = _arrange(starts[query], starts[query + 1], labels, margins, weights, indices, scores, keys, counts)
         listed = indices[0, :count]
         ideal = _ideal_dcg(listed, labels, gains, discounts, truncation) if truncation else 1.0
         if count < 2 or ideal == 0:
@@ -198,7 +211,7 @@ def _lambdas(
         highest = scores[1, 0]
         spread = highest - scores[1, count - 1]
         for i in range(count):
-            table[_GAIN, i] = _gain(gains, labels[listed[i]]) / ideal
+            table[_GAIN, i] = gains[_grade(labels[listed[i]], len(gains) - 1)] / ideal
             table[_DISCOUNT, indices[1, i]] = discounts[i]
             table[_MARGIN, i] = scores[0, i] - highest
         total = _add_pairs(table, scores[0, :count], spread > _WIDEST_SPREAD, by_distance and spread > 0)

@@ -12,7 +12,6 @@ import numpy as np
 
 from daskboost.jit import kernel
 from daskboost.losses.rows import Reduce, Rows
-from daskboost.losses.scratch import scratch
 from daskboost.losses.sums import add_totals, to_float, weighted_totals
 
 _MOST_BINS = 2**14  # For one distribution in one pass: half a megabyte, and enough for most AUCs to need no more.
@@ -106,10 +105,12 @@ def _survey(scorer: Scorer, rows: Rows) -> list[_Extent]:
 
 
 def _join_extents(first: list[_Extent], second: list[_Extent]) -> list[_Extent]:
-    return [
-        _Extent(a.n_rows + b.n_rows, np.minimum(a.low, b.low), np.maximum(a.high, b.high), add_totals(a.totals, b.totals))
-        for a, b in zip(first, second, strict=True)
-    ]  # fmt: skip
+    return [_join_extent(a, b) for a, b in zip(first, second, strict=True)]
+
+
+def _join_extent(a: _Extent, b: _Extent) -> _Extent:
+    low, high = np.minimum(a.low, b.low), np.maximum(a.high, b.high)  # Unlike min and max, these keep a NaN.
+    return _Extent(a.n_rows + b.n_rows, low, high, add_totals(a.totals, b.totals))
 
 
 def _whole(extent: _Extent) -> Distribution:
@@ -131,11 +132,18 @@ def _count(scorer: Scorer, requests: list[_Request], rows: Rows) -> list[tuple[n
         n_bins = len(request.lows) * request.bins_each
         sums, ends = np.zeros(2 * n_bins, np.int64), np.full(2 * n_bins, -np.inf)
         if n_bins:
-            scales = scratch("scales", len(request.lows))
-            np.divide(request.bins_each, request.highs - request.lows, out=scales)
-            _fill(scores, shares, rows.weights, scales, sums, ends, *request)
+            scales = request.bins_each / (request.highs - request.lows)
+            _fill(scores, shares, rows.weights, scales, *_directory(request), sums, ends, *request)
         tables.append((sums, ends))
     return tables
+
+
+def _directory(request: _Request) -> tuple[np.ndarray, float]:
+    """An even grid over the ranges, and its cells per unit. Entry c counts the ranges that end before cell c."""
+    n_cells = min(8 * len(request.lows), _MOST_BINS)
+    scale = n_cells / (request.highs[-1] - request.lows[0])
+    last_cells = ((request.highs - request.lows[0]) * scale).astype(np.int64)
+    return np.bincount(last_cells + 1, minlength=n_cells + 2).cumsum(), scale
 
 
 def _join_tables(first: list, second: list) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -159,6 +167,8 @@ def _fill(
     shares: np.ndarray,
     weights: np.ndarray | None,
     scales: np.ndarray,
+    directory: np.ndarray,
+    directory_scale: float,
     sums: np.ndarray,
     ends: np.ndarray,
     lows: np.ndarray,
@@ -169,21 +179,23 @@ def _fill(
 ) -> None:
     """For bin b, add to the weights ``sums[2b : 2b + 2]`` and raise ``ends[2b : 2b + 2]``: minus the low, the high."""
     one = np.uint64(1)
-    lowest, highest, n_ranges = lows[0], highs[-1], np.uint64(len(lows))
+    lowest, highest = lows[0], highs[-1]
     for i in range(len(scores)):
         score, weight = scores[i], 1.0
         if weights is not None:
             weight = weights[i]
         if not (lowest <= score <= highest and weight > 0):
             continue
-        found, remaining = np.uint64(0), n_ranges
-        while remaining > one:
-            half = remaining >> one
-            found += half * np.uint64(lows[found + half] <= score)
-            remaining -= half
-        if score > highs[found]:
-            continue
-        offset = min(np.int64((score - lows[found]) * scales[found]), bins_each - 1)
+        found = np.uint64(0)
+        if len(lows) > 1:  # Find the first range that ends at or after the score.
+            entry = np.uint64(np.int64((score - lowest) * directory_scale))
+            found, last = np.uint64(directory[entry]), np.uint64(directory[entry + one])
+            while found < last:
+                middle = (found + last) >> one
+                found, last = (middle + one, last) if highs[middle] < score else (found, middle)
+            if score < lows[found]:
+                continue
+        offset = min(int((score - lows[found]) * scales[found]), bins_each - 1)
         cell = np.uint64(2 * (np.int64(found) * bins_each + offset))
         sums[cell] += np.int64(weight * shares[i] * positive_unit)
         sums[cell + one] += np.int64(weight * (1 - shares[i]) * negative_unit)

@@ -4,6 +4,7 @@ A total is a Python integer in units of 2**-1074, the least float64. Totals add 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -60,7 +61,7 @@ def _add_to_places(values: np.ndarray, weights: np.ndarray | None, tile: np.ndar
     for start in range(0, len(values), _TILE):
         part = values[start : start + _TILE]
         first = np.uint64(start)
-        largest = 0
+        largest: Any = 0
         for i in range(len(part)):
             value = part[i]
             if weights is not None:

@@ -1,0 +1,69 @@
+"""Rows in memory, divided as shards would divide them."""
+
+import functools
+import itertools
+import pickle
+from types import SimpleNamespace
+
+import numpy as np
+
+from daskboost.losses.metrics import make_metrics
+from daskboost.losses.objectives import make_objective
+from daskboost.losses.rows import Rows
+from daskboost.options import Options
+
+
+def divide(labels, margins=None, weights=None, starts=None, n_blocks=1):
+    labels = np.asarray(labels, float)
+    margins = np.zeros(len(labels)) if margins is None else margins
+    margins = np.asarray(margins, float).reshape(len(labels), -1).T
+    allowed = np.arange(len(labels) + 1) if starts is None else np.asarray(starts)
+    inner = np.random.default_rng(n_blocks).choice(allowed, n_blocks - 1)
+    return [
+        Rows(
+            int(a),
+            labels[a:b].copy(),
+            None if weights is None else np.array(weights[a:b], float),
+            None if starts is None else allowed[(a <= allowed) & (allowed <= b)] - a,
+            margins[:, a:b].copy(),
+        )
+        for a, b in itertools.pairwise(np.unique([0, *inner, len(labels)]))
+    ]
+
+
+def reducer(blocks, message_sizes=None):
+    """Visits the blocks last to first, with everything pickled as it would be for a worker."""
+
+    def reduce(per_block, combine):
+        per_block, combine = pickle.loads(pickle.dumps((per_block, combine)))
+        result = functools.reduce(combine, map(per_block, reversed(blocks)))
+        if message_sizes is not None:
+            message_sizes.append(len(pickle.dumps(result)))
+        return result
+
+    return reduce
+
+
+def objective_for(labels, has_queries=True, **options):
+    labels = np.asarray(labels, float)
+    summary = SimpleNamespace(
+        label_min=labels.min(),
+        label_max=labels.max(),
+        labels_are_integers=not (labels % 1).any(),
+        has_queries=has_queries,
+    )
+    return make_objective(Options.checked(options), summary)
+
+
+def gradients_of(objective, blocks):
+    """(gradients, hessians), each (n_rows,) or (n_rows, n_outputs)."""
+    constant = objective.round_constant(reducer(blocks))
+    outs = [np.full((objective.n_outputs, len(rows.labels), 2), np.nan, np.float32) for rows in blocks]
+    for rows, out in zip(blocks, outs, strict=True):
+        objective.gradients(rows, constant, out)
+    pairs = np.concatenate(outs, axis=1).T
+    return pairs[..., 0] if objective.n_outputs == 1 else pairs
+
+
+def measure(metric, objective, blocks, message_sizes=None):
+    return make_metrics(metric, objective)[0].evaluate(reducer(blocks, message_sizes))
