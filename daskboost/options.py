@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -285,6 +285,8 @@ class Options:
     def _check_combinations(self) -> None:
         if self.max_leaves == 1:
             raise ValueError("max_leaves must be at least 2, or 0 for no limit, but is 1.")
+        if self.smoothing and self.monotone_constraints is not None:
+            raise ValueError("smoothing could break monotone_constraints. Use one or the other.")
         if self.tree_method == "exact":
             for name, unusable in [
                 ("max_leaves", self.max_leaves),
@@ -301,6 +303,19 @@ class Options:
                 f"histogram_pool_size must be below max_leaves ({self.max_leaves}), but is {self.histogram_pool_size}."
             )
 
+    def learning_options(self, n_columns: int) -> dict[str, Any]:
+        """The options that shape the model, as JSON values. Those that the schema records are left out."""
+        # Only an election that leaves some columns out gives another model than data-parallel training.
+        elects = self.parallelism == "voting" and self.top_k < n_columns and self.n_voters != 1
+        return {
+            option.name: _plain(getattr(self, option.name))
+            for option in fields(self)
+            if option.name not in ("missing", "categorical_features", "max_categories")
+            and option.metadata["group"] != EXECUTION
+            and (elects or option.metadata["group"] != PARALLELISM)
+            and (option.metadata["needs"] is None or option.metadata["needs"].holds(self))
+        }
+
     @property
     def searches_line(self) -> bool:
         return self.line_search or self.optimizer != "gradient"
@@ -310,13 +325,22 @@ class Options:
         return self.random_state or 0
 
 
+def _plain(value: Any) -> Any:
+    """A number as the same JSON whatever its type, and a function or a rule as its name."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(float(value)) if abs(value) < 2**53 and value % 1 == 0 else np.asarray(value).item()
+    if is_dataclass(value):
+        return {"name": type(value).__name__} | {name: _plain(item) for name, item in vars(value).items()}
+    if np.iterable(value):
+        return [_plain(item) for item in value]
+    return getattr(value, "__name__", type(value).__name__)
+
+
 def is_default(name: str, value: Any) -> bool:
     default = getattr(Options, name)
     return value is default or (np.isscalar(value) and (value == default or (value != value and default != default)))
-
-
-def option_names(*groups: str) -> list[str]:
-    return [declaration.name for declaration in fields(Options) if declaration.metadata["group"] in groups]
 
 
 # Names from other libraries, whose spelling would suggest the wrong option. They are hints, not aliases.

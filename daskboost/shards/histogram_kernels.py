@@ -9,7 +9,17 @@ from numpy import uint64
 
 from daskboost.intrinsics import load_four, prefetch
 from daskboost.jit import helper, kernel
-from daskboost.shards.cells import PACKED_ROWS, Scale, add_to_cell, minus, pack, read_cell, sum_of_cells, to_units, unpack
+from daskboost.shards.cells import (
+    PACKED_ROWS,
+    Scale,
+    add_to_cell,
+    minus,
+    pack,
+    read_cell,
+    sum_of_cells,
+    to_units,
+    unpack,
+)
 
 TILE_COLUMNS = 32  # With 256 bins each, a tile's packed words take 64 KB.
 _TILE_CELLS = 2**14

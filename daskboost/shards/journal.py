@@ -45,10 +45,10 @@ class BinnedRouting(NamedTuple):
 class Origin(NamedTuple):
     """The journal's first entry."""
 
-    base_margin: np.ndarray  # float64 (n_outputs,)
+    offsets: np.ndarray  # float64 (n_data_sets, n_outputs): added to the margins that blocks bring, if any
 
     def replay(self, shard: "Shard", journal: list) -> None:
-        shard.arrays["margins"] += self.base_margin[:, None]
+        shard.arrays["margins"] += self.offsets[shard.data_set, :, None]
 
 
 class FinishedRound(NamedTuple):

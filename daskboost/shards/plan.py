@@ -15,7 +15,7 @@ class Plan:
     """Small, picklable and fixed for a fit."""
 
     layout: BinLayout
-    is_sparse: bool
+    is_sparse: bool  # of the training set
     objective: Objective
     descent: "Descent"
     seed: int

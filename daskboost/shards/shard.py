@@ -25,6 +25,7 @@ class Shard:
     def __init__(self, block: Block, data_set: int, plan: Plan, paged: bool) -> None:
         self.first_row, self.n_rows = block.first_row, block.n_rows
         self.data_set, self.plan = data_set, plan
+        self.is_sparse = isinstance(block.codes, SparseCodes)
         self.arrays = _fixed_arrays(block, plan, paged)
         self.immutable = frozenset(self.arrays)
         self.arrays.update(_row_state(block, data_set, plan))
@@ -46,7 +47,7 @@ class Shard:
 
     def block(self) -> Block:
         arrays = self.arrays
-        codes = SparseCodes(arrays["row_starts"], arrays["codes"]) if self.plan.is_sparse else arrays["codes"]
+        codes = SparseCodes(arrays["row_starts"], arrays["codes"]) if self.is_sparse else arrays["codes"]
         return Block(self.first_row, codes, arrays["labels"], *(arrays.get(name) for name in _OPTIONAL))
 
     @property
@@ -117,7 +118,7 @@ class Shard:
 
     def split(self, partition: Partition, splits: Splits) -> None:
         arrays, index = self.arrays, None
-        if self.plan.is_sparse:
+        if self.is_sparse:
             index = SparseIndex(arrays["column_starts"], arrays["column_rows"], self.plan.layout.absent_codes)
         if "by_column" in arrays:
             columns = Columns(arrays["by_column"].reshape(-1), 1, self.n_rows)
@@ -134,7 +135,7 @@ def _fixed_arrays(block: Block, plan: Plan, paged: bool) -> dict[str, np.ndarray
         given.update(codes=block.codes)
     # Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again.
     arrays = {name: np.require(array, requirements="CAW") for name, array in given.items() if array is not None}
-    if plan.is_sparse:
+    if isinstance(block.codes, SparseCodes):
         arrays.update(sparse_by_column(SparseCodes(arrays["row_starts"], arrays["codes"]), plan.layout))
     elif not paged:
         arrays["by_column"] = dense_by_column(arrays["codes"])

@@ -1,0 +1,118 @@
+"""One round of boosting, and the model that the rounds add up to."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from daskboost.boosting.evaluation import Evaluation, Measured, history_of, reducer
+from daskboost.boosting.leaves import finish_leaves
+from daskboost.boosting.line_search import search_line
+from daskboost.boosting.optimizers import Optimizer
+from daskboost.growth.builder import Builder
+from daskboost.model.model import Model
+from daskboost.model.tree import Round
+from daskboost.options import Options
+from daskboost.runners.runner import Runner
+from daskboost.shards.journal import FinishedRound, Origin, RoundStart
+from daskboost.shards.step import TRAINING_SET
+from daskboost.shards.steps import Extremes, TakeGradients
+
+
+class Record(NamedTuple):
+    """All that is known of a finished round. Rounds are numbered within this fit, without those of an initial model."""
+
+    round: Round
+    start: RoundStart
+    step_size: float | None  # None until a round has had trees
+    measured: Measured
+
+
+class Booster:
+    """The driver of one fit. It holds no rows: those are with the runner, and follow its journal."""
+
+    def __init__(
+        self, runner: Runner, builder: Builder, optimizer: Optimizer, options: Options, initial: Model | None
+    ) -> None:
+        self.runner, self.options, self.initial = runner, options, initial
+        self.evaluation = Evaluation(runner, options)
+        self.records: list[Record] = []
+        self._builder, self._optimizer, self._objective = builder, optimizer, runner.plan.objective
+        self._rounds: list[Round] = []
+        self._base_margin = self._find_base_margin()
+        # A given base_margin takes the place of the model's own, which rows scored by an initial model already have.
+        is_given = np.array([[data.summary.base_margin_outputs > 0] for data in runner.datasets])
+        runner.journal.append(Origin((~is_given * 1.0 - (initial is not None)) * self._base_margin))
+
+    def _find_base_margin(self) -> np.ndarray:
+        if self.initial:
+            return self.initial.base_margin
+        if self.options.base_score is None and self.runner.datasets[0].summary.base_margin_outputs:
+            return np.zeros(self._objective.n_outputs)
+        return self._objective.base_margin(reducer(self.runner, TRAINING_SET), self.options.base_score)
+
+    def boost(self) -> Measured:
+        """Add one round."""
+        runner, options = self.runner, self.options
+        start = self._optimizer.start(self._rounds)
+        if constant := self._objective.round_constant(reducer(runner, TRAINING_SET, start)):
+            start = start._replace(loss_constant=constant)
+        start = self._optimizer.direct(start, runner)
+        grown = self._builder.grow(start, self._take_gradients(start))
+
+        step_size = self.records[-1].step_size if self.records else None
+        if grown.trees and options.searches_line:
+            trial = FinishedRound(start, grown.routing, grown.nodes["value"].copy())
+            step_size = search_line(runner, trial, step_size, options)
+        elif grown.trees:
+            step_size = options.learning_rate
+        elif not options.allow_empty_trees:
+            raise ValueError(
+                f"Round {start.number + 1} found no split, and allow_empty_trees is False. "
+                "Lower min_child_samples, min_child_weight or gamma, or train for fewer rounds."
+            )
+        runner.journal.append(FinishedRound(start, grown.routing, finish_leaves(grown, step_size or 0.0, options)))
+        dropped = tuple(number for number, _ in start.dropped) if grown.trees else ()
+        self._keep(Record(Round(grown.trees, start.momentum, dropped), start, step_size, self.evaluation.measure()))
+        return self.records[-1].measured
+
+    def _take_gradients(self, start: RoundStart) -> Extremes:
+        extremes = self.runner.run(TakeGradients(start))
+        if not math.isfinite(extremes.largest_gradient + extremes.largest_hessian):
+            raise ValueError(
+                f"The gradients of round {start.number + 1} overflow float32. Scale y or sample_weight down, "
+                "or if training has diverged, lower learning_rate or set max_delta_step."
+            )
+        return extremes
+
+    def restore(self, record: Record) -> None:
+        """Take a round from a checkpoint as if it had just been boosted."""
+        values = np.concatenate([np.empty(0), *(tree.nodes["value"] for tree in record.round.trees)])
+        self.runner.journal.append(FinishedRound(record.start, self._builder.resume(record.round), values))
+        self._keep(record)
+
+    def _keep(self, record: Record) -> None:
+        self.records.append(record)
+        self._rounds.append(record.round)
+
+    @property
+    def measured(self) -> list[Measured]:
+        return [record.measured for record in self.records]
+
+    def model(self, n_rounds: int | None = None, best_round: int | None = None) -> Model:
+        """The initial model's rounds, and the first `n_rounds` of this fit. The history has all of this fit's."""
+        earlier = self.initial.rounds if self.initial else []
+        own = [
+            replace(finished, dropped=tuple(len(earlier) + number for number in finished.dropped))
+            for finished in self._rounds[:n_rounds]
+        ]
+        return Model(
+            schema=self.runner.datasets[0].schema,
+            objective=self._objective.describe(),
+            base_margin=self._base_margin,
+            rounds=earlier + own,
+            options=self.options.learning_options(self.runner.datasets[0].schema.n_columns),
+            history=history_of(self.measured),
+            best_iteration=None if best_round is None else len(earlier) + best_round,
+        )

@@ -1,0 +1,126 @@
+"""A whole fit: from data sets to a runner and a booster, through the rounds, to the final model."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from daskboost.boosting.booster import Booster
+from daskboost.boosting.checkpoints import Checkpoint
+from daskboost.boosting.compression import compress
+from daskboost.boosting.defaults import resolve
+from daskboost.boosting.optimizers import make_optimizer
+from daskboost.boosting.progress import Display, Progress
+from daskboost.data.dataset import Dataset
+from daskboost.growth.grower import Grower
+from daskboost.losses.metrics import make_metrics
+from daskboost.losses.objectives import Objective, make_objective
+from daskboost.model.model import Model
+from daskboost.options import Options
+from daskboost.runners.choice import open_runner
+from daskboost.runners.errors import TrainingInterrupted
+from daskboost.shards.plan import Plan
+
+
+def fit(datasets: Sequence[Dataset], options: Options, client: Any, initial: Model | None, display: Display) -> Model:
+    """Train on the first data set and evaluate on the others."""
+    objective, options = prepare(datasets, options, initial)
+    checkpoint = Checkpoint(datasets, options, initial, objective.n_outputs) if options.checkpoint_dir else None
+    options = checkpoint.options if checkpoint else options
+    display.begin("Binning", "row", sum(data.n_rows for data in datasets))
+    with open_booster(datasets, objective, options, client, initial, display) as booster:
+        for record in checkpoint.records if checkpoint else ():
+            booster.restore(record)
+        try:
+            _boost(booster, checkpoint, display)
+            return _final_model(booster)
+        except BaseException as error:
+            if isinstance(error, TrainingInterrupted) and booster.records:
+                error.model = booster.model()
+            if checkpoint:
+                with contextlib.suppress(OSError):  # The first error says more.
+                    checkpoint.save(booster)
+            raise
+
+
+def prepare(datasets: Sequence[Dataset], options: Options, initial: Model | None) -> tuple[Objective, Options]:
+    """The objective and the resolved options, once the data and the initial model are seen to suit them."""
+    if initial and initial.n_outputs > 1 and options.num_class is None:
+        options = replace(options, num_class=initial.n_outputs)
+    objective = make_objective(options, datasets[0].summary)
+    make_metrics(options.eval_metric, objective, options)
+    for position, data in enumerate(datasets):
+        objective.check_labels(data.summary, f"eval_set[{position - 1}]'s y" if position else "y")
+        if data.summary.base_margin_outputs not in (0, objective.n_outputs):
+            raise ValueError(
+                f"base_margin has {data.summary.base_margin_outputs} values for each row, "
+                f"but the objective has {objective.n_outputs}."
+            )
+    if initial:
+        _check_continues(initial, objective, options)
+    return objective, resolve(options, datasets[0], objective)
+
+
+def _check_continues(initial: Model, objective: Objective, options: Options) -> None:
+    names = initial.objective["name"], objective.name
+    if initial.n_outputs != objective.n_outputs or (names[0] != names[1] and "custom" not in names):
+        raise ValueError(
+            f"init_model has objective {names[0]!r} with {initial.n_outputs} output(s), "
+            f"but this fit has {names[1]!r} with {objective.n_outputs}. Pass the same objective."
+        )
+    if options.base_score not in (None, initial.options.get("base_score")):
+        raise ValueError("base_score would be ignored: init_model has its own.")
+
+
+@contextlib.contextmanager
+def open_booster(
+    datasets: Sequence[Dataset],
+    objective: Objective,
+    options: Options,
+    client: Any,
+    initial: Model | None,
+    display: Display,
+) -> Iterator[Booster]:
+    """A booster whose shards are loaded, and are freed on leaving."""
+    optimizer, data = make_optimizer(options), datasets[0]
+    sampling = options.seed, float(options.subsample), options.filter_zero_gradients
+    plan = Plan(data.binning.layout, data.is_sparse, objective, optimizer.descent, *sampling)
+    with open_runner(datasets, plan, options, client, display.advance) as runner:
+        if options.parallelism == "voting":
+            options = replace(options, n_voters=runner.n_voters)
+        yield Booster(runner, Grower(runner, options, initial.rounds if initial else []), optimizer, options, initial)
+
+
+def _boost(booster: Booster, checkpoint: Checkpoint | None, display: Display) -> None:
+    options, measured = booster.options, booster.measured
+    display.begin("Boosting", "round", options.n_estimators, len(measured))
+    while len(measured) < options.n_estimators and not booster.evaluation.should_stop(measured):
+        measured.append(booster.boost())
+        if checkpoint:
+            checkpoint.save(booster, only_if_due=True)
+        progress = Progress(len(measured), options.n_estimators, measured[-1])
+        if display.logs(progress.round, progress.n_rounds):
+            progress = progress._replace(metrics=booster.evaluation.with_training(progress.metrics))
+        if report(progress, options, display):
+            break
+    if checkpoint:
+        checkpoint.save(booster)
+
+
+def report(progress: Progress, options: Options, display: Display) -> bool:
+    """Show a round and tell every callback of it. Returns whether one of them asks to stop."""
+    display.show(progress)
+    answers = [callback(progress) for callback in options.callbacks or ()]
+    return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+
+
+def _final_model(booster: Booster) -> Model:
+    options = booster.options
+    if n_empty := sum(not record.round.trees for record in booster.records):
+        warnings.warn(f"{n_empty} of {len(booster.records)} rounds found no split, and added no tree.", stacklevel=4)
+    best = booster.evaluation.chosen_round(booster.measured)
+    model = booster.model(None if best is None or options.keep_last_ensemble else best + 1, best)
+    return compress(model, booster) if options.compress_ensemble else model

@@ -1,0 +1,155 @@
+"""When to stop, and how many rounds to keep. Both follow from the metric's history alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from daskboost.options import NON_NEGATIVE, UNIT, Options, check_argument, integer
+
+Values = Sequence[float]
+
+
+def best_round(values: Values, higher_is_better: bool) -> int:
+    """The earliest round, from 0, with the best value. NaN is the worst."""
+    losses = np.multiply(values, -1.0 if higher_is_better else 1.0)
+    return int(np.where(np.isnan(losses), np.inf, losses).argmin())
+
+
+def _best(values: Values, higher_is_better: bool) -> float:
+    return values[best_round(values, higher_is_better)]
+
+
+class StoppingRule(ABC):
+    """Decides after each round, from every validation value so far and, if it asks for them, the training values."""
+
+    needs_training: ClassVar[bool] = False
+
+    @abstractmethod
+    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Patience(StoppingRule):
+    """What `early_stopping_rounds` sets."""
+
+    rounds: int
+
+    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool:
+        return len(valid) - 1 - best_round(valid, higher_is_better) >= self.rounds
+
+
+@dataclass(frozen=True)
+class Tolerant(StoppingRule):
+    """Stop when the validation metric is worse than its best by more than `threshold`."""
+
+    threshold: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_argument("threshold", self.threshold, NON_NEGATIVE)
+
+    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool:
+        return abs(valid[-1] - _best(valid, higher_is_better)) > self.threshold
+
+
+@dataclass(frozen=True)
+class _RatioRule(StoppingRule):
+    threshold: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_argument("threshold", self.threshold, UNIT)
+
+    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool:
+        least = min([valid[-1], *train[-1:]])
+        if least < 0:
+            raise ValueError(
+                f"{type(self).__name__} compares ratios, which mean nothing for a negative metric ({least:.6g}). "
+                "Use another eval_metric, or Tolerant."
+            )
+        # With this sign, "greater" means "worse" for either kind of metric.
+        sign = -1 if higher_is_better else 1
+        return self._fires(valid, train, sign, sign * (1 + sign * self.threshold))
+
+    @abstractmethod
+    def _fires(self, valid: Values, train: Values, sign: int, signed_ratio: float) -> bool: ...
+
+
+@dataclass(frozen=True)
+class GeneralityLoss(_RatioRule):
+    """Stop when the validation metric is worse than its best by more than the fraction `threshold`."""
+
+    def _fires(self, valid: Values, train: Values, sign: int, signed_ratio: float) -> bool:
+        return sign * valid[-1] > signed_ratio * _best(valid, sign < 0)
+
+
+@dataclass(frozen=True)
+class _ProgressRule(_RatioRule):
+    needs_training = True
+    window: int = 5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_argument("window", self.window, integer(1))
+
+    def _mean_and_best(self, train: Values, sign: int) -> tuple[float, float]:
+        recent = train[-self.window :]
+        return sum(recent) / len(recent), _best(recent, sign < 0)
+
+
+@dataclass(frozen=True)
+class LowProgress(_ProgressRule):
+    """Stop when the training metric's mean over `window` rounds is within the fraction `threshold` of their best."""
+
+    def _fires(self, valid: Values, train: Values, sign: int, signed_ratio: float) -> bool:
+        mean, best = self._mean_and_best(train, sign)
+        return len(train) > self.window and sign * mean <= signed_ratio * best
+
+
+@dataclass(frozen=True)
+class GeneralityToProgressRatio(_ProgressRule):
+    """Stop when the relative loss on validation exceeds the relative progress in training by `threshold`."""
+
+    def _fires(self, valid: Values, train: Values, sign: int, signed_ratio: float) -> bool:
+        mean, best = self._mean_and_best(train, sign)
+        return len(train) > self.window and sign * valid[-1] * best >= signed_ratio * _best(valid, sign < 0) * mean
+
+
+@dataclass(frozen=True)
+class ConsecutiveGeneralityLoss(StoppingRule):
+    """Stop when the validation metric has failed to improve on the round before, `window` times in a row."""
+
+    window: int = 5
+
+    def __post_init__(self) -> None:
+        check_argument("window", self.window, integer(1))
+
+    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool:
+        changes = np.diff(valid[-self.window - 1 :])
+        return len(changes) == self.window and bool(np.all(changes < 0 if higher_is_better else changes >= 0))
+
+
+def stopping_rules(options: Options) -> list[StoppingRule]:
+    """Training stops when any of them fires."""
+    patience = options.early_stopping_rounds and Patience(options.early_stopping_rounds)
+    return [rule for rule in (patience, options.stopping_rule) if rule]
+
+
+def check_validation(options: Options, has_validation: bool) -> None:
+    for name in ("early_stopping_rounds", "stopping_rule", "pruning"):
+        if getattr(options, name) is not None and not has_validation:
+            raise ValueError(f"{name} needs a validation set. Pass eval_set=[(X_valid, y_valid)].")
+
+
+def chosen_round(valid: Values, higher_is_better: bool, options: Options) -> int | None:
+    """The last round worth keeping, from 0, or None if nothing asks for one. A stopping rule overrides pruning."""
+    if not valid or not (stopping_rules(options) or options.pruning or options.keep_last_ensemble):
+        return None
+    window = options.pruning_window
+    if stopping_rules(options) or options.pruning != "tolerant" or len(valid) < window:
+        return best_round(valid, higher_is_better)
+    means = np.lib.stride_tricks.sliding_window_view(valid, window).mean(axis=1)
+    best = means[best_round(means.tolist(), higher_is_better)]
+    first_near = int(np.argmax(np.abs(means - best) <= options.pruning_threshold * abs(best)))
+    return first_near + window - window // 2 - 1

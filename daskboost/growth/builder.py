@@ -1,0 +1,48 @@
+"""What the boosting loop asks of a tree builder."""
+
+import math
+from statistics import NormalDist
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from daskboost.growth.gain import Rules
+from daskboost.model.tree import Round, Tree
+from daskboost.options import Options
+from daskboost.shards.journal import RoundStart, Routing
+from daskboost.shards.steps import Extremes
+
+_ENTROPY_UNIT = 1e-6  # FastTree's.
+
+
+class Grown(NamedTuple):
+    """One round's trees, with plain Newton steps for values. No trees if none could be split."""
+
+    nodes: np.ndarray  # NODE: every tree's nodes in turn
+    trees: tuple[Tree, ...]  # views of `nodes`
+    routing: Routing
+
+
+class Builder(Protocol):
+    def grow(self, start: RoundStart, extremes: Extremes) -> Grown:
+        """Fit trees to the gradients that the shards have just taken."""
+
+    def resume(self, finished: Round) -> Routing:
+        """Take note of a round from a checkpoint, and say how rows follow its trees."""
+
+
+def rules_of(options: Options) -> Rules:
+    """`options` must be resolved."""
+    return Rules(
+        float(options.reg_lambda),
+        float(options.reg_alpha),
+        float(options.max_delta_step or math.inf),
+        float(options.min_child_weight),
+        max(1, options.min_child_samples),
+        float(options.gamma),
+        options.gain == "first_order",
+        not (options.reg_alpha or options.max_delta_step or options.monotone_constraints),
+        _ENTROPY_UNIT * options.entropy_coefficient,
+        NormalDist().inv_cdf((1 + options.gain_confidence_level) / 2) ** 2,
+        float(options.softmax_temperature),
+    )

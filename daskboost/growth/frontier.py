@@ -1,0 +1,199 @@
+"""A round's trees while they grow, and the choice of which nodes to split next.
+
+One rule serves both growth policies. Each step replays one-at-a-time growth from the root over the splits found so
+far. Where that reaches a node that has not been split yet, the node is split, and the replay runs on for a while to
+split the nodes that are likely to come next, so that all their children are searched in one exchange. The first
+replay that needs nothing new is exactly the one-at-a-time tree; splits that it does not reach are dropped.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskboost.growth.gain import Rules, child_bounds, leaf_value
+from daskboost.growth.heap import pop, push
+from daskboost.growth.nodes import CANDIDATE, GROWING_NODE, Units, clear_candidate, real_sums, set_units, units_of
+from daskboost.growth.search import Criteria, Found
+from daskboost.jit import helper, kernel
+from daskboost.randomness import mix
+from daskboost.shards.cells import Scale, minus
+from daskboost.shards.partition import CODES_START, CODES_STOP, CUT, FEATURE, MISSING_LEFT, NODE, SPLIT_FIELDS, Splits
+
+UNLIMITED = 2**30
+
+
+class Shape(NamedTuple):
+    """How trees grow."""
+
+    by_gain: bool  # Split the leaf that gains most, rather than the shallowest.
+    max_depth: int
+    max_splits: int
+    foresight: float  # The share of a tree's remaining splits that a replay runs on for. 0 is one split at a time.
+
+
+class Frontier:
+    """Nodes are numbered as in `Splits`. The arrays are reused from round to round."""
+
+    def __init__(self, n_trees: int, shape: Shape) -> None:
+        self.n_trees, self.shape = n_trees, shape
+        self.nodes, self.best = np.zeros(0, GROWING_NODE), np.zeros(0, CANDIDATE)
+        self.table, self.right_codes = np.zeros((0, SPLIT_FIELDS), np.int32), np.zeros(0, np.uint16)
+        self.n_splits = self.n_right_codes = 0
+        self._reserve(64 * n_trees)
+
+    def _reserve(self, n_nodes: int) -> None:
+        self.nodes, self.best = np.resize(self.nodes, n_nodes), np.resize(self.best, n_nodes)
+        self.table = np.resize(self.table, (n_nodes // 2, SPLIT_FIELDS))
+        self._heap = np.empty(n_nodes), np.empty(n_nodes, np.int64)
+        self._pairs = np.empty((n_nodes // 2, 2), np.int32)
+
+    @property
+    def n_nodes(self) -> int:
+        return self.n_trees + 2 * self.n_splits
+
+    @property
+    def splits(self) -> Splits:
+        return Splits(self.table[: self.n_splits], self.right_codes[: self.n_right_codes])
+
+    def plant(self, key: int) -> np.ndarray:
+        """Start a round. Returns the roots as `expand` would, with -1 for their siblings."""
+        self.n_splits = self.n_right_codes = 0
+        _plant(self.nodes, self.best, key, self._pairs[: self.n_trees])
+        return self._pairs[: self.n_trees]
+
+    def accept(self, found: Found) -> None:
+        """Give each node the best of its candidates, these and earlier ones."""
+        needed = self.n_right_codes + found.right_codes[0].size
+        if needed > len(self.right_codes):
+            self.right_codes = np.resize(self.right_codes, 2 * needed)
+        self.n_right_codes = _accept(*found, self.best, self.right_codes, self.n_right_codes)
+
+    def expand(self, criteria: Criteria) -> np.ndarray:
+        """Split nodes. Returns the siblings to search next, the one with fewer rows first; none when all is grown."""
+        most_nodes = self.n_nodes + 2 * (self.n_trees + self.n_splits)
+        if most_nodes > len(self.nodes):
+            self._reserve(2 * most_nodes)
+        arrays = self.nodes, self.best, self.table, *self._heap, self._pairs
+        self.n_splits, n_pairs = _expand(*arrays, self.n_trees, self.n_splits, self.shape, criteria)
+        return self._pairs[:n_pairs]
+
+
+@helper
+def _create(node: Any, best: Any, parent: int, depth: int, key: int, bounds: tuple[float, float]) -> None:
+    node.parent, node.depth, node.key, node.left, node.slot = parent, depth, key, -1, -1
+    node.lower, node.upper = bounds
+    node.is_open, node.is_kept = True, False
+    clear_candidate(best)
+
+
+@kernel
+def _plant(nodes: np.ndarray, best: np.ndarray, key: int, pairs: np.ndarray) -> None:
+    for root in range(len(pairs)):
+        _create(nodes[root], best[root], np.int64(-1), np.int64(0), mix(key, root), (-np.inf, np.inf))
+        pairs[root, 0], pairs[root, 1] = root, -1
+
+
+@kernel
+def _accept(
+    tasks: np.ndarray,
+    candidates: np.ndarray,
+    candidate_codes: np.ndarray,
+    best: np.ndarray,
+    right_codes: np.ndarray,
+    n_right_codes: int,
+) -> int:
+    for task in range(len(tasks)):
+        for side in range(2):
+            node, winner = tasks[task, side], -1
+            for searcher in range(len(candidates) if node >= 0 else 0):
+                new, old = candidates[searcher, task, side], best[node]
+                if new.feature >= 0 and (new.rank > old.rank or (new.rank == old.rank and new.feature < old.feature)):
+                    best[node], winner = new, searcher
+            if winner >= 0:
+                best[node].codes_start = n_right_codes
+                for i in range(best[node].n_codes):
+                    right_codes[n_right_codes] = candidate_codes[winner, task, side, i]
+                    n_right_codes += 1
+    return n_right_codes
+
+
+@helper
+def value_of(units: Units, node: Any, rules: Rules, scale: Scale) -> float:
+    """The value of a leaf with these sums, within the bounds of `node`."""
+    gradient, hessian, _ = real_sums(units, scale, rules)
+    return leaf_value(gradient, hessian, (node.lower, node.upper), rules)
+
+
+@helper
+def _split(nodes: np.ndarray, best: np.ndarray, parent: int, left: int, may_open: bool, criteria: Criteria) -> None:
+    rules, scale = criteria.rules, criteria.scale
+    node, split = nodes[parent], best[parent]
+    node.left = left
+    units = units_of(split), minus(units_of(node), units_of(split))
+    values = value_of(units[0], node, rules, scale), value_of(units[1], node, rules, scale)
+    bounds = child_bounds(values[0], values[1], (node.lower, node.upper), criteria.monotone[split.feature])
+    for side in range(2):
+        child = nodes[left + side]
+        _create(child, best[left + side], parent, node.depth + 1, mix(node.key, -2 - side), bounds[side])
+        set_units(child, units[side])
+        child.parent_feature = split.feature
+        is_heavy = child.hessian * (1 / scale.hessian_factor) >= 2 * rules.min_child_weight
+        child.is_open = may_open and is_heavy and child.count >= 2 * rules.min_child_samples
+
+
+@helper
+def _write_row(row: np.ndarray, node: int, split: Any) -> None:
+    row[NODE], row[FEATURE], row[CUT], row[MISSING_LEFT] = node, split.feature, split.cut, split.missing_left
+    row[CODES_START], row[CODES_STOP] = split.codes_start, split.codes_start + split.n_codes
+
+
+@kernel
+def _expand(
+    nodes: np.ndarray,
+    best: np.ndarray,
+    table: np.ndarray,
+    keys: np.ndarray,
+    items: np.ndarray,
+    pairs: np.ndarray,
+    n_trees: int,
+    n_splits: int,
+    shape: Shape,
+    criteria: Criteria,
+) -> tuple[int, int]:
+    n_pairs = 0
+    for index in range(n_trees + 2 * n_splits):
+        nodes[index].is_kept = False
+    for root in range(n_trees):
+        if n_pairs and shape.foresight == 0:
+            break
+        # An item is a node below its place in the order of ties. By gain that is its leaf index: a left child keeps
+        # its parent's, and a right child takes the next. By depth it is the order of creation.
+        keys[0], items[0] = 0.0, root
+        size, n_taken, horizon, is_guessing = np.int64(best[root].feature >= 0), 0, shape.max_splits, False
+        while size and n_taken < horizon:
+            item = pop(keys, items, size)
+            size, n_taken = size - 1, n_taken + 1
+            index = item & 0xFFFFFFFF
+            node = nodes[index]
+            node.is_kept = True
+            if node.left < 0:
+                left = n_trees + 2 * n_splits
+                _split(
+                    nodes, best, index, left, node.depth + 1 < shape.max_depth and n_taken < shape.max_splits, criteria
+                )
+                _write_row(table[n_splits], index, best[index])
+                n_splits += 1
+                if nodes[left].is_open or nodes[left + 1].is_open:
+                    smaller = 0 if nodes[left].count < nodes[left + 1].count else 1
+                    pairs[n_pairs, 0], pairs[n_pairs, 1] = left + smaller, left + 1 - smaller
+                    n_pairs += 1
+                    if not is_guessing:
+                        horizon, is_guessing = n_taken + int((shape.max_splits - n_taken) * shape.foresight), True
+            for side in range(2):
+                child = node.left + side
+                if best[child].feature >= 0:
+                    key, place = -1.0 - node.depth, 2 * n_taken + side
+                    if shape.by_gain:
+                        key, place = best[child].gain, n_taken if side else item >> 32
+                    size = push(keys, items, size, key, place << 32 | child)
+    return n_splits, n_pairs

@@ -1,0 +1,86 @@
+"""The histogram method's tree builder."""
+
+import numpy as np
+
+from daskboost.growth.builder import Grown, rules_of
+from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.frontier import UNLIMITED, Frontier, Shape
+from daskboost.growth.harvest import harvest, routing_of
+from daskboost.growth.penalties import Penalties
+from daskboost.growth.precision import choose_scale, factor, row_bits
+from daskboost.growth.search import Criteria
+from daskboost.growth.strategy import DataParallel, Growing, Strategy
+from daskboost.losses.links import Link
+from daskboost.model.tree import Round
+from daskboost.options import Options
+from daskboost.randomness import NODE_COLUMNS, stream
+from daskboost.runners.runner import Runner
+from daskboost.shards.journal import RoundStart, Routing
+from daskboost.shards.steps import Extremes, SquaredGradients
+
+# A wrong guess wastes a pass over a node's rows, and a right one saves an exchange, which costs more on a cluster.
+_LOCAL_FORESIGHT, _REMOTE_FORESIGHT = 0.35, 0.6
+
+
+class Grower:
+    """Grows a round's trees, one for each output, together: a batch holds nodes of them all."""
+
+    def __init__(self, runner: Runner, options: Options, earlier: list[Round]) -> None:
+        """`options` must be resolved. `earlier` are the rounds of the model that is being continued."""
+        self._runner, self._options, self._data = runner, options, runner.datasets[0]
+        n_columns = self._data.schema.n_columns
+        self._rules = rules_of(options)
+        self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
+        self._thresholds = self._data.binning.representatives()
+        self._choice = ColumnChoice(options, n_columns)
+        self._penalties = Penalties(options, n_columns)
+        for finished in earlier:
+            self._penalties.count_round(finished)
+        self._frontier = Frontier(runner.plan.n_outputs, self._shape())
+        self._strategy: Strategy = DataParallel(runner, options, self._frontier, self._choice)
+
+    def _shape(self) -> Shape:
+        options = self._options
+        by_gain = options.grow_policy == "lossguide"
+        foresight = 1.0
+        if self._penalties.are_on:  # Each split changes the gains of the next.
+            foresight = 0.0
+        elif by_gain and options.max_leaves:
+            foresight = _LOCAL_FORESIGHT if self._runner.is_local else _REMOTE_FORESIGHT
+        return Shape(
+            by_gain, min(options.max_depth or UNLIMITED, UNLIMITED), (options.max_leaves or UNLIMITED) - 1, foresight
+        )
+
+    def grow(self, start: RoundStart, extremes: Extremes) -> Grown:
+        frontier, criteria = self._frontier, self._criteria(extremes)
+        growing = Growing(start, self._choice.of_round(start.number), criteria)
+        pairs = frontier.plant(stream(self._options.seed, NODE_COLUMNS, start.number))
+        while len(pairs):
+            if self._rules.confidence:
+                self._sum_squares(start, pairs[pairs >= 0], extremes)
+            for found in self._strategy.search(growing, pairs):
+                frontier.accept(found)
+            n_splits = frontier.n_splits
+            pairs = frontier.expand(criteria)
+            self._penalties.count_splits(frontier.splits.table[n_splits:])
+        return harvest(frontier, criteria, self._runner.plan.layout, self._thresholds)
+
+    def resume(self, finished: Round) -> Routing:
+        self._penalties.count_round(finished)
+        return routing_of(finished, self._runner.plan.layout, self._thresholds)
+
+    def _criteria(self, extremes: Extremes) -> Criteria:
+        rules, summary = self._rules, self._data.summary
+        scale = choose_scale(
+            extremes,
+            self._data.n_rows,
+            least_denominator=rules.reg_lambda + rules.min_child_weight,
+            gradients_are_bounded=self._runner.plan.objective.link in (Link.LOGIT, Link.SOFTMAX),
+            summed_weight=summary.max_weight if rules.first_order and summary.has_weights else 0.0,
+        )
+        return Criteria(rules, scale, self._monotone, self._penalties.values, extremes.least_hessian >= 0)
+
+    def _sum_squares(self, start: RoundStart, nodes: np.ndarray, extremes: Extremes) -> None:
+        units = factor(extremes.largest_gradient**2, row_bits(self._data.n_rows))
+        sums = self._runner.run(SquaredGradients(start, self._frontier.splits, nodes, units))
+        self._frontier.nodes["squares"][nodes] = sums / units

@@ -1,0 +1,70 @@
+"""The driver's records of growing trees. Sums are in the round's fixed-point units."""
+
+from typing import Any
+
+import numpy as np
+
+from daskboost.growth.gain import Rules, Sums
+from daskboost.jit import helper
+from daskboost.shards.cells import Scale
+
+_SUMS = [("gradient", np.int64), ("hessian", np.int64), ("count", np.int64), ("weight", np.int64)]
+
+GROWING_NODE = np.dtype(
+    [
+        *_SUMS,
+        ("lower", np.float64),  # the monotone bounds on its value
+        ("upper", np.float64),
+        ("squares", np.float64),  # the sum of squared gradients, if a confidence level asks for it
+        ("key", np.int64),  # of its random draws: a hash of its path, since node numbers change with batching
+        ("parent", np.int32),  # -1 at a root
+        ("parent_feature", np.int32),
+        ("left", np.int32),  # -1 until it is split
+        ("depth", np.int32),
+        ("slot", np.int32),  # where the pool last kept its histogram
+        ("is_open", np.bool_),  # large and shallow enough to search
+        ("is_kept", np.bool_),  # its split is part of the tree
+    ],
+    align=True,
+)
+
+# A node's best split so far. The sums are those of the left side; the other fields are as in a split table.
+CANDIDATE = np.dtype(
+    [
+        *_SUMS,
+        ("gain", np.float64),  # after bonus and penalties; 0 if there is no split
+        ("rank", np.float64),  # what columns compete on: the gain, plus noise under a softmax temperature
+        ("feature", np.int32),
+        ("cut", np.int32),
+        ("codes_start", np.int32),
+        ("n_codes", np.int32),
+        ("missing_left", np.bool_),
+    ],
+    align=True,
+)
+
+Units = tuple[int, int, int, int]
+
+
+@helper
+def units_of(record: Any) -> Units:
+    return record.gradient, record.hessian, record.count, record.weight
+
+
+@helper
+def set_units(record: Any, units: Units) -> None:
+    record.gradient, record.hessian, record.count, record.weight = units
+
+
+@helper
+def real_sums(units: Units, scale: Scale, rules: Rules) -> Sums:
+    hessian = units[1] * (1 / scale.hessian_factor)
+    denominator = hessian
+    if rules.first_order:
+        denominator = units[3] * (1 / scale.weight_factor) if scale.weight_factor > 0 else float(units[2])
+    return units[0] * (1 / scale.gradient_factor), hessian, denominator
+
+
+@helper
+def clear_candidate(candidate: Any) -> None:
+    candidate.gain, candidate.rank, candidate.feature = 0.0, -np.inf, -1

@@ -1,0 +1,100 @@
+"""The histograms that are kept, so that a node's larger child can be had by subtraction.
+
+Its size changes the work and never the sums: a node whose parent is gone is built from its rows.
+"""
+
+import numpy as np
+
+from daskboost.growth.search import BUILT, BUILT_SLOT, DERIVED, KEEPS_DERIVED, PARENT_SLOT, TASK_FIELDS, Kept
+from daskboost.jit import helper, kernel
+
+_FREE = -1
+
+
+class Pool:
+    def __init__(self, n_bins: int, n_columns: int, max_bytes: int, max_slots: int, max_depth: int) -> None:
+        self._n_bins, self._n_columns, self._max_depth = n_bins, n_columns, max_depth
+        self._max_bytes, self._max_slots = max_bytes, max_slots
+        self._lanes = 0
+
+    def empty(self, lanes: int) -> None:
+        """Forget all histograms, and make room for cells of this width. Slots take memory only once they are used."""
+        if lanes != self._lanes:
+            n_slots = min(self._max_slots, self._max_bytes // (8 * lanes * self._n_bins + self._n_columns))
+            self.kept = Kept(
+                np.empty((n_slots, lanes * self._n_bins), np.int64), np.empty((n_slots, self._n_columns), np.bool_)
+            )
+            self._lanes, self._owners = lanes, np.empty(n_slots, np.int32)
+        self._owners.fill(_FREE)
+
+    def assign(self, nodes: np.ndarray, best: np.ndarray, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tasks that search these siblings, and whether any of them may be able to split each column."""
+        tasks, is_wanted = np.empty((2 * len(pairs), TASK_FIELDS), np.int32), np.zeros(self._n_columns, np.bool_)
+        n_tasks = _assign(nodes, best, pairs, self._max_depth, self._owners, self.kept.is_splittable, tasks, is_wanted)
+        return tasks[:n_tasks], is_wanted
+
+
+@helper
+def _least_recent(nodes: np.ndarray, owners: np.ndarray, first_new: int) -> int:
+    """The slot of the oldest leaf that is still waiting to be split, or -1. Parents of this batch are not waiting."""
+    slot = -1
+    for other in range(len(owners)):
+        if owners[other] < first_new and nodes[owners[other]].left < 0 and (slot < 0 or owners[other] < owners[slot]):
+            slot = other
+    return slot
+
+
+@kernel
+def _assign(
+    nodes: np.ndarray,
+    best: np.ndarray,
+    pairs: np.ndarray,
+    max_depth: int,
+    owners: np.ndarray,
+    is_splittable: np.ndarray,
+    tasks: np.ndarray,
+    is_wanted: np.ndarray,
+) -> int:
+    first_new = pairs[0, 0] if pairs[0, 1] < 0 else min(pairs[0, 0], pairs[0, 1])
+    for slot in range(len(owners)):
+        owner = owners[slot]
+        if owner != _FREE and (best[owner].feature < 0 or 0 <= nodes[owner].left < first_new):
+            owners[slot] = _FREE
+    n_tasks, next_free, may_evict = 0, 0, True
+    for pair in range(len(pairs)):
+        parent, parent_slot = nodes[pairs[pair, 0]].parent, -1
+        if parent >= 0 and nodes[parent].slot >= 0 and owners[nodes[parent].slot] == parent:
+            parent_slot = nodes[parent].slot
+        worth_keeping = nodes[pairs[pair, 0]].depth + 1 < max_depth
+        for side in range(1 if parent_slot >= 0 else 2):
+            built = pairs[pair, side]
+            if parent_slot < 0 and (built < 0 or not nodes[built].is_open):
+                continue
+            slot = -1
+            if worth_keeping and nodes[built].is_open:
+                while next_free < len(owners) and owners[next_free] != _FREE:
+                    next_free += 1
+                if next_free < len(owners):
+                    slot = next_free
+                elif may_evict:
+                    slot = _least_recent(nodes, owners, first_new)
+                    may_evict = slot >= 0
+            task = tasks[n_tasks]
+            n_tasks += 1
+            task[BUILT], task[BUILT_SLOT], task[PARENT_SLOT], task[KEEPS_DERIVED] = (
+                built,
+                slot,
+                parent_slot,
+                worth_keeping,
+            )
+            task[DERIVED] = pairs[pair, 1] if parent_slot >= 0 else -1
+            for column in range(len(is_wanted)):
+                inherited = parent_slot < 0 or is_splittable[parent_slot, column]
+                is_wanted[column] |= inherited
+                if slot >= 0:
+                    is_splittable[slot, column] = inherited
+            if slot >= 0:
+                owners[slot], nodes[built].slot = built, slot
+            if parent_slot >= 0:
+                owners[parent_slot], nodes[pairs[pair, 1]].slot = pairs[pair, 1], parent_slot
+    return n_tasks

@@ -1,0 +1,162 @@
+"""`train`: from a user's arguments to data sets, and from those to a model."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskboost.boosting.fit import fit
+from daskboost.boosting.progress import Display
+from daskboost.boosting.stopping import check_validation
+from daskboost.data.dataset import Dataset
+from daskboost.data.inputs import is_lazy
+from daskboost.losses.objectives import objective_from
+from daskboost.model.files import load
+from daskboost.model.model import Model
+from daskboost.options import Options
+from daskboost.runners.choice import find_client
+
+
+class Given(NamedTuple):
+    """One data set as the user passed it."""
+
+    X: Any
+    y: Any
+    sample_weight: Any = None
+    base_margin: Any = None
+    qid: Any = None
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.X.is_lazy if isinstance(self.X, Dataset) else is_lazy(self.X)
+
+
+def train(
+    X: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    base_margin: Any = None,
+    qid: Any = None,
+    eval_set: Sequence[Any] | None = None,
+    sample_weight_eval_set: Sequence[Any] | None = None,
+    base_margin_eval_set: Sequence[Any] | None = None,
+    eval_qid: Sequence[Any] | None = None,
+    init_model: Model | str | os.PathLike | None = None,
+    **options: Any,
+) -> Model:
+    """Fit gradient-boosted trees, on the active Dask cluster if there is one and otherwise in this process.
+
+    Parameters
+    ----------
+    X : Dask array or DataFrame, zarr or NumPy array, DataFrame, SciPy sparse matrix, or Dataset
+        The features, of shape (n, n_columns). A `Dataset` brings its own labels, weights, margins and queries.
+    y : array of shape (n,)
+        The labels. This and the other row arguments may be chunked differently from X, or be in memory.
+    sample_weight : array of shape (n,), optional
+    base_margin : array of shape (n,) or (n, n_outputs), optional
+        Each row's margin before any tree, in place of `base_score`.
+    qid : array of shape (n,), optional
+        Each row's query, for ranking. A query's rows must be consecutive.
+    eval_set : list of (X, y) pairs or Datasets, optional
+        Measured after each round, as "valid_0", "valid_1" and so on. The last one decides early stopping.
+    sample_weight_eval_set, base_margin_eval_set, eval_qid : lists, optional
+        An array, or None, for each evaluation set.
+    init_model : Model or path, optional
+        Add `n_estimators` rounds to this model.
+    **options
+        See `daskboost.options.Options`, or the options page of the manual.
+
+    Examples
+    --------
+    >>> import dask.array as da, daskboost
+    >>> X = da.random.default_rng(0).random((10_000, 5), chunks=(2_500, 5))
+    >>> model = daskboost.train(X, X[:, 0] > 0.5, objective="binary:logistic", n_estimators=20)
+    >>> model.predict(X).compute().shape
+    (10000,)
+    """
+    checked = Options.checked(options)
+    if not callable(checked.objective):
+        objective_from({"name": checked.objective})  # A misspelt name is refused before any data is read.
+    extras = {
+        "sample_weight_eval_set": sample_weight_eval_set,
+        "base_margin_eval_set": base_margin_eval_set,
+        "eval_qid": eval_qid,
+    }
+    sets = [Given(X, y, sample_weight, base_margin, qid), *_evaluation_sets(eval_set, extras)]
+    check_validation(checked, has_validation=len(sets) > 1)
+    initial = _initial_model(init_model)
+    client = find_client(checked, any(given.is_lazy for given in sets))
+    with Display(checked.verbose) as display:
+        datasets = [as_dataset(sets[0], None, checked, client, initial, display)]
+        for position, given in enumerate(sets[1:]):
+            try:
+                datasets.append(as_dataset(given, datasets[0], checked, client, initial, display))
+            except ValueError as error:
+                raise ValueError(f"In eval_set[{position}]: {error}") from error
+        return fit(datasets, checked, client, initial, display)
+
+
+def _evaluation_sets(eval_set: Sequence[Any] | None, extras: dict[str, Sequence[Any] | None]) -> list[Given]:
+    entries = [] if eval_set is None else eval_set
+    if not isinstance(entries, list | tuple) or not all(
+        isinstance(entry, Dataset) or (isinstance(entry, list | tuple) and len(entry) == 2) for entry in entries
+    ):
+        raise ValueError("eval_set must be a list of (X, y) pairs or Datasets, such as [(X_valid, y_valid)].")
+    for name, values in extras.items():
+        if values is not None and not (isinstance(values, list | tuple) and len(values) == len(entries)):
+            raise ValueError(f"{name} must be a list with an entry for each of the {len(entries)} evaluation sets.")
+    return [
+        Given(*((entry, None) if isinstance(entry, Dataset) else entry), *(v and v[i] for v in extras.values()))
+        for i, entry in enumerate(entries)
+    ]
+
+
+def _initial_model(init_model: Any) -> Model | None:
+    if isinstance(init_model, str | os.PathLike):
+        return load(init_model)
+    if init_model is not None and not isinstance(init_model, Model):
+        raise ValueError(
+            f"init_model must be a daskboost.Model or the path of one, but is {type(init_model).__name__}."
+        )
+    return init_model
+
+
+def as_dataset(
+    given: Given, reference: Dataset | None, options: Options, client: Any, initial: Model | None, display: Display
+) -> Dataset:
+    """The training set, or with that as `reference`, an evaluation set."""
+    X, y, sample_weight, base_margin, qid = given
+    if isinstance(X, Dataset):
+        return _checked_dataset(given, reference, options, initial)
+    if y is None:
+        raise ValueError("Training requires y to be passed, but the target y is None.")
+    display.begin("Reading", "row")
+    return Dataset.streamed(
+        X,
+        y,
+        options=options,
+        client=client,
+        sample_weight=sample_weight,
+        base_margin=base_margin,
+        qid=qid,
+        reference=reference,
+        initial=initial,
+        on_progress=display.advance,
+    )
+
+
+def _checked_dataset(given: Given, reference: Dataset | None, options: Options, initial: Model | None) -> Dataset:
+    for name, value in zip(Given._fields[1:], given[1:], strict=True):
+        if value is not None:
+            raise ValueError(f"A Dataset brings its own {name}. Pass it to Dataset(...) instead.")
+    given.X.check_options(options)
+    data = given.X.continued(initial) if initial else given.X
+    if reference is not None and not (
+        data.schema == reference.schema
+        and all(map(np.array_equal, data.binning.layout, reference.binning.layout))
+        and np.array_equal(data.binning.cuts.values, reference.binning.cuts.values)
+    ):
+        raise ValueError("It is binned differently from the training data. Make it with reference=training_set.")
+    return data

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from daskboost.growth.precision import choose_scale
+from daskboost.shards.histogram_kernels import build_dense
+from daskboost.shards.scratch import scratch
+from daskboost.shards.steps import Extremes
+
+FORMATS = {  # n_rows claimed, least denominator, bounded gradients, constant hessian
+    "packed": (100_000, 2.0, True, False),
+    "packed into wide": (2**30, 2.0, True, False),
+    "count as hessian": (100_000, 2.0, False, True),
+    "narrow": (100_000, 2.0, False, False),
+    "wide": (2**26, 1e-9, False, False),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize("columns", [np.arange(41), np.array([1, 4, 5, 17, 30, 40])])
+@pytest.mark.parametrize("form", FORMATS)
+def test_histograms_match_bincount(form, columns, dtype):
+    rng = np.random.default_rng(0)
+    n_claimed, denominator, bounded, constant = FORMATS[form]
+    n, sizes = 12_000, rng.integers(2, 257 if dtype == np.uint8 else 3000, 41)
+    sizes[4] = 1  # Every row in one cell, with gradients at the bound below: packed words must not overflow.
+    codes = rng.integers(0, sizes, (n, 41)).astype(dtype)
+    gradients = np.stack([rng.uniform(-1, 1, n), np.full(n, 0.25) if constant else rng.uniform(0, 0.25, n)], 1)
+    gradients[:5000] = -1.0, 0.25
+    gradients = gradients.astype(np.float32)[None]
+    scale = choose_scale(Extremes(1.0, 0.25, gradients[0, :, 1].min().item()), n_claimed, denominator, bounded, 0.0)
+    ranges, places = np.array([[0, 4095], [4095, 11_950], [11_950, n], [n, n]]), np.cumsum([0, *sizes[columns]])
+    lanes = len(scale.lanes)
+    out = np.zeros((4, (places[-1] + 1) * lanes), np.int64)
+
+    rows = gradients, np.empty(0), 0, np.arange(n, dtype=np.uint32), ranges, np.arange(4, dtype=np.int32)
+    build_dense(codes, *rows, columns, places, scale, True, scratch.words, out)
+
+    cells = out.reshape(4, -1, lanes)
+    hessians, counts = divmod(cells[..., 1], 2**scale.count_bits) if lanes == 2 else (cells[..., 1], cells[..., 2])
+    for node, (start, stop) in enumerate(ranges):
+        bins = np.column_stack([codes[start:stop, columns] + places[:-1], np.full(stop - start, places[-1])]).ravel()
+        g, h = (np.repeat(gradients[0, start:stop, lane], len(columns) + 1) for lane in range(2))
+        np.testing.assert_array_equal(counts[node], np.bincount(bins, minlength=places[-1] + 1))
+        for found, values, factor in [(cells[node, :, 0], g, scale[0]), (hessians[node], h, scale[1])]:
+            error = found / factor - np.bincount(bins, values, places[-1] + 1)
+            assert np.all(np.abs(error) <= 3 * np.sqrt(counts[node]) / factor + 1e-9)
