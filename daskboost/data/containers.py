@@ -3,6 +3,7 @@
 pandas, SciPy and narwhals are imported only when the input calls for them.
 """
 
+import copy
 import sys
 from collections import Counter
 from typing import Any
@@ -68,12 +69,14 @@ def check_matrix(shape: tuple[Any, ...], dtype: np.dtype) -> None:
 def as_csr(X: Any) -> Any:
     import scipy.sparse
 
-    matrix = scipy.sparse.csr_array(X.tocsr() if is_sparse(X) else X)
-    try:
-        matrix.check_format(full_check=True)  # Kernels trust the indices.
-    except ValueError as error:
-        raise ValueError(f"X is not a valid sparse matrix: {error}") from error
-    return matrix
+    if hasattr(X, "check_format"):  # SciPy's conversions trust the indices, as our kernels do.
+        try:
+            copy.copy(X).check_format(full_check=True)
+            if (np.diff(X.indptr) < 0).any():
+                raise ValueError("indptr must not fall")
+        except ValueError as error:
+            raise ValueError(f"X is not a valid sparse matrix: {error}") from error
+    return scipy.sparse.csr_array(X.tocsr() if is_sparse(X) else X)
 
 
 def _foreign_frame(X: Any) -> Any:
@@ -81,6 +84,8 @@ def _foreign_frame(X: Any) -> Any:
     import narwhals
 
     frame = narwhals.from_native(X, pass_through=True)
+    if is_instance(X, "pyarrow", "RecordBatch"):
+        frame = narwhals.from_arrow(X, backend="pyarrow")
     if isinstance(frame, narwhals.LazyFrame):
         raise TypeError(f"X is a {type(X).__name__}, which has no rows yet. Collect it, or use a Dask DataFrame.")
     if not isinstance(frame, narwhals.DataFrame):
