@@ -179,7 +179,7 @@ def _find_or_open(worker: Any, fit: str, settings: Parcel) -> Host:
     with _hosts_lock:
         if name not in _hosts and name not in _finished:
             _hosts[name] = Host(worker, fit, settings.open())
-            worker.handlers.update({CALL: partial(_answer, worker, _call), STEP: partial(_answer, worker, _step)})
+            worker.handlers.update({CALL: _handler(worker, _call), STEP: _handler(worker, _step)})
             worker.loop.add_callback(_check_claim, name)
     return _find(worker, fit)
 
@@ -187,12 +187,15 @@ def _find_or_open(worker: Any, fit: str, settings: Parcel) -> Host:
 # Handlers, on the worker's event loop.
 
 
-async def _answer(worker: Any, handler: Callable[..., Any], fit: str, **fields: Any) -> Any:
-    try:
-        return to_serialize(await handler(_find(worker, fit), **fields))
-    except Exception as error:
-        is_gone = (worker.id, fit) not in _hosts  # Closing under a running step causes errors of its own.
-        return None if is_gone else to_serialize(failure(error, worker.address))
+def _handler(worker: Any, answer: Callable[..., Any]) -> Callable[..., Any]:
+    async def handle(fit: str, **fields: Any) -> Any:
+        try:
+            return to_serialize(await answer(_find(worker, fit), **fields))
+        except Exception as error:
+            is_gone = (worker.id, fit) not in _hosts  # Closing under a running step causes errors of its own.
+            return None if is_gone else to_serialize(failure(error, worker.address))
+
+    return handle
 
 
 async def _call(host: Host, parcel: Parcel) -> Parcel:

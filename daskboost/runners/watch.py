@@ -78,7 +78,8 @@ class Watch:
         async def collect_all() -> None:
             await asyncio.gather(*map(collect, range(len(futures))))
 
-        collecting = self.start(collect_all())
+        # Releasing the futures ends this. Cancelling it could cancel a gather that other users of the client share.
+        self.start(collect_all())
         self._last_running = time.monotonic()
         try:
             for _ in futures:
@@ -88,7 +89,6 @@ class Watch:
                     raise _explained(error)
                 yield position, result
         finally:
-            collecting.cancel()
             for future in futures:
                 future.release()
 
