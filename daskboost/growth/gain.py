@@ -53,7 +53,7 @@ def score(sums: Sums, bounds: Bounds, rules: Rules) -> float:
 def split_gain(
     left: Sums, total: Sums, parent_score: float, bounds: Bounds, direction: int, rules: Rules, plain: bool
 ) -> float:
-    """The gain, or -inf if a side is too light, or hugely negative if it is against `direction`. Counts are not checked.
+    """The gain: -inf if a side is too light, hugely negative if it is against `direction`. Counts are not checked.
 
     It has no branches, so loops over it vectorise. Pass a constant for `plain`, which saves three divisions.
     """

@@ -8,7 +8,7 @@ from daskboost.shards.partition import FEATURE
 
 
 class Penalties:
-    """Uses are counted over the whole ensemble. `values` is kept up to date in place, and is empty when both are off."""
+    """Uses are counted over the whole ensemble. `values` changes in place, and is empty when both are off."""
 
     def __init__(self, options: Options, n_columns: int) -> None:
         self._first_use, self._reuse = options.feature_first_use_penalty, options.feature_reuse_penalty

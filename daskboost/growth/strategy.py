@@ -40,7 +40,7 @@ class Strategy(ABC):
 
 
 class DataParallel(Strategy):
-    """Every participant sums its rows, and the driver searches the merged histograms. One process is one participant."""
+    """Each participant sums its rows, and the driver searches the merged histograms. One process is one of them."""
 
     def __init__(self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice) -> None:
         super().__init__(runner, options, frontier, choice)

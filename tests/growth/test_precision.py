@@ -46,8 +46,11 @@ def test_packed_sums_keep_leaf_values_of_large_classification_fits(positive_shar
 
     p, leaves = model.predict(X, n_rounds=7), model.predict(X, output="leaf")[:, -1]
     used = np.unique(leaves)
-    expected = -0.3 * np.bincount(leaves, p - y)[used] / (np.bincount(leaves, p * (1 - p))[used] + 1)
-    np.testing.assert_allclose(model.rounds[-1].trees[0].nodes["value"][used], expected, rtol=1e-3, atol=1e-4)
+    denominators = np.bincount(leaves, p * (1 - p))[used] + 1
+    expected = -0.3 * np.bincount(leaves, p - y)[used] / denominators
+    errors = np.abs(model.rounds[-1].trees[0].nodes["value"][used] - expected)
+    standard_errors = 0.3 / np.sqrt(denominators)  # What drawing other rows would do to a leaf.
+    assert np.all(errors < 0.01 * standard_errors)
 
 
 def test_gradients_beyond_float32_are_refused():
