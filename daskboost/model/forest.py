@@ -90,6 +90,10 @@ class Forest:
             depths[lefts] = depths[lefts + 1] = depth
         return depths
 
+    @cached_property
+    def tree_depths(self) -> np.ndarray:
+        return np.maximum.reduceat(self.depths, self.node_starts[:-1])
+
     def levels_sent_right(self, splits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The levels of the categorical nodes at `splits` end to end, and which of those nodes lists each."""
         starts = self.nodes["category_start"][splits].astype(np.int64)
@@ -133,6 +137,7 @@ class Forest:
         starts, stops = self.nodes["category_start"][splits], self.nodes["category_stop"][splits]
         sizes = np.diff(self.category_starts)[self.tree_of_node[splits]]
         require((starts >= 0) & (starts <= stops) & (stops <= sizes), "a split's list of categories is out of range")
+        require((stops - starts) <= n_levels, "a split lists more categories than its column has")
         levels, owners = self.levels_sent_right(splits)
         require((levels >= 0) & (levels < n_levels[owners]), "a split names a category that its column lacks")
 

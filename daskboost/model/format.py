@@ -13,6 +13,7 @@ import orjson
 
 from daskboost.data.schema import Schema
 from daskboost.losses.objectives import objective_from
+from daskboost.model.float32 import to_float32
 from daskboost.model.forest import Forest, count_levels, require, starts_of
 from daskboost.model.tree import LEAF, NODE, Round
 
@@ -25,6 +26,7 @@ FORMAT, VERSION = "daskboost-model", 1
 _NODE_FIELDS = ("feature", "value", "cover", "count")
 _SPLIT_FIELDS = ("left", "threshold", "gain", "missing_left", "is_categorical")
 _CATEGORICAL_FIELDS = ("category_start", "category_stop")
+_INTEGERS, _FLOATS = ("int8", "int16", "int32", "int64"), ("float32", "float64")
 
 
 def encode(model: "Model") -> bytes:
@@ -122,7 +124,7 @@ def _decode_forest(document: dict[str, Any], n_trees: np.ndarray) -> Forest:
     )
     return Forest(
         nodes=_decode_nodes(document["nodes"], n_nodes.sum()),
-        categories=_from_text(document, "categories", np.dtype(np.int32), n_categories.sum()),
+        categories=_from_text(document, "categories", np.dtype(np.int32), n_categories.sum()).astype(np.int32),
         node_starts=starts_of(n_nodes),
         category_starts=starts_of(n_categories),
         outputs=outputs,
@@ -157,15 +159,28 @@ def _decode_nodes(stored: dict[str, str], n_nodes: int) -> np.ndarray:
     return nodes
 
 
-def _to_text(column: np.ndarray) -> Any:
-    stored = np.ascontiguousarray(column, column.dtype.newbyteorder("<"))
-    return orjson.Fragment(b'"%b"' % binascii.b2a_base64(stored.data, newline=False))
+def _to_text(column: np.ndarray) -> dict[str, Any]:
+    """A column in the narrowest type that holds it exactly."""
+    column = np.ascontiguousarray(column)
+    if column.dtype.kind == "f":
+        narrow = to_float32(column)
+        name, column = ("float32", narrow) if np.array_equal(narrow, column) else ("float64", column)
+    else:
+        extent = max(int(column.max(initial=0)), -1 - int(column.min(initial=0)))
+        name = next(name for name in _INTEGERS if extent <= np.iinfo(name).max)
+    stored = column.astype(np.dtype(name).newbyteorder("<"), copy=False)
+    return {"type": name, "base64": orjson.Fragment(b'"%b"' % binascii.b2a_base64(stored.data, newline=False))}
 
 
 def _from_text(stored: dict[str, Any], name: str, dtype: np.dtype, length: int) -> np.ndarray:
-    content = binascii.a2b_base64(stored[name], strict_mode=True)
-    require(len(content) == length * dtype.itemsize, f"{name!r} does not have the {length} entries that it should")
-    return np.frombuffer(content, np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")).astype(dtype, copy=False)
+    """A column whose values all fit `dtype`, though it may be of a narrower type."""
+    type_name, content = stored[name]["type"], binascii.a2b_base64(stored[name]["base64"], strict_mode=True)
+    is_known = type_name in (_FLOATS if dtype.kind == "f" else _INTEGERS)
+    require(is_known and np.dtype(type_name).itemsize <= dtype.itemsize, f"{name!r} has the type {type_name!r}")
+    stored_type = np.dtype(type_name).newbyteorder("<")
+    require(len(content) == length * stored_type.itemsize, f"{name!r} does not have the {length} entries it should")
+    column = np.frombuffer(content, stored_type)
+    return column != 0 if dtype.kind == "b" else column
 
 
 def _counts(values: Any, name: str) -> np.ndarray:

@@ -108,6 +108,7 @@ class Model:
         request = self._checked_request(output, n_rounds, base_margin, n_jobs)
         if type(X) is np.ndarray or not is_lazy(X):
             return _predict_rows((self, request), X, base_margin)
+        _check_lazy_columns(self.schema, X)
         others = () if base_margin is None else (base_margin,)
         # An empty prediction says what the chunks will look like.
         empty = self._predict_encoded(np.empty((0, self.schema.n_columns)), None, request)
@@ -223,6 +224,14 @@ def _predict_rows(shared: tuple[Model, _Request], X: Any, base_margin: Any = Non
         return model._predict_encoded(model.schema.encode(X), base_margin, request)
     # A DataFrame stays column-major: the kernels read any order, and transposing would take as long as they do.
     return model._predict_encoded(model.schema.encode_table(model.schema.read(as_container(X))), base_margin, request)
+
+
+def _check_lazy_columns(schema: Schema, X: Any) -> None:
+    """Refuse the wrong columns now, not when the result is computed."""
+    if hasattr(X, "columns"):
+        schema.select(X._meta)
+    elif X.ndim == 2 and not np.isnan(X.shape[1]):
+        schema.check_width(X.shape[1])
 
 
 def _checked_margins(base_margin: Any, shape: tuple[int, ...]) -> np.ndarray:

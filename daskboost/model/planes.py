@@ -83,12 +83,12 @@ def _rank(values: Any, tier_starts: Any, keys: Any, ranks: Any) -> None:
             group = FAN_OUT * ranks[i]
             ranks[i] = group + count_below(keys, start + group, values[i])
     for i in range(BLOCK):
-        ranks[i] = ranks[i] if values[i] == values[i] else _MISSING_RANK
+        ranks[i] |= _MISSING_RANK * np.int32(values[i] != values[i])  # A conditional store would be far slower.
 
 
 @kernel
 def fill_planes(X: Any, first_row: int, n_rows: int, tables: Any, arguments: Any, planes: Any) -> None:
-    """Fill int8 `planes` (n_planes, BLOCK) from up to BLOCK flattened rows. Lanes past the last get any bytes."""
+    """Fill int8 `planes`, laid end to end, from up to BLOCK flattened rows. Lanes past the last get any bytes."""
     cells, row_step, column_step = X
     columns, plane_table, tier_starts, keys, values, ranks = arguments
     for column in range(len(columns)):
@@ -101,7 +101,7 @@ def fill_planes(X: Any, first_row: int, n_rows: int, tables: Any, arguments: Any
             for i in range(n_rows):
                 ranks[i] = table_entry(values[i])
             for plane in range(first_plane, stop_plane):
-                table, out = tables[plane_table[plane, 0] :], planes[plane]
+                table, out = tables[plane_table[plane, 0] :], planes[plane * BLOCK :]
                 for i in range(n_rows):
                     out[i] = table[np.uint32(ranks[i])] ^ 0x80
             continue
@@ -110,7 +110,7 @@ def fill_planes(X: Any, first_row: int, n_rows: int, tables: Any, arguments: Any
             shift, missing, out = (
                 np.int32(_LOWEST - plane_table[plane, 0]),
                 np.int8(plane_table[plane, 1]),
-                planes[plane],
+                planes[plane * BLOCK :],
             )
             for i in range(BLOCK):
                 code = min(max(np.int32(ranks[i] + shift), np.int32(_LOWEST)), np.int32(_HIGHEST))

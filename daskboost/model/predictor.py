@@ -10,13 +10,12 @@ from daskboost.model.forest import Forest
 from daskboost.model.rules import Rules, make_rules
 from daskboost.model.shap import Explainer
 from daskboost.model.sparse import dense_blocks
-from daskboost.model.sweep import MAX_LEAVES, Sweeper
+from daskboost.model.sweep import Sweeper, sweep_cycles
 from daskboost.model.vectors import BLOCK
-from daskboost.model.walk import Walker
+from daskboost.model.walk import Walker, walk_cycles
 from daskboost.threads import resolve_threads, run_in_threads
 
-# Costs in processor cycles per row. They choose between kernels that give the same bits.
-_WALK_STEP, _SWEEP_COLUMN, _SWEEP_SPLIT, _SWEEP_TREE, _EXPLAIN_NODE = 3.0, 8.0, 0.04, 1.2, 4.0
+_EXPLAIN_CYCLES_PER_NODE = 4.0
 _THREAD_CYCLES = 150_000  # The least work that is worth waking a thread for.
 _TASK_CYCLES = 30_000_000  # Work is handed out in pieces of this size, so that threads end together and Ctrl-C is felt.
 
@@ -26,10 +25,8 @@ class Predictor:
 
     def __init__(self, forest: Forest, n_levels: np.ndarray, absent_values: np.ndarray, n_outputs: int) -> None:
         self._forest, self._n_levels, self._absent_values, self._n_outputs = forest, n_levels, absent_values, n_outputs
-        self._n_used = np.count_nonzero(np.bincount(forest.nodes["feature"][forest.splits]))
-        self._walk_cycles = _WALK_STEP * float(np.sum(np.log2(forest.n_leaves) + 1))
-        self._sweep_tests = _SWEEP_SPLIT * len(forest.splits) + _SWEEP_TREE * forest.n_trees
-        self._can_sweep = 1 < forest.n_leaves.max(initial=0) <= MAX_LEAVES
+        # The kernels give the same bits, so the choice between them is a matter of speed alone.
+        self._walk_cycles, self._full_sweep_cycles = walk_cycles(forest), sweep_cycles(forest)
 
     def add_margins(self, X: Any, out: np.ndarray, n_jobs: int | None) -> None:
         """Add every tree's value to `out` (n_rows, n_outputs)."""
@@ -59,7 +56,7 @@ class Predictor:
         def explain(rows: np.ndarray, part: np.ndarray) -> None:
             explainer.write_contributions(rows[:, used], columns, part)
 
-        self._run(explain, X, out, _EXPLAIN_NODE * len(self._forest.nodes), n_jobs)
+        self._run(explain, X, out, _EXPLAIN_CYCLES_PER_NODE * len(self._forest.nodes), n_jobs)
         out[:, :, -1] = explainer.expected
         return out
 
@@ -69,9 +66,7 @@ class Predictor:
 
     def _sweep_cycles(self, n_rows: int) -> float:
         """A sweep costs the same for a few rows as for a whole block."""
-        if not (self._can_sweep and n_rows):
-            return np.inf
-        return (self._sweep_tests + _SWEEP_COLUMN * self._n_used) * max(BLOCK / n_rows, 1.0)
+        return self._full_sweep_cycles * max(BLOCK / max(n_rows, 1), 1.0)
 
     def _run(
         self, write: Callable[[Any, Any], None], X: Any, out: np.ndarray, cycles_per_row: float, n_jobs: int | None

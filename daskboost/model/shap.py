@@ -18,7 +18,7 @@ from daskboost.jit import helper, kernel
 from daskboost.model.forest import Forest, starts_of
 from daskboost.model.rules import Rules, goes_right
 
-_BLOCK = 128
+_BLOCK = 64
 _SCRATCH_CELLS = 2**21  # Blocks shrink for huge trees.
 
 # What is known, whatever the row, about the edge that leads to a node.
@@ -36,6 +36,7 @@ class Explainer:
     def __init__(self, forest: Forest, rules: Rules, n_outputs: int) -> None:
         self._rules, self._tables = rules
         self._node_starts, self._outputs = forest.node_starts, forest.outputs
+        self._splits = forest.splits - forest.node_starts[forest.tree_of_node[forest.splits]]
         self._values = np.ascontiguousarray(forest.nodes["value"])
         self._edges, n_path_features = _describe_edges(forest)
         self._n_points = (np.maximum.reduceat(n_path_features, forest.node_starts[:-1]) + 1) // 2
@@ -54,8 +55,8 @@ class Explainer:
             shape = self._max_nodes, by_column.shape[1]
             contributions = np.zeros((self._n_outputs, *by_column.shape))
             _add_contributions(
-                by_column, self._rules, self._tables, self._edges, self._values, self._node_starts, self._outputs,
-                self._point_starts, self._n_points, self._points,
+                by_column, self._rules, self._tables, self._edges, self._values, self._splits, self._node_starts,
+                self._outputs, self._point_starts, self._n_points, self._points,
                 np.ndarray(shape, np.bool_, passes), np.ndarray(shape, np.float64, products), contributions,
             )  # fmt: skip
             out[first : first + self._block, :, columns] = contributions.transpose(2, 0, 1)
@@ -104,7 +105,7 @@ def _quadrature_rules(n_points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _add_contributions(
-    X: Any, rules: Any, tables: Any, edges: Any, values: Any, node_starts: Any, outputs: Any,
+    X: Any, rules: Any, tables: Any, edges: Any, values: Any, splits: Any, node_starts: Any, outputs: Any,
     point_starts: Any, n_points: Any, points: Any, passes: Any, products: Any, out: Any,
 ) -> None:  # fmt: skip
     """X is (n_columns, n_rows) and `out` (n_outputs, n_columns, n_rows). `passes` and `products` are scratch."""
@@ -113,40 +114,41 @@ def _add_contributions(
     for tree in range(len(outputs)):
         root, stop = node_starts[tree], node_starts[tree + 1]
         tree_rules, tree_edges = rules[root:stop], edges[root:stop]
-        _route(X, tree_rules, tables, tree_edges, root, passes)
+        # Looping over listed splits, not a range of nodes, keeps LLVM from judging that the inner loops overlap.
+        tree_splits = splits[(root - tree) // 2 : (stop - tree) // 2]
+        _route(X, tree_splits, tree_rules, tables, tree_edges, root, passes)
         for point in range(point_starts[tree], point_starts[tree] + n_points[tree]):
             t, weight = points[point, 0], points[point, 1]
-            _multiply_down(tree_rules, tree_edges, values[root:stop], root, t, passes, products)
-            _credit_up(tree_rules, tree_edges, root, t, weight, passes, products, out[outputs[tree]])
+            _multiply_down(tree_splits, tree_rules, tree_edges, values[root:stop], root, t, passes, products)
+            _credit_up(tree_splits, tree_rules, tree_edges, root, t, weight, passes, products, out[outputs[tree]])
 
 
 @helper
-def _route(X: Any, rules: Any, tables: Any, edges: Any, root: int, passes: Any) -> None:
+def _route(X: Any, splits: Any, rules: Any, tables: Any, edges: Any, root: int, passes: Any) -> None:
     """Set ``passes[node]`` to the o of the feature that leads to the node."""
-    for node in range(len(rules)):
+    for node in splits:
         rule = rules[node]
-        if rule.is_split:
-            left = rule.left - root
-            column, before = X[rule.feature], passes[edges[left].earlier]
-            to_left, to_right = passes[left], passes[left + 1]
-            for i in range(len(column)):
-                right = goes_right(rule, column[i], tables)
-                to_left[i], to_right[i] = before[i] & (not right), before[i] & right
+        left = rule.left - root
+        column, before = X[rule.feature], passes[edges[left].earlier]
+        to_left, to_right = passes[left], passes[left + 1]
+        for i in range(len(column)):
+            right = goes_right(rule, column[i], tables)
+            to_left[i], to_right[i] = before[i] & (not right), before[i] & right
 
 
 @helper
-def _multiply_down(rules: Any, edges: Any, values: Any, root: int, t: float, passes: Any, products: Any) -> None:
+def _multiply_down(
+    splits: Any, rules: Any, edges: Any, values: Any, root: int, t: float, passes: Any, products: Any
+) -> None:
     """Set ``products[node]`` to the product of f(t) down to the node, times the value at a leaf."""
     for i in range(products.shape[1]):
         products[0, i] = 1.0
-    for node in range(len(rules)):
-        if not rules[node].is_split:
-            continue
+    for node in splits:
         left = rules[node].left - root
         earlier = edges[left].earlier
         above, before = products[node], passes[earlier]
         inverse = 1 / (edges[earlier].passing * (1 - t) + t)
-        for child in range(left, left + 2):
+        for child in (left, left + 1):
             scale = 1.0 if rules[child].is_split else values[child]
             fails_here = scale * edges[child].passing * (1 - t) * inverse
             still_passes, failed_before = fails_here + scale * t * inverse, scale * edges[child].share
@@ -157,11 +159,11 @@ def _multiply_down(rules: Any, edges: Any, values: Any, root: int, t: float, pas
 
 
 @helper
-def _credit_up(rules: Any, edges: Any, root: int, t: float, weight: float, passes: Any, sums: Any, out: Any) -> None:
+def _credit_up(
+    splits: Any, rules: Any, edges: Any, root: int, t: float, weight: float, passes: Any, sums: Any, out: Any
+) -> None:
     """Turn the products into their sums over the leaves below each node, crediting features on the way."""
-    for node in range(len(rules) - 1, -1, -1):
-        if not rules[node].is_split:
-            continue
+    for node in splits[::-1]:
         left = rules[node].left - root
         earlier = edges[left].earlier
         a_before = _a_if_passing(edges[earlier].passing, t)

@@ -14,7 +14,8 @@ FAN_OUT = 16  # keys compared at once
 PLANE, MASK, LIMIT, FIRST_LEAF, RIGHT_LEAF = range(5)
 STEP_WIDTH = 5
 
-_BYTES = ir.VectorType(ir.IntType(8), BLOCK)
+_LANES = 64  # One vector of BLOCK lanes makes LLVM spill registers; several of this width do not.
+_BYTES = ir.VectorType(ir.IntType(8), _LANES)
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -57,19 +58,22 @@ def _route_block(_: Any, planes: Any, steps: Any, tables: Any, leaves: Any) -> A
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         plane_data, step_data, leaf_data = (_data(context, builder, signature, arguments, i) for i in (0, 1, 3))
         n_steps = builder.extract_value(context.make_array(steps)(context, builder, arguments[1]).shape, 0)
-        state = cgutils.alloca_once_value(builder, ir.Constant(_BYTES, None))
+        starts = [_INT64(start) for start in range(0, BLOCK, _LANES)]
+        states = [cgutils.alloca_once_value(builder, ir.Constant(_BYTES, None)) for _ in starts]
         with cgutils.for_range(builder, n_steps) as loop:
             step = builder.gep(step_data, [builder.mul(loop.index, _INT64(STEP_WIDTH))])
             words = [builder.load(builder.gep(step, [_INT64(column)])) for column in range(STEP_WIDTH)]
-            lanes = [builder.bitcast(_spread(builder, word, BLOCK // 4), _BYTES) for word in words]
-            codes = _load(builder, plane_data, builder.zext(words[PLANE], _INT64), _BYTES)
-            if tables != types.none:
-                codes = builder.and_(codes, lanes[MASK])
-            current = builder.load(state)
-            is_here = builder.icmp_signed("==", current, lanes[FIRST_LEAF])
-            moves = builder.and_(is_here, builder.icmp_signed(">", codes, lanes[LIMIT]))
-            builder.store(builder.select(moves, lanes[RIGHT_LEAF], current), state)
-        builder.store(builder.load(state), builder.bitcast(leaf_data, _BYTES.as_pointer()), align=1)
+            lanes = [builder.bitcast(_spread(builder, word, _LANES // 4), _BYTES) for word in words]
+            plane = builder.gep(plane_data, [builder.zext(words[PLANE], _INT64)])
+            for start, state in zip(starts, states, strict=True):
+                codes, current = _load(builder, plane, start, _BYTES), builder.load(state)
+                if tables != types.none:
+                    codes = builder.and_(codes, lanes[MASK])
+                is_here = builder.icmp_signed("==", current, lanes[FIRST_LEAF])
+                moves = builder.and_(is_here, builder.icmp_signed(">", codes, lanes[LIMIT]))
+                builder.store(builder.select(moves, lanes[RIGHT_LEAF], current), state)
+        for start, state in zip(starts, states, strict=True):
+            builder.store(builder.load(state), builder.bitcast(builder.gep(leaf_data, [start]), _BYTES.as_pointer()), 1)
 
     return types.void(planes, steps, tables, leaves), generate
 

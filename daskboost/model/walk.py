@@ -9,7 +9,12 @@ from daskboost.jit import helper, kernel
 from daskboost.model.forest import Forest
 from daskboost.model.rules import Rules, goes_right
 
-_BLOCK = 128
+_LANES = 128
+
+
+def walk_cycles(forest: Forest) -> float:
+    """Roughly the processor cycles that a row takes to walk."""
+    return 10.0 * float(np.sum(np.log2(forest.n_leaves) + 1))
 
 
 class Walker:
@@ -21,51 +26,59 @@ class Walker:
 
     def add_margins(self, X: np.ndarray, out: np.ndarray) -> None:
         """Add to `out` (n_rows, n_outputs)."""
-        scratch = np.empty((2, _BLOCK), np.uint32)
+        scratch = np.empty((4, _LANES), np.uint64)
         _add_margins(flatten(X), self._rules, self._tables, self._roots, self._outputs, self._values, scratch, out)
 
     def write_leaves(self, X: np.ndarray, out: np.ndarray) -> None:
         """Fill `out` (n_rows, n_trees)."""
-        _write_leaves(flatten(X), self._rules, self._tables, self._roots, np.empty((2, _BLOCK), np.uint32), out)
+        _write_leaves(flatten(X), self._rules, self._tables, self._roots, np.empty((4, _LANES), np.uint64), out)
 
 
 @helper
-def _descend(X: Any, first_row: int, n_rows: int, rules: Any, tables: Any, root: Any, scratch: Any) -> None:
-    """Put each row's leaf in ``scratch[0]``. Rows take their steps in turn, so that their loads overlap."""
+def _descend(X: Any, first_row: int, n_rows: int, rules: Any, tables: Any, roots: Any, scratch: Any) -> None:
+    """Put the leaf of each row in each tree in ``scratch[0]``, tree after tree.
+
+    Each pair is a lane. Lanes take their steps in turn, so that their loads overlap, and drop out at a leaf.
+    """
     cells, row_step, column_step = X
-    positions, moving = scratch[0], scratch[1]
-    for i in range(n_rows):
-        positions[i], moving[i] = root, i
-    n_moving = np.uint64(n_rows)
+    positions, row_starts, moving, still_moving = scratch[0], scratch[1], scratch[2], scratch[3]
+    n_moving = np.uint64(0)
+    for root in roots:
+        for row in range(first_row, first_row + n_rows):
+            positions[n_moving], row_starts[n_moving], moving[n_moving] = root, row * row_step, n_moving
+            n_moving += np.uint64(1)
     while n_moving:
         n_left = np.uint64(0)
-        for j in range(n_moving):
-            i = moving[j]
-            rule = rules[positions[i]]
-            value = cells[np.uint64((first_row + i) * row_step + rule.feature * column_step)]
-            position = np.uint32(rule.left + goes_right(rule, value, tables))
-            positions[i], moving[n_left] = position, i
+        for i in range(n_moving):
+            lane = moving[i]
+            rule = rules[positions[lane]]
+            value = cells[row_starts[lane] + np.uint64(rule.feature * column_step)]
+            position = np.uint64(rule.left + goes_right(rule, value, tables))
+            positions[lane], still_moving[n_left] = position, lane
             n_left += np.uint64(rules[position].is_split)
-        n_moving = n_left
+        n_moving, moving, still_moving = n_left, still_moving, moving
 
 
 @kernel
 def _add_margins(
     X: Any, rules: Any, tables: Any, roots: Any, outputs: Any, values: Any, scratch: Any, out: Any
 ) -> None:
-    for first_row in range(0, len(out), _BLOCK):
-        block = out[first_row : first_row + _BLOCK]
-        for tree in range(len(roots)):
-            _descend(X, first_row, len(block), rules, tables, roots[tree], scratch)
-            for i in range(len(block)):
-                block[i, outputs[tree]] += values[scratch[0, i]]
+    for first_row in range(0, len(out), _LANES):
+        block = out[first_row : first_row + _LANES]
+        n_trees = _LANES // len(block)
+        for first in range(0, len(roots), n_trees):
+            _descend(X, first_row, len(block), rules, tables, roots[first : first + n_trees], scratch)
+            for tree in range(first, min(first + n_trees, len(roots))):
+                leaves = scratch[0, (tree - first) * len(block) :]
+                for i in range(len(block)):
+                    block[i, outputs[tree]] += values[leaves[i]]
 
 
 @kernel
 def _write_leaves(X: Any, rules: Any, tables: Any, roots: Any, scratch: Any, out: Any) -> None:
-    for first_row in range(0, len(out), _BLOCK):
-        block = out[first_row : first_row + _BLOCK]
+    for first_row in range(0, len(out), _LANES):
+        block = out[first_row : first_row + _LANES]
         for tree in range(len(roots)):
-            _descend(X, first_row, len(block), rules, tables, roots[tree], scratch)
+            _descend(X, first_row, len(block), rules, tables, roots[tree : tree + 1], scratch)
             for i in range(len(block)):
                 block[i, tree] = scratch[0, i] - roots[tree]
