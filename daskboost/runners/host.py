@@ -190,10 +190,10 @@ def _find_or_open(worker: Any, fit: str, settings: Parcel) -> Host:
 def _handler(worker: Any, answer: Callable[..., Any]) -> Callable[..., Any]:
     async def handle(fit: str, **fields: Any) -> Any:
         try:
-            return to_serialize(await answer(_find(worker, fit), **fields))
+            return {"parcel": to_serialize(await answer(_find(worker, fit), **fields))}
         except Exception as error:
             is_gone = (worker.id, fit) not in _hosts  # Closing under a running step causes errors of its own.
-            return None if is_gone else to_serialize(failure(error, worker.address))
+            return None if is_gone else {"parcel": to_serialize(failure(error, worker.address))}
 
     return handle
 

@@ -112,7 +112,7 @@ class Courier:
             raise WorkerLost(f"the worker at {address} could not be reached ({error})") from None
         if reply is None:
             raise WorkerLost(f"the worker at {address} no longer holds its rows")
-        return reply
+        return reply["parcel"]
 
     async def call(self, address: str, method: str, *arguments: Any) -> Any:
         """Run a method of the worker's `Host`."""
