@@ -9,6 +9,7 @@ from daskboost.boosting.stopping import (
     Tolerant,
 )
 from daskboost.data.dataset import Dataset
+from daskboost.losses.custom import maximize
 from daskboost.model.files import load
 from daskboost.model.model import Model
 from daskboost.model.xgboost_import import from_xgboost
@@ -29,5 +30,6 @@ __all__ = [
     "TrainingInterrupted",
     "from_xgboost",
     "load",
+    "maximize",
     "train",
 ]
