@@ -1,0 +1,1 @@
+"""Comparisons with other libraries. README.md says how to run them."""
