@@ -9,8 +9,8 @@ import numpy as np
 from daskboost.data.block import BinLayout, SparseCodes
 from daskboost.data.ragged import Ragged, starts_of
 from daskboost.data.schema import Schema
-from daskboost.data.search import CELLS, GROUP, TILE, bin_dense, bin_sparse
-from daskboost.data.tables import flatten, read_only
+from daskboost.data.search import CELLS, GROUP, TILE, bin_dense, bin_entries, drop_absent
+from daskboost.data.tables import csr_arrays, flatten, read_only
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,10 @@ class Binning:
     def most_cuts(self) -> int:
         return int(self.cuts.lengths.max())
 
+    @cached_property
+    def absent_bins(self) -> np.ndarray:
+        return (self.layout.offsets[:-1] + self.layout.absent_codes).astype(np.uint32)
+
     @property
     def dtype(self) -> np.dtype:
         """The type of dense codes."""
@@ -57,10 +61,10 @@ class Binning:
 
     def bin_sparse(self, values: Any) -> SparseCodes:
         starts, bins = np.empty(values.shape[0] + 1, np.int64), np.empty(values.nnz, np.uint32)
-        matrix = read_only(values.indptr, np.int64), read_only(values.indices, np.int32), read_only(values.data)
-        bin_sparse(
-            *matrix, *map(read_only, (self.cuts.values, self.cuts.starts, self.layout.absent_codes)), starts, bins
-        )
+        row_starts, columns, entries = csr_arrays(values)
+        scratch = np.empty(TILE, np.int64), np.empty(TILE, np.int64)
+        bin_entries(columns, entries, read_only(self.cuts.values), read_only(self.cuts.starts), *scratch, bins)
+        drop_absent(row_starts, columns, read_only(self.absent_bins), starts, bins)
         return SparseCodes(starts, bins[: starts[-1]])
 
     def representatives(self) -> np.ndarray:

@@ -37,6 +37,18 @@ def sampled_rows(n_rows: int, n_sampled: int, start: int, stop: int) -> np.ndarr
     return rows[rows.searchsorted(start) : rows.searchsorted(stop)] - start
 
 
+def take_sample(values: Any, rows: np.ndarray) -> Any:
+    """Some rows of a matrix. Dense ones come in column-major order, ready for sorting."""
+    if is_sparse(values):
+        return values[rows]
+    if values.flags.f_contiguous:
+        return values.T.take(rows, axis=1).T
+    sample, step = np.empty((len(rows), values.shape[1]), values.dtype, order="F"), 1024
+    for start in range(0, len(rows), step):  # In steps that stay in the cache while they are transposed.
+        sample[start : start + step] = values[rows[start : start + step]]
+    return sample
+
+
 def find_cuts(
     samples: list[Any],
     distinct: Distinct | None,

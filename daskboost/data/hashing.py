@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from daskboost.data.levels import Level
-from daskboost.data.tables import Table, flatten, read_only
+from daskboost.data.tables import Table, csr_arrays, flatten
 from daskboost.data.targets import Targets
 from daskboost.intrinsics import bits_of_float64
 from daskboost.jit import helper, kernel
@@ -25,8 +25,7 @@ def hash_rows(first_row: int, table: Table, targets: Targets, absent: float) -> 
     if isinstance(values, np.ndarray):
         _add_dense(*flatten(values), factors, absent, hashes)
     else:
-        matrix = read_only(values.indptr, np.int64), read_only(values.indices, np.int32), read_only(values.data)
-        _add_sparse(*matrix, factors, absent, hashes)
+        _add_sparse(*csr_arrays(values), factors, absent, hashes)
     for seed, target in enumerate(targets, 1):
         if target is not None:
             columns = np.atleast_2d(target).T

@@ -25,7 +25,8 @@ def level_of(value: Any) -> Level:
 
 def in_order(levels: Iterable[Level]) -> list[Level]:
     """Numbers in ascending order, then strings."""
-    return sorted(levels, key=lambda level: (isinstance(level, str), level))
+    listed: list[Any] = list(levels)
+    return sorted(level for level in listed if type(level) is not str) + sorted(x for x in listed if type(x) is str)
 
 
 def extend_levels(known: Sequence[Level], found: Iterable[Level], limit: int = MAX_LEVELS) -> tuple[Level, ...]:
@@ -68,4 +69,4 @@ class LevelCensus(NamedTuple):
     def by_frequency(self) -> list[Level]:
         """Every level; or, if there were too many, those that the sample holds twice, which an identifier is not."""
         levels = self.levels if self.levels is not None else [key for key, n in self.sampled.items() if n > 1]
-        return sorted(in_order(levels), key=lambda level: -self.sampled.get(level, 0))
+        return sorted(in_order(levels), key=self.sampled.__getitem__, reverse=True)

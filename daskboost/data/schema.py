@@ -1,6 +1,7 @@
 """The columns that a model was trained on, and how any input is matched to them."""
 
 import difflib
+import itertools
 import math
 import numbers
 from collections.abc import Iterable, Sequence
@@ -218,7 +219,7 @@ class Schema:
 
     def _encode_column(self, column: int, factors: Factors, dtype: Any) -> np.ndarray:
         known = self._positions[column]
-        positions = [known.get(level, UNSEEN) for level in factors.levels]
+        positions = list(map(known.get, factors.levels, itertools.repeat(UNSEEN)))
         if known and max(positions, default=0) == UNSEEN:
             kinds = {isinstance(level, str) for level in known}
             if kinds.isdisjoint(isinstance(level, str) for level in factors.levels):

@@ -86,29 +86,50 @@ def bin_dense(
 
 
 @kernel
-def bin_sparse(
-    row_starts: np.ndarray,
+def bin_entries(
     columns: np.ndarray,
     values: np.ndarray,
     cuts: np.ndarray,
     cut_starts: np.ndarray,
-    absent_codes: np.ndarray,
-    starts: np.ndarray,
+    places: np.ndarray,
+    widths: np.ndarray,
     bins: np.ndarray,
 ) -> None:
-    """Fill `starts` and `bins` from a CSR matrix, leaving out entries that have their column's absent code."""
+    """Write the bin of each sparse entry. `places` and `widths` are scratch space.
+
+    The searches of a tile advance together, so that their cache misses overlap.
+    """
+    last = len(cuts) - 1
+    for tile in range(0, len(values), TILE):
+        own_columns, own_values, own_bins = columns[tile:], values[tile:], bins[tile:]
+        n, widest = TILE if len(own_values) > TILE else len(own_values), 0
+        for i in range(n):
+            column = np.uint64(own_columns[i])
+            places[i] = cut_starts[column]
+            widths[i] = cut_starts[column + np.uint64(1)] - places[i]
+            widest |= widths[i]
+        while widest:
+            for i in range(n):
+                half = widths[i] >> 1
+                middle = places[i] + half
+                is_above = cuts[np.uint64(middle - np.int64(middle > last))] < own_values[i]
+                places[i] += (widths[i] - half) * np.int64(is_above)
+                widths[i] = half
+            widest >>= 1
+        for i in range(n):
+            own_bins[i] = places[i] + 2 * own_columns[i] + np.int64(own_values[i] == own_values[i])
+
+
+@kernel
+def drop_absent(
+    row_starts: np.ndarray, columns: np.ndarray, absent_bins: np.ndarray, starts: np.ndarray, bins: np.ndarray
+) -> None:
+    """Pack `bins` without the entries that are in their column's absent bin, and fill `starts`."""
     n_kept = 0
     starts[0] = 0
     for row in range(len(row_starts) - 1):
         for entry in range(row_starts[row], row_starts[row + 1]):
-            column, value = np.int64(columns[np.uint64(entry)]), values[np.uint64(entry)]
-            first = cut_starts[np.uint64(column)]
-            place, width = first, cut_starts[np.uint64(column + 1)] - first
-            while width > 0:
-                half = width >> 1
-                place += (width - half) & -np.int64(cuts[np.uint64(place + half)] < value)
-                width = half
-            code = place - first + np.int64(value == value)
-            bins[np.uint64(n_kept)] = first + 2 * column + code
-            n_kept += code != absent_codes[np.uint64(column)]
+            found = bins[np.uint64(entry)]
+            bins[np.uint64(n_kept)] = found
+            n_kept += found != absent_bins[np.uint64(columns[np.uint64(entry)])]
         starts[row + 1] = n_kept

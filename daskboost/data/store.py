@@ -222,7 +222,7 @@ def _expected_arrays(about: Description, entry: Entry, queries: np.ndarray | Non
 
 
 def _check_codes(codes: np.ndarray | SparseCodes, binning: Binning) -> None:
-    offsets, _, absent_codes = binning.layout
+    offsets = binning.layout.offsets
     if not isinstance(codes, SparseCodes):
         _require((codes.max(axis=0) < np.diff(offsets)).all(), "a code is out of range")
         return
@@ -230,7 +230,7 @@ def _check_codes(codes: np.ndarray | SparseCodes, binning: Binning) -> None:
     _require(codes.bins.max(initial=0) < offsets[-1], "a code is out of range")
     columns = offsets.searchsorted(codes.bins, "right") - 1
     _require(_ascend_within(columns, codes.starts), "entries are out of order")
-    _require((codes.bins != (offsets[:-1] + absent_codes)[columns]).all(), "an absent entry is stored")
+    _require((codes.bins != binning.absent_bins[columns]).all(), "an absent entry is stored")
 
 
 def _check_targets(targets: Targets, summary: Summary) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from daskboost.data.boundaries import find_cuts, sample_size, sampled_rows
+from daskboost.data.boundaries import find_cuts, sample_size, sampled_rows, take_sample
 from daskboost.data.chunks import new_name
 from daskboost.data.containers import column_names, count_entries, is_sparse
 from daskboost.data.distinct import Distinct
@@ -196,7 +196,7 @@ def _survey_table(
     if not takes_all and unfilled.any() and (counted is None or counted.any()):
         scanned = values if counted is None else values[every]
         distinct = Distinct.of(scanned, unfilled, questions.n_bins + 1, questions.schema.absent == 0)
-    return [values if isinstance(sampled, slice) else values[sampled]], distinct, levels
+    return [values if isinstance(sampled, slice) else take_sample(values, sampled)], distinct, levels
 
 
 def _conclude(found: Findings, stretches: np.ndarray, questions: Questions, n_threads: int) -> Survey:

@@ -49,6 +49,11 @@ def read_only(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     return view
 
 
+def csr_arrays(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Row starts, columns and values, in the types that kernels are compiled for."""
+    return read_only(matrix.indptr, np.int64), read_only(matrix.indices, np.int32), read_only(matrix.data)
+
+
 def flatten(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
     """A matrix in any order as (flat, row_step, column_step), so that one compiled kernel serves every order."""
     if matrix.flags.c_contiguous or not matrix.flags.aligned or min(matrix.strides) <= 0:
