@@ -1,15 +1,19 @@
 """The histogram method's tree builder."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from daskboost.growth.builder import Grown, rules_of
 from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.feature_parallel import FeatureParallel
 from daskboost.growth.frontier import UNLIMITED, Frontier, Shape
 from daskboost.growth.harvest import harvest, routing_of
 from daskboost.growth.penalties import Penalties
 from daskboost.growth.precision import choose_scale, factor, row_bits
 from daskboost.growth.search import Criteria
 from daskboost.growth.strategy import DataParallel, Growing, Strategy
+from daskboost.growth.voting import Voting
 from daskboost.losses.links import Link
 from daskboost.model.tree import Round
 from daskboost.options import Options
@@ -37,7 +41,12 @@ class Grower:
         for finished in earlier:
             self._penalties.count_round(finished)
         self._frontier = Frontier(runner.plan.n_outputs, self._shape())
-        self._strategy: Strategy = DataParallel(runner, options, self._frontier, self._choice)
+        kinds: dict[str, Callable[..., Strategy]] = {
+            "data": DataParallel,
+            "feature": FeatureParallel,
+            "voting": Voting if runner.n_voters > 1 else DataParallel,  # A lone voter has nobody to outvote.
+        }
+        self._strategy = kinds[options.parallelism](runner, options, self._frontier, self._choice)
 
     def _shape(self) -> Shape:
         options = self._options

@@ -8,7 +8,8 @@ from daskboost.growth.gain import Rules, Sums
 from daskboost.jit import helper
 from daskboost.shards.cells import Scale
 
-_SUMS = [("gradient", np.int64), ("hessian", np.int64), ("count", np.int64), ("weight", np.int64)]
+SUM_FIELDS = "gradient", "hessian", "count", "weight"
+_SUMS = [(name, np.int64) for name in SUM_FIELDS]
 
 GROWING_NODE = np.dtype(
     [

@@ -33,6 +33,11 @@ class Pool:
         n_tasks = _assign(nodes, best, pairs, self._max_depth, self._owners, self.kept.is_splittable, tasks, is_wanted)
         return tasks[:n_tasks], is_wanted
 
+    def cells_of(self, nodes: np.ndarray, node: int) -> np.ndarray | None:
+        """The histogram of a node that was worth keeping, as (n_bins, lanes), unless it has no slot."""
+        slot = nodes["slot"][node]
+        return self.kept.cells[slot].reshape(-1, self._lanes) if slot >= 0 and self._owners[slot] == node else None
+
 
 @helper
 def _least_recent(nodes: np.ndarray, owners: np.ndarray, first_new: int) -> int:

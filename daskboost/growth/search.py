@@ -108,7 +108,10 @@ def _take_totals(nodes: np.ndarray, tasks: np.ndarray, parts: np.ndarray, scale:
         total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
         for part in range(len(parts)):
             total = plus(total, read_cell(parts[part, task], parts.shape[2] // len(scale.lanes) - 1, scale))
-        set_units(nodes[tasks[task, BUILT]], total)
+        built = nodes[tasks[task, BUILT]]
+        set_units(built, total)
+        if tasks[task, DERIVED] >= 0:  # News only to a voter, whose sums are those of its own rows.
+            set_units(nodes[tasks[task, DERIVED]], minus(units_of(nodes[built.parent]), total))
 
 
 @helper

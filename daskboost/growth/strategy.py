@@ -2,8 +2,8 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from daskboost.options import Options
 from daskboost.runners.runner import Runner
 from daskboost.shards.histograms import BuildHistograms, Selection
 from daskboost.shards.journal import RoundStart
+from daskboost.shards.partition import Splits
+from daskboost.shards.plan import Plan
 
 _CACHED_BYTES = 8 * 2**20  # A result of this size is still in the processor's cache when it is searched.
 _WORTH_LISTING = 0.7  # Reading a list of columns costs more for each than reading them all.
@@ -28,6 +30,19 @@ class Growing(NamedTuple):
     criteria: Criteria
 
 
+class RequestLimits(NamedTuple):
+    """The bytes of histograms to ask for at once."""
+
+    most: int
+    preferred: int
+
+    @classmethod
+    def of(cls, runner: Runner, is_local: bool) -> "RequestLimits":
+        """Where they are searched as they are built, more requests cost little, unless they pass over larger data."""
+        most = runner.request_bytes
+        return cls(most, min(most, max(_CACHED_BYTES, runner.datasets[0].binned_bytes // 4)) if is_local else most)
+
+
 class Strategy(ABC):
     """What the grower calls. Whatever the strategy, the sums in a candidate are those of all rows."""
 
@@ -38,46 +53,66 @@ class Strategy(ABC):
     def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:
         """Candidates for the open nodes among these siblings. It also gives roots their sums."""
 
+    def _batch(self, growing: Growing, pairs: np.ndarray) -> "Batch":
+        frontier, n_nodes = self.frontier, self.frontier.n_nodes
+        return Batch(growing, frontier.splits, frontier.nodes[:n_nodes], frontier.best[:n_nodes], pairs)
 
-class DataParallel(Strategy):
-    """Each participant sums its rows, and the driver searches the merged histograms. One process is one of them."""
-
-    def __init__(self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice) -> None:
-        super().__init__(runner, options, frontier, choice)
-        self._layout, self._is_sparse = runner.plan.layout, runner.plan.is_sparse
-        self._search = SplitSearch(self._layout, self._is_sparse, options, runner.n_threads)
-        self._everything = Selection.of(self._layout, None)
-        shape, data = frontier.shape, runner.datasets[0]
+    def _pool_slots(self) -> int:
         # A tree that guesses ahead can have more leaves at once than it ends with.
-        most_leaves = min(2 * shape.max_splits, 2 ** min(shape.max_depth - 1, 30), data.n_rows, 2**14)
-        max_slots = options.histogram_pool_size or frontier.n_trees * most_leaves
-        n_bins, n_columns = self._everything.n_cells, len(self._everything.columns)
-        self._pool = Pool(n_bins, n_columns, runner.histogram_bytes, max_slots, shape.max_depth)
-        self._request_bytes = runner.request_bytes
-        if runner.is_local:  # More requests cost little here, unless they are passes over much larger data.
-            self._request_bytes = min(runner.request_bytes, max(_CACHED_BYTES, data.binned_bytes // 4))
+        shape, n_rows = self.frontier.shape, self.runner.datasets[0].n_rows
+        most_leaves = min(2 * shape.max_splits, 2 ** min(shape.max_depth - 1, 30), n_rows, 2**14)
+        return self.options.histogram_pool_size or self.frontier.n_trees * most_leaves
 
-    def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:
-        nodes, scale = self.frontier.nodes, growing.criteria.scale
-        if pairs[0, 1] < 0:
-            self._pool.empty(len(scale.lanes))
-        tasks, is_wanted = self._pool.assign(nodes, self.frontier.best, pairs)
-        wanted = growing.columns[is_wanted[growing.columns]]
+
+class Batch(NamedTuple):
+    """Siblings to search, and the round so far."""
+
+    growing: Growing
+    splits: Splits
+    nodes: np.ndarray
+    best: np.ndarray
+    pairs: np.ndarray
+
+
+class Searcher:
+    """Has a batch's histograms built, a request at a time, and searches them. It serves the driver or a worker."""
+
+    def __init__(self, plan: Plan, options: Options, choice: ColumnChoice, pool: Pool, n_threads: int) -> None:
+        self._layout, self._is_sparse, self._choice, self.pool = plan.layout, plan.is_sparse, choice, pool
+        self._search = SplitSearch(self._layout, self._is_sparse, options, n_threads)
+        self._everything = Selection.of(self._layout, None)
+
+    def search(
+        self,
+        batch: Batch,
+        columns: np.ndarray,
+        run: Callable[[BuildHistograms], Any],
+        limits: RequestLimits,
+        on_gains: Callable[[np.ndarray, np.ndarray], None] | None = None,
+    ) -> Iterator[Found]:
+        """Search `columns`, which are some of the round's. `on_gains` is shown tasks and their `column_gains`."""
+        growing, nodes, scale = batch.growing, batch.nodes, batch.growing.criteria.scale
+        tasks, is_wanted = self.pool.assign(nodes, batch.best, batch.pairs)
         cell_bytes = 8 * len(scale.lanes)
-        for columns, selection in self._column_groups(wanted, cell_bytes):
+        for group, selection in self._column_groups(columns[is_wanted[columns]], limits.most // cell_bytes):
             listed = None if selection is self._everything else selection.columns
-            places = selection.places[columns] if listed is None else selection.places
-            n_at_once = max(1, self._request_bytes // (cell_bytes * selection.n_cells))
+            places = selection.places[group] if listed is None else selection.places
+            n_at_once = max(1, limits.preferred // (cell_bytes * selection.n_cells))
             for first in range(0, len(tasks), n_at_once):
                 some = tasks[first : first + n_at_once]
-                step = BuildHistograms(growing.start, self.frontier.splits, some[:, BUILT].copy(), listed, scale)
-                parts = step.as_parts(self.runner.run(step))
-                is_allowed = self.choice.of_nodes(growing.start.number, growing.columns, nodes, some)
-                yield self._search(nodes, some, parts, columns, places, growing.criteria, is_allowed, self._pool.kept)
+                step = BuildHistograms(growing.start, batch.splits, some[:, BUILT].copy(), listed, scale)
+                parts = step.as_parts(run(step))
+                is_allowed = self._choice.of_nodes(growing.start.number, growing.columns, nodes, some)
+                given = nodes, some, parts, group, places, growing.criteria, is_allowed, self.pool.kept
+                if on_gains is None:
+                    yield self._search(*given)
+                else:
+                    gains = np.zeros((len(some), 2, len(is_wanted)))
+                    yield self._search(*given, gains)
+                    on_gains(some, gains)
 
-    def _column_groups(self, columns: np.ndarray, cell_bytes: int) -> list[tuple[np.ndarray, Selection]]:
+    def _column_groups(self, columns: np.ndarray, max_cells: int) -> list[tuple[np.ndarray, Selection]]:
         """The columns to search and those to build, in as many groups as it takes for one node's to fit a request."""
-        max_cells = self.runner.request_bytes // cell_bytes
         fits = self._everything.n_cells <= max_cells
         if self._is_sparse or (fits and len(columns) > _WORTH_LISTING * len(self._everything.columns)):
             return [(columns, self._everything)]
@@ -85,3 +120,20 @@ class DataParallel(Strategy):
         edges = [0, *(np.flatnonzero(np.diff(group_of)) + 1), len(columns)]
         groups = [columns[start:stop] for start, stop in itertools.pairwise(edges) if start < stop]
         return [(group, Selection.of(self._layout, group)) for group in groups]
+
+
+class DataParallel(Strategy):
+    """Each participant sums its rows, and the driver searches the merged histograms. One process is one of them."""
+
+    def __init__(self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice) -> None:
+        super().__init__(runner, options, frontier, choice)
+        offsets = runner.plan.layout.offsets
+        n_bins, n_columns = int(offsets[-1]) + 1, len(offsets) - 1
+        pool = Pool(n_bins, n_columns, runner.histogram_bytes, self._pool_slots(), frontier.shape.max_depth)
+        self._searcher = Searcher(runner.plan, options, choice, pool, runner.n_threads)
+
+    def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:
+        if pairs[0, 1] < 0:
+            self._searcher.pool.empty(len(growing.criteria.scale.lanes))
+        limits = RequestLimits.of(self.runner, self.runner.is_local)
+        return self._searcher.search(self._batch(growing, pairs), growing.columns, self.runner.run, limits)

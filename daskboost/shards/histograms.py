@@ -48,8 +48,40 @@ class _Nonzero(NamedTuple):
     cells: np.ndarray  # (n_present, lanes)
 
 
+class HistogramStep(Step):
+    """A step whose result is histograms, and how they travel."""
+
+    scale: Scale
+
+    def export(self, result: np.ndarray) -> Any:
+        total = result[:1].copy() if len(result) == 1 else result.sum(axis=0, keepdims=True)
+        cells = total.reshape(-1, len(self.scale.lanes))
+        counts = cells[:, len(self.scale.lanes) // 2]  # The lane that holds the count.
+        sample = counts[::61]
+        if 2 * np.count_nonzero(sample) > len(sample):
+            return total
+        is_present = counts != 0
+        return _Nonzero(total.shape, np.packbits(is_present), cells.compress(is_present, axis=0))
+
+    def merge(self, results: list[Any]) -> Any:
+        total = self.as_parts(results[0]).copy() if len(results) == 1 else None
+        for result in results[1:]:
+            total = np.add(self.as_parts(results[0]) if total is None else total, self.as_parts(result), out=total)
+        assert total is not None
+        return self.export(total) if any(isinstance(result, _Nonzero) for result in results) else total
+
+    def as_parts(self, result: Any) -> np.ndarray:
+        """The result as int64 (n_parts, n_nodes, n_cells * lanes). The parts add up to the histograms."""
+        if not isinstance(result, _Nonzero):
+            return result if result.flags.writeable and result.flags.aligned else result.copy()
+        parts = np.zeros(result.shape, np.int64)
+        cells = parts.reshape(-1, len(self.scale.lanes))
+        cells[np.unpackbits(result.is_present, count=len(cells)).view(bool).nonzero()[0]] = result.cells
+        return parts
+
+
 @dataclass
-class BuildHistograms(Step):
+class BuildHistograms(HistogramStep):
     """Apply the splits that shards have not seen, and in the same pass sum the rows of `nodes`.
 
     `as_parts` reads the result. Sparse data always gives every column.
@@ -132,29 +164,3 @@ class BuildHistograms(Step):
             build_sparse(arrays["row_starts"], arrays["codes"], *rows, self.scale, clear, out)
         else:
             build_dense(arrays["codes"], *rows, *selection, self.scale, clear, scratch.words, out)
-
-    def export(self, result: np.ndarray) -> Any:
-        total = result[:1].copy() if len(result) == 1 else result.sum(axis=0, keepdims=True)
-        cells = total.reshape(-1, len(self.scale.lanes))
-        counts = cells[:, len(self.scale.lanes) // 2]  # The lane that holds the count.
-        sample = counts[::61]
-        if 2 * np.count_nonzero(sample) > len(sample):
-            return total
-        is_present = counts != 0
-        return _Nonzero(total.shape, np.packbits(is_present), cells.compress(is_present, axis=0))
-
-    def merge(self, results: list[Any]) -> Any:
-        total = self.as_parts(results[0]).copy() if len(results) == 1 else None
-        for result in results[1:]:
-            total = np.add(self.as_parts(results[0]) if total is None else total, self.as_parts(result), out=total)
-        assert total is not None
-        return self.export(total) if any(isinstance(result, _Nonzero) for result in results) else total
-
-    def as_parts(self, result: Any) -> np.ndarray:
-        """The result as int64 (n_parts, n_nodes, n_cells * lanes). The parts add up to the histograms."""
-        if not isinstance(result, _Nonzero):
-            return result if result.flags.writeable and result.flags.aligned else result.copy()
-        parts = np.zeros(result.shape, np.int64)
-        cells = parts.reshape(-1, len(self.scale.lanes))
-        cells[np.unpackbits(result.is_present, count=len(cells)).view(bool).nonzero()[0]] = result.cells
-        return parts

@@ -78,6 +78,7 @@ class Site:
         self._lock = threading.Lock()
         self._scratch: ScratchFile | None = None
         self._idle_buffers: list[Buffers] = []
+        self.caches: dict[int | None, Any] = {}  # By voter; see `Visit.cached`.
         self._is_closed = False
 
     def add(self, block: Block, data_set: int) -> list[Span]:
@@ -115,6 +116,7 @@ class Site:
     def drop(self, span: Span) -> None:
         with self._lock:
             self.shards.pop(span, None)
+            self.caches.clear()
             self._held_bytes -= self._held.pop(span, 0)
             if span in self.pages:
                 self.scratch.release(self.pages.pop(span))
@@ -147,7 +149,7 @@ class Site:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self.shards, self.pages, self._idle_buffers = {}, {}, []
+            self.shards, self.pages, self._idle_buffers, self.caches = {}, {}, [], {}
             if self._scratch is not None:
                 self._scratch.close()
 
@@ -205,6 +207,20 @@ class Visit:
             voter: Visit(self._site, list(spans), *shared, voter)
             for voter, spans in itertools.groupby(self._spans, lambda span: voter_of(span, self._site.voter_edges))
         }
+
+    @contextmanager
+    def cached(self, make: Callable[[int], Any]) -> Iterator[Any]:
+        """What earlier steps kept for this voter, or this process, or else ``make(the bytes that it may hold)``.
+
+        It is private while in use, and is forgotten after an error or when a shard leaves.
+        """
+        site = self._site
+        cache = site.caches.pop(self._voter, None)
+        if cache is None:
+            voters = {voter_of(span, site.voter_edges) for span in list(site.shards) if span.data_set == TRAINING_SET}
+            cache = make(site.budget.pool_bytes // len(voters))
+        yield cache
+        site.caches[self._voter] = cache
 
     def buffer(self, name: Any, n_bytes: int) -> np.ndarray:
         """Scratch bytes aligned to a cache line: zero when first made or grown, else as the last step left them."""
