@@ -11,6 +11,7 @@ from daskboost.boosting.progress import Display
 from daskboost.boosting.stopping import check_validation
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs import is_lazy
+from daskboost.growth.exact.data import gather_raw
 from daskboost.losses.objectives import objective_from
 from daskboost.model.files import load
 from daskboost.model.model import Model
@@ -133,21 +134,19 @@ def as_dataset(
     if y is None:
         raise ValueError("Training requires y to be passed, but the target y is None.")
     display.begin("Reading", "row")
-    return Dataset.streamed(
-        X,
-        y,
-        options=options,
-        client=client,
-        sample_weight=sample_weight,
-        base_margin=base_margin,
-        qid=qid,
-        reference=reference,
-        initial=initial,
-        on_progress=display.advance,
-    )
+    arguments = {"options": options, "client": client, "reference": reference, "initial": initial}
+    arguments |= {"sample_weight": sample_weight, "base_margin": base_margin, "qid": qid}
+    if options.tree_method == "exact":
+        return gather_raw(X, y, **arguments)
+    return Dataset.streamed(X, y, **arguments, on_progress=display.advance)
 
 
 def _checked_dataset(given: Given, reference: Dataset | None, options: Options, initial: Model | None) -> Dataset:
+    if options.tree_method == "exact":
+        raise ValueError(
+            "tree_method='exact' needs the raw values, but a Dataset holds only their bins. "
+            "Pass X and y themselves, or use tree_method='hist'."
+        )
     for name, value in zip(Given._fields[1:], given[1:], strict=True):
         if value is not None:
             raise ValueError(f"A Dataset brings its own {name}. Pass it to Dataset(...) instead.")

@@ -7,6 +7,16 @@ from daskboost.growth.constraints import interaction_groups, monotone_directions
 from daskboost.losses.objectives import Objective
 from daskboost.options import Options
 
+_EXACT_DEFAULTS = {  # XGBoost's, whatever the data.
+    "learning_rate": 0.3,
+    "grow_policy": "depthwise",
+    "max_depth": 6,
+    "max_leaves": 0,
+    "min_child_weight": 1.0,
+    "min_child_samples": 1,
+    "reg_lambda": 1.0,
+}
+
 
 def resolve(options: Options, data: Dataset, objective: Objective) -> Options:
     """Options with every learning default filled in, the data's own binning, and constraints as lists by index."""
@@ -21,6 +31,8 @@ def resolve(options: Options, data: Dataset, objective: Objective) -> Options:
         "max_delta_step": objective.default_max_delta_step,
         "random_state": 0,
     }
+    if options.tree_method == "exact":
+        defaults |= _EXACT_DEFAULTS
     directions = monotone_directions(options.monotone_constraints, data.schema)
     return replace(
         options,

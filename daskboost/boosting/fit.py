@@ -15,6 +15,7 @@ from daskboost.boosting.defaults import resolve
 from daskboost.boosting.optimizers import make_optimizer
 from daskboost.boosting.progress import Display, Progress
 from daskboost.data.dataset import Dataset
+from daskboost.growth.exact.builder import ExactBuilder
 from daskboost.growth.grower import Grower
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective, make_objective
@@ -88,10 +89,13 @@ def open_booster(
     optimizer, data = make_optimizer(options), datasets[0]
     sampling = options.seed, float(options.subsample), options.filter_zero_gradients
     plan = Plan(data.binning.layout, data.is_sparse, objective, optimizer.descent, *sampling)
-    with open_runner(datasets, plan, options, client, display.advance) as runner:
+    is_exact = options.tree_method == "exact"  # Its rows have been gathered, and the cluster has no further part.
+    with open_runner(datasets, plan, options, None if is_exact else client, display.advance) as runner:
         if options.parallelism == "voting":
             options = replace(options, n_voters=runner.n_voters)
-        yield Booster(runner, Grower(runner, options, initial.rounds if initial else []), optimizer, options, initial)
+        earlier = initial.rounds if initial else []
+        builder = ExactBuilder(runner, options) if is_exact else Grower(runner, options, earlier)
+        yield Booster(runner, builder, optimizer, options, initial)
 
 
 def _boost(booster: Booster, checkpoint: Checkpoint | None, display: Display) -> None:

@@ -1,0 +1,134 @@
+"""The exact method's tree builder."""
+
+from typing import cast
+
+import numpy as np
+
+from daskboost.data.block import BinLayout
+from daskboost.growth.builder import Grown, rules_of
+from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.exact.data import RawDataset
+from daskboost.growth.exact.rows import CollectPairs, RawRouting, Router
+from daskboost.growth.exact.search import Level, LevelSearch
+from daskboost.growth.exact.segments import follow_splits
+from daskboost.growth.exact.thresholds import thresholds_between
+from daskboost.growth.frontier import UNLIMITED, Frontier, Shape, value_of
+from daskboost.growth.gain import Rules
+from daskboost.growth.harvest import harvest
+from daskboost.growth.nodes import units_of
+from daskboost.growth.precision import factor, row_bits
+from daskboost.growth.search import Criteria
+from daskboost.jit import kernel
+from daskboost.model.tree import LEAF, NODE, Round, Tree
+from daskboost.options import Options
+from daskboost.randomness import NODE_COLUMNS, stream
+from daskboost.runners.runner import Runner
+from daskboost.shards.cells import WIDE, Scale
+from daskboost.shards.journal import RoundStart, Routing
+from daskboost.shards.steps import Extremes
+
+_LEAST_GAIN = 1e-6  # XGBoost's. It is lowered for labels that span less than 1, whose gains are all small.
+
+
+class ExactBuilder:
+    """Grows one tree at a time, level by level, in this process."""
+
+    def __init__(self, runner: Runner, options: Options) -> None:
+        """`options` must be resolved."""
+        datasets = cast(list[RawDataset], runner.datasets)
+        data, n_columns = datasets[0], datasets[0].schema.n_columns
+        self._runner, self._options, self._columns = runner, options, data.columns
+        self._rules = rules_of(options)
+        self._least_gain = _LEAST_GAIN * min(data.summary.label_max - data.summary.label_min or 1.0, 1.0) ** 2
+        self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
+        self._choice = ColumnChoice(options, n_columns)
+        self._frontier = Frontier(1, Shape(False, min(options.max_depth, UNLIMITED), UNLIMITED, 1.0))
+        self._search = LevelSearch(data.columns, data.n_rows, options, runner.n_threads)
+        self._router = Router(datasets, runner.plan.n_outputs)
+        self._features, self._shares = np.empty(0, np.int64), self._search.deal(np.empty(0, np.int64))
+        self._pairs = np.empty(2 * data.n_rows, np.float32)
+        self._row_nodes, self._goes_right = np.empty(data.n_rows, np.uint32), np.empty(data.n_rows, np.uint8)
+        self._is_listed = np.zeros(self._search.n_codes, np.bool_)
+        # With these, `harvest` takes a split's cut for a position in one list of thresholds.
+        self._no_bins = BinLayout(*(np.zeros(n_columns + 1, kind) for kind in (np.int64, np.bool_, np.int64)))
+
+    def grow(self, start: RoundStart, extremes: Extremes) -> Grown:
+        bits = row_bits(len(self._row_nodes))
+        scale = Scale(factor(extremes.largest_gradient, bits), factor(extremes.largest_hessian, bits), 0.0, 0, 0, WIDE)
+        criteria = Criteria(self._rules, scale, self._monotone, np.empty(0), True)
+        features = self._choice.of_round(start.number)
+        if features is not self._features:
+            self._features, self._shares = features, self._search.deal(features)
+        grown = [self._grow_tree(start, output, criteria) for output in range(self._runner.plan.n_outputs)]
+        nodes = np.concatenate([tree.nodes for tree in grown], dtype=NODE)
+        views = np.split(nodes, np.cumsum([len(tree.nodes) for tree in grown[:-1]], dtype=np.int64))
+        trees = tuple(Tree(views[output], tree.categories, output) for output, tree in enumerate(grown))
+        return Grown(nodes, trees, self.resume(Round(trees)))
+
+    def resume(self, finished: Round) -> Routing:
+        return RawRouting(self._router, finished)
+
+    def _grow_tree(self, start: RoundStart, output: int, criteria: Criteria) -> Tree:
+        frontier, entries = self._frontier, self._columns.entries
+        siblings = self._plant(start, output, criteria.scale)
+        leaves_rows_out = bool(frontier.nodes["count"][0] < len(self._row_nodes))
+        next_ranks = []
+        while True:
+            first, nodes = int(siblings[0, 0]), frontier.nodes[: frontier.n_nodes]
+            is_allowed = self._choice.of_nodes(start.number, self._features, nodes, siblings)
+            is_allowed = is_allowed.reshape(2 * len(is_allowed), len(self._monotone))
+            rows = self._pairs, self._goes_right
+            level = Level(nodes, first, is_allowed, entries, *rows, self._least_gain, leaves_rows_out)
+            frontier.accept(self._search(level, siblings, self._shares, criteria))
+            goes_on = len(frontier.expand(criteria)) > 0
+            if first or leaves_rows_out:  # A root with all rows is searched where the entries were sorted.
+                entries = self._search.grouped.entries
+            next_ranks.append(self._follow_splits(entries, first, len(nodes)))
+            if not goes_on:
+                return self._harvest(np.concatenate(next_ranks), criteria)
+            siblings = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32).reshape(-1, 2)
+
+    def _plant(self, start: RoundStart, output: int, scale: Scale) -> np.ndarray:
+        siblings = self._frontier.plant(stream(self._options.seed, NODE_COLUMNS, start.number)).copy()
+        factors, root = (scale.gradient_factor, scale.hessian_factor), self._frontier.nodes[0]
+        sums = self._runner.run(CollectPairs(start, output, factors, self._pairs, self._goes_right))
+        root["gradient"], root["hessian"], root["count"], root["weight"] = *sums, 0
+        self._row_nodes[:] = 0
+        return siblings
+
+    def _follow_splits(self, entries: np.ndarray, first: int, stop: int) -> np.ndarray:
+        """Take the rows past the level from `first` to `stop`. Returns the least rank right of each of its splits."""
+        frontier, next_ranks = self._frontier, np.zeros(stop, np.int64)
+        tree = frontier.nodes[:stop], frontier.best, frontier.right_codes, first
+        spaces = self._is_listed, np.empty(stop, np.uint32), next_ranks
+        follow_splits(
+            self._columns.table, entries, self._search.grouped, *tree, *spaces, self._row_nodes, self._goes_right
+        )
+        return next_ranks[first:]
+
+    def _harvest(self, next_ranks: np.ndarray, criteria: Criteria) -> Tree:
+        frontier = self._frontier
+        nodes, best = frontier.nodes[: frontier.n_nodes], frontier.best
+        root_value = _prune(nodes, best, criteria.rules, criteria.scale)
+        if not nodes["is_kept"][0]:
+            leaf = np.zeros(1, NODE)
+            leaf["feature"], leaf["left"], leaf["value"] = LEAF, LEAF, root_value
+            leaf["cover"], leaf["count"] = nodes["hessian"][0] / criteria.scale.hessian_factor, nodes["count"][0]
+            return Tree(leaf, np.empty(0, np.int32), 0)
+        numeric = np.flatnonzero(nodes["is_kept"] & (best["cut"][: len(nodes)] >= 0))
+        ranks = np.stack([best["cut"][numeric], next_ranks[numeric]])
+        places = self._columns.table["values_start"][best["feature"][numeric]] + ranks
+        thresholds = thresholds_between(*np.where(ranks > 0, self._columns.values[places], np.nan))
+        best["cut"][numeric] = np.arange(len(numeric))
+        return harvest(frontier, criteria, self._no_bins, thresholds).trees[0]
+
+
+@kernel
+def _prune(nodes: np.ndarray, best: np.ndarray, rules: Rules, scale: Scale) -> float:
+    """From the leaves up, drop splits that gain less than gamma and have none below. Returns the root's value."""
+    for index in range(len(nodes) - 1, -1, -1):
+        node = nodes[index]
+        node.is_kept = node.left >= 0 and (
+            best[index].gain >= rules.gamma or nodes[node.left].is_kept or nodes[node.left + 1].is_kept
+        )
+    return value_of(units_of(nodes[0]), nodes[0], rules, scale)

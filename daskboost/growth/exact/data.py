@@ -1,0 +1,66 @@
+"""Data sets for the exact method: raw values beside blocks that have labels and weights but no codes."""
+
+from typing import Any
+
+import numpy as np
+
+from daskboost.data.binning import Binning
+from daskboost.data.block import Block
+from daskboost.data.dataset import Dataset
+from daskboost.data.description import Description, binning_options
+from daskboost.data.gathering import Gathered, gather
+from daskboost.data.ragged import Ragged
+from daskboost.data.schema import Schema
+from daskboost.data.supplies import KeptSupply
+from daskboost.growth.exact.columns import MAX_ROWS, SortedColumns, sort_columns
+from daskboost.memory import memory_budget
+from daskboost.options import Options
+from daskboost.threads import resolve_threads
+
+# Of training: the raw value, the distinct value, and the sorted and the working entry. The rest is for copies.
+_TRAINING_ENTRY_BYTES, _EVALUATION_ENTRY_BYTES, _ROW_BYTES = 40, 16, 64
+
+
+class RawDataset(Dataset):
+    """To a runner this is a Dataset whose blocks have no codes, so shards keep row state just as they always do."""
+
+    columns: SortedColumns  # of a training set only
+
+    def __init__(self, rows: Gathered, options: Options) -> None:
+        settings = binning_options(rows.schema, options.max_bin, options.max_categories)
+        no_bins = Binning.of(Schema.of(1), Ragged.empty(1))
+        self._about = Description(
+            rows.n_rows, 0, False, rows.schema, no_bins, settings, rows.summary, rows.query_starts
+        )
+        no_codes = np.empty((rows.n_rows, 0), np.uint8)
+        block = Block(0, no_codes, rows.labels, rows.weights, rows.base_margin, rows.query_starts)
+        self._supply = KeptSupply([[block]], np.array([0, rows.n_rows]), rows.query_starts, None)
+        self._find_fingerprint = rows.find_fingerprint
+        self._values = rows.values
+        self._slices: dict[tuple[int, int], Any] = {}
+
+    def values_of(self, first_row: int, n_rows: int) -> Any:
+        """Some rows of the encoded matrix. They are kept, since slicing a sparse matrix copies it."""
+        if (first_row, n_rows) not in self._slices:
+            self._slices[first_row, n_rows] = self._values[first_row : first_row + n_rows]
+        return self._slices[first_row, n_rows]
+
+
+def gather_raw(X: Any, y: Any, *, options: Options, reference: Dataset | None, **arguments: Any) -> RawDataset:
+    """Load a training set and sort it, or with that as `reference`, load an evaluation set. See `gather`."""
+    rows = gather(
+        X,
+        y,
+        options=options,
+        reference=reference,
+        max_bytes=memory_budget(options.memory_limit),
+        bytes_per_entry=_TRAINING_ENTRY_BYTES if reference is None else _EVALUATION_ENTRY_BYTES,
+        bytes_per_row=_ROW_BYTES,
+        **arguments,
+    )
+    if rows.n_rows > MAX_ROWS:
+        raise ValueError(f"tree_method='exact' takes up to {MAX_ROWS:,} rows, but X has {rows.n_rows:,}. Use 'hist'.")
+    data = RawDataset(rows, options)
+    if reference is None:
+        data.columns = sort_columns(rows.values, rows.schema, resolve_threads(options.n_jobs))
+    return data

@@ -1,0 +1,183 @@
+"""The best threshold of one numeric column in one node.
+
+Gains are not worked out for most entries. A first pass only adds up blocks of them, noting how far the running
+gradient strays within each. A score is convex in the gradient and falls with the hessian, so those extremes bound
+every gain in the block, and a second pass reads only the blocks that could beat the node's best split so far.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import uint64
+
+from daskboost.growth.exact.columns import rank_of, row_of
+from daskboost.growth.exact.segments import first_above
+from daskboost.growth.gain import Rules, score, split_gain
+from daskboost.growth.nodes import real_sums, set_units, units_of
+from daskboost.jit import helper
+from daskboost.shards.cells import Scale
+
+# Which sides missing values may take, and whether they may be alone on the left.
+MISSING_RIGHT, MISSING_LEFT, MISSING_ALONE = 1, 2, 4
+
+LEAST_BLOCK, _LONG_BLOCK, _LONG_SEGMENT = 16, 64, 2048
+_SLACK = 1e-11  # Bounds are raised by this share, far more than rounding can take from them.
+
+BLOCK = np.dtype(
+    [
+        ("start", np.int64),  # of its entries; the implicit rows are a block with none
+        ("stop", np.int64),
+        ("gradient", np.int64),  # with the next two, the sums of its own rows
+        ("hessian", np.int64),
+        ("count", np.int64),
+        ("least", np.int64),  # the extremes of its running gradient
+        ("greatest", np.int64),
+        ("gradient_before", np.int64),  # with the next two, the sums of the blocks that go left with it
+        ("hessian_before", np.int64),
+        ("count_before", np.int64),
+        ("bound", np.float64),  # on the two children's scores
+    ]
+)
+
+
+@helper
+def pair_of(entry: int, pairs: np.ndarray) -> tuple[int, int]:
+    """The gradient and hessian of an entry's row, in units."""
+    place = row_of(entry) * uint64(2)
+    return np.int64(pairs[place]), np.int64(pairs[place + uint64(1)])
+
+
+@helper
+def _sum_blocks(
+    entries: np.ndarray, pairs: np.ndarray, implicit: int, node: Any, blocks: np.ndarray
+) -> tuple[int, int]:
+    """Fill `blocks` in order of rank. Returns how many hold missing values, which come first, and how many in all."""
+    size = _LONG_BLOCK if len(entries) >= _LONG_SEGMENT else LEAST_BLOCK
+    ends = first_above(entries, 0), first_above(entries, implicit), len(entries)
+    rest_gradient, rest_hessian = node.gradient, node.hessian
+    start = n_blocks = n_missing = implicit_block = 0
+    for stretch in range(3):
+        while start < ends[stretch]:
+            stop = min(start + size, ends[stretch])
+            gradient, hessian, least, greatest = 0, 0, 2**62, -(2**62)
+            for i in range(uint64(start), uint64(stop)):
+                pair = pair_of(entries[i], pairs)
+                gradient, hessian = gradient + pair[0], hessian + pair[1]
+                least, greatest = min(least, gradient), max(greatest, gradient)
+            block = blocks[uint64(n_blocks)]
+            block.start, block.stop, block.count = start, stop, stop - start
+            block.gradient, block.hessian, block.least, block.greatest = gradient, hessian, least, greatest
+            rest_gradient, rest_hessian = rest_gradient - gradient, rest_hessian - hessian
+            start, n_blocks = stop, n_blocks + 1
+        if stretch == 0:
+            n_missing = n_blocks + (implicit == 0 and len(entries) < node.count)
+        elif stretch == 1:
+            implicit_block, n_blocks = n_blocks, n_blocks + (len(entries) < node.count)
+    if len(entries) < node.count:
+        block = blocks[implicit_block]
+        block.start = block.stop = 0
+        block.gradient = block.least = block.greatest = rest_gradient
+        block.hessian, block.count = rest_hessian, node.count - len(entries)
+    return n_missing, n_blocks
+
+
+@helper
+def _bound_blocks(blocks: np.ndarray, node: Any, rules: Rules, scale: Scale) -> int:
+    """Give the blocks their bounds and the sums before them. Returns the one with the highest bound."""
+    gradient_unit, hessian_unit = 1 / scale.gradient_factor, 1 / scale.hessian_factor
+    lightest, bounds = max(rules.min_child_weight, hessian_unit), (node.lower, node.upper)
+    gradient = hessian = count = top = 0
+    highest = -np.inf
+    for index in range(len(blocks)):
+        block = blocks[index]
+        block.gradient_before, block.hessian_before, block.count_before = gradient, hessian, count
+        left_weight = max(hessian * hessian_unit, lightest)
+        right_weight = max((node.hessian - hessian - block.hessian) * hessian_unit, lightest)
+        bound = -np.inf
+        for extreme in (gradient + block.least, gradient + block.greatest):
+            left, right = extreme * gradient_unit, (node.gradient - extreme) * gradient_unit
+            if rules.is_plain:
+                scores = left * left * (1 / (left_weight + rules.reg_lambda))
+                scores += right * right * (1 / (right_weight + rules.reg_lambda))
+            else:
+                scores = score((left, left_weight, left_weight), bounds, rules)
+                scores += score((right, right_weight, right_weight), bounds, rules)
+            bound = max(bound, scores)
+        block.bound = bound
+        if bound > highest:
+            top, highest = index, bound
+        gradient, hessian, count = gradient + block.gradient, hessian + block.hessian, count + block.count
+    return top
+
+
+@helper
+def _gain_of(
+    gradient: int, hessian: int, node: Any, parent_score: float, direction: int, rules: Rules, scale: Scale
+) -> float:
+    """The gain with these sums on the left. It starts from the lighter side, so that mirrored splits tie exactly."""
+    if (2 * hessian, 2 * gradient) > (node.hessian, node.gradient):
+        gradient, hessian, direction = node.gradient - gradient, node.hessian - hessian, -direction
+    side, total = real_sums((gradient, hessian, 0, 0), scale, rules), real_sums(units_of(node), scale, rules)
+    return split_gain(side, total, parent_score, (node.lower, node.upper), direction, rules, rules.is_plain)
+
+
+@helper
+def search_numeric(
+    entries: np.ndarray,
+    pairs: np.ndarray,
+    feature: int,
+    implicit: int,
+    sides: int,
+    direction: int,
+    node: Any,
+    parent_score: float,
+    rules: Rules,
+    scale: Scale,
+    space: np.ndarray,
+    best: Any,
+) -> None:
+    """Replace the candidate `best` with any better split. Its cut is the highest rank on the left.
+
+    Ties go as in XGBoost: to the lower feature; then to missing values on the right, with the lowest cut; or else to
+    the highest cut.
+    """
+    n_missing, n_blocks = _sum_blocks(entries, pairs, implicit, node, space)
+    for missing_left in range(2):
+        if not sides & (MISSING_LEFT if missing_left else MISSING_RIGHT):
+            continue
+        if missing_left and sides & MISSING_RIGHT and n_missing == 0:  # These are the same splits again.
+            continue
+        blocks = space[0 if missing_left else n_missing : n_blocks]
+        top = _bound_blocks(blocks, node, rules, scale)
+        for turn in range(-1 if len(blocks) else 0, len(blocks)):  # The likeliest goes first, to rule others out.
+            block = blocks[uint64(top if turn < 0 else turn)]
+            if block.bound - parent_score + _SLACK * (abs(block.bound) + abs(parent_score)) < best.gain:
+                if turn < 0:
+                    break
+                continue
+            if turn == top:
+                continue
+            gradient, hessian, count = block.gradient_before, block.hessian_before, block.count_before
+            for i in range(block.start, max(block.stop, 1)):
+                if block.stop:
+                    pair, cut = pair_of(entries[uint64(i)], pairs), rank_of(entries[uint64(i)])
+                    gradient, hessian, count = gradient + pair[0], hessian + pair[1], count + 1
+                    if i + 1 < len(entries) and rank_of(entries[uint64(i + 1)]) == cut:
+                        continue
+                else:
+                    cut = implicit
+                    gradient, hessian, count = gradient + block.gradient, hessian + block.hessian, count + block.count
+                gain = _gain_of(gradient, hessian, node, parent_score, direction, rules, scale)
+                if gain < best.gain or min(count, node.count - count) < rules.min_child_samples:
+                    continue
+                if (cut or sides & MISSING_ALONE) and (gain > best.gain or _wins_tie(feature, missing_left, cut, best)):
+                    set_units(best, (gradient, hessian, count, 0))
+                    best.gain = best.rank = gain
+                    best.feature, best.cut, best.missing_left, best.n_codes = feature, cut, missing_left, 0
+
+
+@helper
+def _wins_tie(feature: int, missing_left: int, cut: int, best: Any) -> bool:
+    if feature != best.feature:
+        return feature < best.feature
+    return missing_left == best.missing_left and (cut > best.cut) == missing_left

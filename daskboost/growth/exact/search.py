@@ -1,0 +1,194 @@
+"""The best split of every open node of one level, with the columns shared among threads."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskboost.growth.categorical import Categorical, categorical_gain, record_categorical
+from daskboost.growth.exact.columns import SortedColumns, rank_of
+from daskboost.growth.exact.scan import (
+    BLOCK,
+    LEAST_BLOCK,
+    MISSING_ALONE,
+    MISSING_LEFT,
+    MISSING_RIGHT,
+    pair_of,
+    search_numeric,
+)
+from daskboost.growth.exact.segments import COUNT, FIRST, SEGMENT, Grouped, divide, list_of, regroup
+from daskboost.growth.gain import score
+from daskboost.growth.nodes import CANDIDATE, clear_candidate, real_sums, units_of
+from daskboost.growth.search import Criteria, Found
+from daskboost.jit import helper, kernel
+from daskboost.options import Options
+from daskboost.shards.cells import WIDE, Scale, add_to_cell, minus, plus
+from daskboost.threads import run_in_threads
+
+_LEAST_SHARE = 10_000  # Fewer entries are searched before another thread has woken.
+_ROUNDING = 1e-13  # A gain below this share of the node's score is rounding error.
+
+
+class Level(NamedTuple):
+    """One level of one tree."""
+
+    nodes: np.ndarray  # GROWING_NODE: the whole tree so far
+    first_node: int
+    is_allowed: np.ndarray  # bool (the level's nodes, n_columns), or empty for all
+    source: np.ndarray  # the entries as the level above left them
+    pairs: np.ndarray  # float32 (2 * n_rows,): gradient and hessian, in whole units
+    goes_right: np.ndarray  # uint8 (n_rows,): each row's side of its last split; at the root, whether it is left out
+    least_gain: float
+    leaves_rows_out: bool
+
+
+class _Workspace(NamedTuple):
+    """One thread's."""
+
+    entries: np.ndarray
+    segments: np.ndarray
+    blocks: np.ndarray
+    cells: np.ndarray
+
+
+class LevelSearch:
+    """Owns the entries as they are grouped for the growing tree, and each thread's workspace."""
+
+    def __init__(self, columns: SortedColumns, n_rows: int, options: Options, n_threads: int) -> None:
+        table = self._table = columns.table
+        most_nodes, longest = min(2 ** min(options.max_depth - 1, 31), n_rows), int(table["n_entries"].max())
+        self.grouped = Grouped.of(table, len(columns.entries), most_nodes)
+        self.n_codes = int(table["n_ranks"].max(where=table["is_categorical"], initial=0))
+        self._sides = _sides_of(columns, n_rows, options)
+        self._spaces = [
+            (
+                _Workspace(
+                    np.empty(longest + 1, np.int64),
+                    np.empty(most_nodes, SEGMENT),
+                    np.empty(longest // LEAST_BLOCK + 4, BLOCK),
+                    np.empty(self.n_codes * len(WIDE), np.int64),
+                ),
+                Categorical.of(options, self.n_codes) if self.n_codes else None,
+            )
+            for _ in range(max(1, min(n_threads, len(table), int(table["n_entries"].sum()) // _LEAST_SHARE)))
+        ]
+        categorical = self._spaces[0][1]
+        self._most_right_codes = categorical.most_right_codes() if categorical else 0
+
+    def deal(self, columns: np.ndarray) -> list[np.ndarray]:
+        """The columns that each thread takes. They are dealt back and forth from the longest, to even out the work."""
+        lengths, n_shares = self._table["n_entries"][columns], len(self._spaces)
+        longest_first = columns[np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]]
+        places = np.arange(len(longest_first)) % (2 * n_shares)
+        return [longest_first[np.minimum(places, 2 * n_shares - 1 - places) == share] for share in range(n_shares)]
+
+    def __call__(self, level: Level, siblings: np.ndarray, shares: list[np.ndarray], criteria: Criteria) -> Found:
+        """Regroup the entries for this level, whose nodes are `siblings` (n, 2), and search them."""
+        candidates = np.zeros((len(shares), *siblings.shape), CANDIDATE)
+        right_codes = np.empty((*candidates.shape, self._most_right_codes), np.uint16)
+        given = self._table, self._sides, self.grouped, level, criteria
+
+        def search(share: int) -> None:
+            codes = right_codes[share].reshape(siblings.size, self._most_right_codes)
+            _search(shares[share], *given, *self._spaces[share], candidates[share].reshape(-1), codes)
+
+        run_in_threads(search, range(len(shares)), len(shares))
+        return Found(siblings, candidates, right_codes)
+
+
+def _sides_of(columns: SortedColumns, n_rows: int, options: Options) -> np.ndarray:
+    """For each column, where a split may send missing values."""
+    table = columns.table
+    # No threshold lies below -inf, so in such a column missing values can be alone only on the right.
+    has_no_floor = (table["n_ranks"] > 1) & (columns.values[table["values_start"] + 1] == -np.inf)
+    is_indicator = (table["n_ranks"] == 2) & ~has_no_floor
+    learns = ((n_rows - table["n_missing"]) / n_rows < options.opt_dense_col) & ~is_indicator
+    may_go_right = {"learn": learns, "left": False, "right": True}[options.default_direction]
+    may_go_left = options.default_direction != "right"
+    return (MISSING_RIGHT * may_go_right + MISSING_LEFT * may_go_left + MISSING_ALONE * ~has_no_floor).astype(np.uint8)
+
+
+@helper
+def _group(column: Any, feature: int, grouped: Grouped, level: Level, space: _Workspace) -> None:
+    """Bring one column's entries and segments to this level. A root with all rows needs no copy of the entries."""
+    source, target = level.source[column.start : column.start + column.n_entries], grouped.entries[column.start :]
+    segments = grouped.segments[grouped.lists[feature, FIRST] :]
+    if level.first_node == 0:
+        n_entries = divide(source, level.goes_right, target, space.entries) if level.leaves_rows_out else len(source)
+        segments[0].node, segments[0].stop, grouped.lists[feature, COUNT] = 0, n_entries, n_entries > 0
+        return
+    above = grouped.segments[list_of(grouped, feature)]
+    n_segments = regroup(source, target, above, level.nodes, level.goes_right, space.entries, space.segments)
+    for i in range(n_segments):
+        segments[i] = space.segments[i]
+    grouped.lists[feature, COUNT] = n_segments
+
+
+@helper
+def _sum_categories(
+    entries: np.ndarray, pairs: np.ndarray, implicit: int, node: Any, scale: Scale, cells: np.ndarray
+) -> None:
+    for i in range(len(cells)):
+        cells[i] = 0
+    rest = units_of(node)
+    sums = nothing = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
+    for i in range(len(entries)):
+        gradient, hessian = pair_of(entries[i], pairs)
+        sums = plus(sums, (gradient, hessian, np.int64(1), np.int64(0)))
+        if i + 1 == len(entries) or rank_of(entries[np.uint64(i + 1)]) != rank_of(entries[i]):
+            add_to_cell(cells, rank_of(entries[i]), sums, scale)
+            rest, sums = minus(rest, sums), nothing
+    add_to_cell(cells, implicit, rest, scale)
+
+
+@kernel
+def _search(
+    features: np.ndarray,
+    table: np.ndarray,
+    sides: np.ndarray,
+    grouped: Grouped,
+    level: Level,
+    criteria: Criteria,
+    space: _Workspace,
+    categorical: Categorical | None,
+    candidates: np.ndarray,
+    right_codes: np.ndarray,
+) -> None:
+    """One thread's share. A column is searched right after it is regrouped, while it is in cache."""
+    rules, scale, nodes = criteria.rules, criteria.scale, level.nodes[level.first_node :]
+    all_entries = grouped.entries if level.first_node or level.leaves_rows_out else level.source
+    for slot in range(len(candidates)):
+        clear_candidate(candidates[slot])
+    for feature in features:
+        column, start = table[feature], 0
+        _group(column, feature, grouped, level, space)
+        for segment in grouped.segments[list_of(grouped, feature)]:
+            entries, start = all_entries[column.start + start : column.start + segment.stop], np.int64(segment.stop)
+            slot = segment.node - level.first_node
+            if len(level.is_allowed) and not level.is_allowed[slot, feature]:
+                continue
+            node, best = nodes[slot], candidates[slot]
+            parent_score = score(real_sums(units_of(node), scale, rules), (node.lower, node.upper), rules)
+            if best.feature < 0:
+                best.gain = max(level.least_gain, _ROUNDING * abs(parent_score))
+            if not column.is_categorical:
+                search_numeric(
+                    entries,
+                    level.pairs,
+                    feature,
+                    column.implicit,
+                    np.int64(sides[feature]),
+                    np.int64(criteria.monotone[feature]),
+                    node,
+                    parent_score,
+                    rules,
+                    scale,
+                    space.blocks,
+                    best,
+                )
+            elif categorical is not None:
+                cells = space.cells[: column.n_ranks * len(scale.lanes)]
+                _sum_categories(entries, level.pairs, column.implicit, node, scale, cells)
+                gain, end, length = categorical_gain(cells, node, 0.0, rules, scale, categorical)
+                if gain > best.gain or (gain == best.gain and feature < best.feature):
+                    best.gain, best.rank, best.feature = gain, gain, feature
+                    record_categorical(column.n_ranks, node, end, length, categorical, best, right_codes[slot])

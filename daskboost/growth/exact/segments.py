@@ -1,0 +1,158 @@
+"""Keeping each column's entries grouped by node, so that a search reads them in a row.
+
+A *segment* is one open node's entries in one column, still in order of rank. Only nodes with entries have one, so the
+work follows the entries however many nodes and columns there are.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import uint64
+
+from daskboost.growth.exact.columns import rank_of, row_of
+from daskboost.jit import helper, kernel
+
+SEGMENT = np.dtype([("node", np.int32), ("stop", np.int32)])  # It starts where the one before stops.
+FIRST, COUNT = range(2)
+
+
+class Grouped(NamedTuple):
+    """The entries of the growing tree's open nodes. A column's start where they do in `SortedColumns`."""
+
+    entries: np.ndarray  # int64
+    segments: np.ndarray  # SEGMENT, by ascending node within a column
+    lists: np.ndarray  # int64 (n_columns, 2): the FIRST of each column's segments, and their COUNT
+
+    @classmethod
+    def of(cls, table: np.ndarray, n_entries: int, most_nodes: int) -> "Grouped":
+        room = np.clip(table["n_entries"], 1, most_nodes)
+        lists = np.stack([np.cumsum(room) - room, np.zeros_like(room)], axis=1)
+        return cls(np.empty(n_entries, np.int64), np.empty(room.sum(), SEGMENT), lists)
+
+
+@helper
+def list_of(grouped: Grouped, column: int) -> slice:
+    """Where a column's segments are."""
+    first = grouped.lists[column, FIRST]
+    return slice(first, first + grouped.lists[column, COUNT])
+
+
+@helper
+def divide(entries: np.ndarray, goes_right: np.ndarray, left: np.ndarray, right: np.ndarray) -> int:
+    """Copy entries to two sides, in order and without branching. `left` may be `entries`. Returns its length."""
+    n_right = uint64(0)
+    for i in range(len(entries)):
+        entry = entries[i]
+        left[uint64(i) - n_right] = right[n_right] = entry
+        n_right += uint64(goes_right[row_of(entry)])
+    return len(entries) - np.int64(n_right)
+
+
+@helper
+def regroup(
+    source: np.ndarray,
+    target: np.ndarray,
+    segments: np.ndarray,
+    nodes: np.ndarray,
+    goes_right: np.ndarray,
+    spare: np.ndarray,
+    out: np.ndarray,
+) -> int:
+    """Take one column from its `segments` to those of their open children. Returns how many it wrote to `out`."""
+    start = end = n_out = 0
+    for segment in segments:
+        entries, start = source[start : segment.stop], np.int64(segment.stop)
+        left = nodes[segment.node].left
+        if left < 0 or not (nodes[left].is_open or nodes[left + 1].is_open):
+            continue
+        n_left = divide(entries, goes_right, target[end:], spare)
+        if n_left and nodes[left].is_open:
+            end += n_left
+            out[n_out].node, out[n_out].stop = left, end
+            n_out += 1
+        if n_left < len(entries) and nodes[left + 1].is_open:
+            right = target[end : end + len(entries) - n_left]
+            for i in range(len(right)):
+                right[i] = spare[i]
+            end += len(right)
+            out[n_out].node, out[n_out].stop = left + 1, end
+            n_out += 1
+    return n_out
+
+
+@helper
+def first_above(entries: np.ndarray, rank: int) -> int:
+    """The position of the first entry of a higher rank."""
+    low, high = 0, len(entries)
+    if high == 0 or rank_of(entries[0]) > rank:
+        return 0
+    while low < high:
+        middle = (low + high) >> 1
+        is_above = rank_of(entries[uint64(middle)]) > rank
+        low, high = (low, middle) if is_above else (middle + 1, high)
+    return low
+
+
+@helper
+def _span_of(node: int, segments: np.ndarray) -> slice:
+    low, high = 0, len(segments) - 1
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if segments[middle].node < node else (low, middle)
+    return slice(segments[low - 1].stop if low else 0, segments[low].stop)
+
+
+@helper
+def _sends_right(split: Any, rank: int, is_listed: np.ndarray) -> bool:
+    if split.cut < 0:
+        return is_listed[uint64(rank)]
+    return rank > split.cut if rank else not split.missing_left
+
+
+@kernel
+def follow_splits(
+    table: np.ndarray,
+    entries: np.ndarray,
+    grouped: Grouped,
+    nodes: np.ndarray,
+    best: np.ndarray,
+    right_codes: np.ndarray,
+    first_node: int,
+    is_listed: np.ndarray,
+    successors: np.ndarray,
+    next_ranks: np.ndarray,
+    row_nodes: np.ndarray,
+    goes_right: np.ndarray,
+) -> None:
+    """Move rows to the children of the split `nodes` from `first_node` on, and note each row's side.
+
+    `next_ranks` gets each numeric split's least rank on the right, or 0 if only missing values are there.
+    `successors` has room for every node, and `is_listed` for every category; the latter is left all False.
+    """
+    for index in range(len(nodes)):
+        successors[index] = index
+    for stage in range(2):  # First all rows go where implicit ones do, and then those with entries are put right.
+        for index in range(first_node, len(nodes)):
+            node, split = nodes[index], best[index]
+            if node.left < 0:
+                continue
+            column, listed = table[split.feature], right_codes[split.codes_start : split.codes_start + split.n_codes]
+            for code in listed:
+                is_listed[code] = True
+            if stage == 0:
+                successors[index] = node.left + _sends_right(split, column.implicit, is_listed)
+            else:
+                own = entries[column.start :][_span_of(index, grouped.segments[list_of(grouped, split.feature)])]
+                for entry in own:
+                    row_nodes[row_of(entry)] = node.left + _sends_right(split, rank_of(entry), is_listed)
+                position = first_above(own, split.cut)
+                rank = rank_of(own[position]) if position < len(own) else 0
+                if len(own) < node.count and column.implicit > split.cut and not 0 < rank < column.implicit:
+                    rank = column.implicit
+                next_ranks[index] = rank
+            for code in listed:
+                is_listed[code] = False
+        for row in range(len(row_nodes) if stage == 0 else 0):
+            row_nodes[row] = successors[row_nodes[row]]
+    for row in range(len(row_nodes)):
+        goes_right[row] = 1 - (row_nodes[row] & 1)  # Left children have odd numbers.

@@ -1,0 +1,27 @@
+"""Where between two values a split's threshold lies."""
+
+import numpy as np
+
+from daskboost.model.float32 import largest_below, to_float32
+
+_MARGIN = np.float32(1e-6)
+
+
+def thresholds_between(below: np.ndarray, above: np.ndarray) -> np.ndarray:
+    """Thresholds with ``below <= threshold < above``. NaN stands for a side with only missing values.
+
+    Wherever float32 can tell the two apart, ``x <= threshold`` is XGBoost's own rule, ``float32(x) < midpoint``.
+    Otherwise the threshold is the float64 midpoint.
+    """
+    below, above = below.astype(np.float64), above.astype(np.float64)
+    low, high = to_float32(below), to_float32(above)
+    with np.errstate(over="ignore", invalid="ignore"):
+        limits = to_float32((low.astype(np.float64) + high) / 2)
+        limits = np.where(limits > low, limits, high)  # The midpoint of neighbouring floats may round down.
+        limits = np.where(np.isnan(above), low + (np.abs(low) + _MARGIN), limits)
+        limits = np.where(np.isnan(below), high - (np.abs(high) + _MARGIN), limits)
+        thresholds = np.where(np.isnan(above), np.inf, np.nextafter(above, -np.inf))
+        for better in below / 2 + above / 2, largest_below(limits):
+            is_between = ~(np.isnan(better) | (better < below) | (better >= above))
+            thresholds = np.where(is_between, better, thresholds)
+    return thresholds
