@@ -17,7 +17,7 @@ from daskboost.data.containers import concatenate, is_instance
 
 Graph = dict[Any, Any]
 
-# zarr is read in bands of whole rows: as many stored chunks as make the lower size, and less than one only past the upper.
+# zarr is read in bands of whole rows. Stored chunks are joined up to the first size, and split only past the second.
 _BAND_BYTES = 2**24, 2**27
 
 

@@ -31,7 +31,7 @@ class Continuation(NamedTuple):
     def of(cls, initial: Any, schema: Schema, binning: Binning) -> Self:
         known: Schema = initial.schema
         _check_columns(known, schema)
-        _check_thresholds(*initial.thresholds(), schema, binning)
+        _check_thresholds(initial, schema, binning)
         levels = {j: extend_levels(known.levels[j] or (), schema.levels[j] or ()) for j in schema.categorical}
         extended = schema.with_levels(levels)
         new = Binning.of(extended, binning.cuts)
@@ -78,7 +78,8 @@ def _check_columns(known: Schema, schema: Schema) -> None:
             raise ValueError(f"init_model and the Dataset differ in their {what}. {_WAY_OUT}")
 
 
-def _check_thresholds(features: np.ndarray, thresholds: np.ndarray, schema: Schema, binning: Binning) -> None:
+def _check_thresholds(initial: Any, schema: Schema, binning: Binning) -> None:
+    features, thresholds = initial.thresholds()
     order = np.argsort(features, kind="stable")
     columns, starts = np.unique(features[order], return_index=True)
     for column, used in zip(columns.tolist(), np.split(thresholds[order], starts[1:]), strict=False):

@@ -67,7 +67,7 @@ def _count_runs(ordered: np.ndarray, values: np.ndarray, counts: np.ndarray) -> 
         value = _clip(ordered[i], _LARGEST)
         if value != value:
             break
-        is_new = np.int64(value != previous)
+        is_new = int(value != previous)
         n += is_new
         run = run * (1 - is_new) + 1
         values[np.uint64(n - 1)], counts[np.uint64(n - 1)], previous = value, run, value

@@ -1,6 +1,7 @@
 """Running the data layer's task graphs, on a cluster or on this machine's threads."""
 
 import contextlib
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -57,6 +58,12 @@ class Executor(NamedTuple):
             for future in (result, *futures):
                 future.release()
 
+    def compute_all(self, graph: Graph, purpose: str, tasks: list[Task]) -> list[Any]:
+        """The results of tasks that refer to `graph`."""
+        graph = dict(graph)
+        keys = add_tasks(graph, purpose, [Task(None, _listed, task) for task in tasks])
+        return self.compute(graph, reduce_in_tree(graph, keys, _chain))
+
     def wait(self, futures: list[Any], on_poll: Callable[[], None] = lambda: None) -> None:
         """Wait until all futures are done or one has failed, but not for ever on a cluster with no workers."""
         import distributed
@@ -105,6 +112,14 @@ def _off_the_workers_threads() -> Iterator[None]:
 
 def _nothing(_: Any) -> None:
     pass
+
+
+def _listed(result: Any) -> list[Any]:
+    return [result]
+
+
+def _chain(lists: list[list[Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(lists))
 
 
 def add_tasks(graph: Graph, purpose: str, tasks: list[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """The columns of a pandas DataFrame as numbers or as categories. Imported on demand, since pandas is slow to load."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -61,26 +62,23 @@ def factorize(column: Any, missing: float, subject: str) -> Factors:
             codes, uniques = pd.factorize(column)
         except TypeError as error:
             raise _unusable(subject, f"values that are not single ones ({error})") from error
-    levels = uniques.tolist()
-    if not isinstance(uniques.dtype, pd.StringDtype):
-        levels = list(map(level_of, levels))
-        absent = [level != level or level == missing for level in levels]
-        if any(absent):
-            codes = np.append(np.where(absent, -1, np.cumsum(np.logical_not(absent)) - 1), -1)[codes]
-            levels = [level for level, is_absent in zip(levels, absent, strict=True) if not is_absent]
-    return Factors(codes, levels)
+    if isinstance(uniques.dtype, pd.StringDtype):
+        return Factors(codes, uniques.to_numpy(object).tolist())
+    levels = list(map(level_of, uniques.tolist()))
+    is_kept = np.array([level == level and level != missing for level in levels], bool)
+    return Factors(_renumber(codes, is_kept), list(itertools.compress(levels, is_kept)))
+
+
+def _renumber(codes: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
+    """Positions among the levels that are kept; -1 for the others."""
+    return codes if is_kept.all() else np.append(np.where(is_kept, np.cumsum(is_kept) - 1, -1), -1).take(codes)
 
 
 def _used_categories(column: pd.Categorical) -> tuple[np.ndarray, pd.Index]:
     codes = column.codes.astype(np.intp)
     is_used = np.zeros(len(column.categories) + 1, bool)  # The last place takes the missing values' -1.
     is_used[codes] = True
-    used = np.flatnonzero(is_used[:-1])
-    if len(used) == len(column.categories):
-        return codes, column.categories
-    positions = np.full(len(is_used), -1)
-    positions[used] = np.arange(len(used))
-    return positions.take(codes), column.categories.take(used)
+    return _renumber(codes, is_used[:-1]), column.categories[is_used[:-1]]
 
 
 def numbers(column: Any, subject: str) -> np.ndarray:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from dask.task_spec import DataNode, List, Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 from dask.utils import format_bytes
 
 from daskboost.data.chunks import new_name
 from daskboost.data.containers import concatenate, is_sparse
-from daskboost.data.execution import Executor, add_tasks
+from daskboost.data.execution import Executor
 from daskboost.data.schema import Schema
 from daskboost.data.source import RawRows, Source
 from daskboost.data.supplies import add_margins
@@ -95,9 +95,8 @@ def _load(source: Source, schema: Schema, initial: Any, executor: Executor) -> l
     shared = new_name("schema")
     graph = source.graph | {shared: DataNode(shared, (schema, initial))}
     ranges = itertools.pairwise(np.unique(source.edges["X"]).tolist())
-    keys = add_tasks(graph, "encode", [Task(None, _encode, source.take(*ends), TaskRef(shared)) for ends in ranges])
-    (key,) = add_tasks(graph, "gather", [Task(None, list, List(*map(TaskRef, keys)))])
-    return executor.compute(graph, key)
+    tasks = [Task(None, _encode, source.take(*ends), TaskRef(shared)) for ends in ranges]
+    return executor.compute_all(graph, "gather", tasks)
 
 
 def _encode(rows: RawRows, shared: tuple[Schema, Any]) -> tuple[Any, Targets]:

@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import dask.base
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, List, Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 
 from daskboost.data.chunks import Chunks, Graph, is_lazy, new_name, open_chunks, overlaps
 from daskboost.data.containers import as_array, check_matrix, concatenate, is_frame, slice_rows
+from daskboost.data.execution import Executor, active_client
+from daskboost.options import Options
 
 __all__ = ["is_lazy", "map_rows"]
 
@@ -34,7 +35,7 @@ def map_rows(
         check_matrix(rows.shape, rows.meta.dtype)
     paired = {name for name, other in chunks.items() if _are_cut_alike(rows, other)}
     if any(other is not None and name not in paired for name, other in given.items()):
-        _count_rows(graph, list(chunks.values()), X)
+        _count_rows(graph, list(chunks.values()))
     aligned = [_align(rows, chunks.get(name, other), name in paired) for name, other in given.items()]
 
     name, shared_key = new_name("map"), new_name("shared")
@@ -52,21 +53,13 @@ def _are_cut_alike(rows: Chunks, other: Chunks) -> bool:
     return len(rows.keys) == len(other.keys) and rows.lengths == other.lengths
 
 
-def _count_rows(graph: Graph, collections: list[Chunks], X: Any) -> None:
-    from dask.delayed import Delayed
-
+def _count_rows(graph: Graph, collections: list[Chunks]) -> None:
     unknown = [chunks for chunks in collections if chunks.lengths is None]
     if unknown:
-        name = new_name("count")
-        counts = List(*(List(*(TaskRef((name, i, k)) for k in range(len(c.keys)))) for i, c in enumerate(unknown)))
-        tasks = {
-            (name, i, k): Task((name, i, k), _length, TaskRef(keys[0]))
-            for i, chunks in enumerate(unknown)
-            for k, keys in enumerate(chunks.keys)
-        }
-        (lengths,) = dask.base.compute(Delayed(name, {**graph, **tasks, name: Task(name, list, counts)}))
-        for chunks, counted in zip(unknown, lengths, strict=True):
-            chunks.lengths = counted
+        counts = [Task(None, _length, TaskRef(keys[0])) for chunks in unknown for keys in chunks.keys]
+        lengths = iter(Executor.of(Options(), active_client()).compute_all(graph, "count", counts))
+        for chunks in unknown:
+            chunks.lengths = list(itertools.islice(lengths, len(chunks.keys)))
 
 
 def _length(chunk: Any) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.optimization import cull
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import Task, TaskRef
 
 from daskboost.data.block import Block
 from daskboost.data.chunks import Graph
@@ -45,10 +45,8 @@ def _merged_graph(parts: Sequence[Part]) -> Graph:
 def for_each_block(parts: Sequence[Part], function: Callable[[Block], Any], executor: Executor) -> list[Any]:
     """The results of `function` on every block, in row order. Blocks are let go as soon as it has seen them."""
     if isinstance(parts[0].load, Delayed):
-        graph = _merged_graph(parts)
-        keys = add_tasks(graph, "keep", [Task(None, _each, function, TaskRef(part.load.key)) for part in parts])
-        (key,) = add_tasks(graph, "kept", [Task(None, list, List(*map(TaskRef, keys)))])
-        results = executor.compute(graph, key)
+        tasks = [Task(None, _each, function, TaskRef(part.load.key)) for part in parts]
+        results = executor.compute_all(_merged_graph(parts), "keep", tasks)
     else:
         results = run_in_threads(lambda part: _each(function, part.load()), parts, executor.n_threads)
     return [result for of_part in results for result in of_part]

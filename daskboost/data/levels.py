@@ -46,7 +46,7 @@ class Factors(NamedTuple):
         """Each row's entry in a table that has one entry per level."""
         return np.array([*per_level, for_missing], dtype).take(self.codes)
 
-    def count(self, rows: np.ndarray | slice) -> dict[Level, int]:
+    def tally(self, rows: np.ndarray | slice) -> dict[Level, int]:
         counts = np.bincount(self.codes[rows] + 1, minlength=len(self.levels) + 1)[1:].tolist()
         return {level: count for level, count in zip(self.levels, counts, strict=True) if count}
 

@@ -44,6 +44,9 @@ class Ragged:
     def lengths(self) -> np.ndarray:
         return self.starts[1:] - self.starts[:-1]
 
+    def __sizeof__(self) -> int:
+        return self.starts.nbytes + self.values.nbytes  # Dask's workers account for memory by this.
+
     def __len__(self) -> int:
         return len(self.starts) - 1
 

@@ -171,7 +171,7 @@ class Schema:
         if isinstance(X, Encoded):
             return X.matrix
         values = self.encode_table(self.read(as_container(X)))
-        return values if is_sparse(values) else np.require(values, requirements="CA")
+        return values if is_sparse(values) else np.require(values, requirements=("C", "A"))
 
     def read(self, X: Any) -> Table:
         """Read this schema's columns from what `as_container` gave."""

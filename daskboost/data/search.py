@@ -30,8 +30,8 @@ def _prepare_column(cuts: np.ndarray, padded: np.ndarray, below: np.ndarray, gri
         while done <= cell:
             below[done] = i
             done += 1
-    for cell in range(done, CELLS):
-        below[cell] = n
+    for later in range(done, CELLS):
+        below[later] = n
     window = 1
     while window <= most:
         window *= 2

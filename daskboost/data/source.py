@@ -23,7 +23,7 @@ from daskboost.data.containers import (
     slice_rows,
     text_columns,
 )
-from daskboost.data.execution import Executor, add_tasks, reduce_in_tree
+from daskboost.data.execution import Executor
 from daskboost.data.ranges import even_edges
 from daskboost.data.targets import QueryRuns, Targets, as_column, find_query_starts, read_numbers
 
@@ -64,17 +64,14 @@ class RawRows:
         return X
 
     def targets(self) -> Targets:
-        labels = self._numbers("y")
-        assert labels is not None
-        margin = self._numbers("base_margin")
-        return Targets(labels, self._numbers("sample_weight"), None if margin is None else np.atleast_2d(margin))
+        read = {name: _read_segments(held, name, self.first_row) for name, held in self.segments.items() if name != "X"}
+        margin = read.get("base_margin")
+        return Targets(read["y"], read.get("sample_weight"), None if margin is None else np.atleast_2d(margin))
 
-    def _numbers(self, argument: str) -> np.ndarray | None:
-        if argument not in self.segments:
-            return None
-        held = self.segments[argument]
-        starts = (self.first_row + _edges_of(held)).tolist()
-        return concatenate([read_numbers(rows, argument, start) for rows, start in zip(held, starts, strict=False)], -1)
+
+def _read_segments(segments: list[Any], argument: str, first_row: int) -> np.ndarray:
+    starts = (first_row + _edges_of(segments)).tolist()
+    return concatenate([read_numbers(rows, argument, start) for rows, start in zip(segments, starts, strict=False)], -1)
 
 
 def _edges_of(segments: list[Any]) -> np.ndarray:
@@ -172,9 +169,7 @@ def _inspect(
     ]
     found: dict[str, list[Any]] = {}
     if tasks:
-        extended = dict(graph)
-        root = reduce_in_tree(extended, add_tasks(extended, "count", tasks), _chain)
-        results = iter(executor.compute(extended, root))
+        results = iter(executor.compute_all(graph, "count", tasks))
         for name in unclear:
             lengths, found[name] = map(list, zip(*itertools.islice(results, len(chunks[name].keys)), strict=True))
             chunks[name].lengths = lengths
@@ -200,28 +195,20 @@ def _empty_like(meta: Any, n_columns: int) -> Any:
     return scipy.sparse.csr_array((0, n_columns), dtype=meta.dtype)
 
 
-def _look_at(chunk: Any, argument: str) -> list[tuple[int, Any]]:
+def _look_at(chunk: Any, argument: str) -> tuple[int, Any]:
     rows = _as_rows(chunk, argument)
     if argument == "X":
-        return [(rows.shape[0], (rows.shape[1], text_columns(rows)))]
-    return [(rows.shape[0], QueryRuns.of(rows) if argument == "qid" else None)]
-
-
-def _chain(lists: list[list[Any]]) -> list[Any]:
-    return list(itertools.chain.from_iterable(lists))
+        return rows.shape[0], (rows.shape[1], text_columns(rows))
+    return rows.shape[0], QueryRuns.of(rows) if argument == "qid" else None
 
 
 def _fetch(executor: Executor, graph: Graph, chunks: dict[str, Chunks]) -> dict[str, np.ndarray]:
-    everything = Task(
-        None, dict, **{name: List(*map(lazy.chunk, range(len(lazy.keys)))) for name, lazy in chunks.items()}
-    )
-    (key,) = add_tasks(graph, "fetch", [Task(None, _join_targets, everything)])
-    return executor.compute(graph, key)
+    tasks = [Task(None, _join_numbers, name, *map(lazy.chunk, range(len(lazy.keys)))) for name, lazy in chunks.items()]
+    return dict(zip(chunks, executor.compute_all(graph, "fetch", tasks), strict=True))
 
 
-def _join_targets(chunks: dict[str, list[Any]]) -> dict[str, np.ndarray]:
-    rows = RawRows(0, 0, {name: [as_column(chunk, name) for chunk in held] for name, held in chunks.items()}, None)
-    return {name: np.transpose(rows._numbers(name)) for name in chunks}
+def _join_numbers(argument: str, *chunks: Any) -> np.ndarray:
+    return _read_segments([as_column(chunk, argument) for chunk in chunks], argument, 0).T
 
 
 def _check_shape(lengths: dict[str, int], n_columns: int) -> None:

@@ -8,7 +8,7 @@ import contextlib
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import fsspec
 import numpy as np
@@ -16,6 +16,7 @@ import orjson
 import zarr
 from dask.task_spec import DataNode, Task, TaskRef
 from fsspec.implementations.local import LocalFileSystem
+from zarr.codecs import ZstdCodec
 
 from daskboost.data.binning import Binning
 from daskboost.data.block import MAX_BLOCK_ROWS, Block, SparseCodes, slice_queries
@@ -29,7 +30,7 @@ from daskboost.data.targets import Summary, Targets
 
 FORMAT, VERSION = "daskboost.Dataset", 1
 _CHILDREN = {"zarr.json", "blocks", "cuts", "cut_starts", "query_starts"}
-_COMPRESSOR = zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
+_COMPRESSOR = ZstdCodec(level=1)  # Its decoder, unlike Blosc's, is safe on damaged input.
 
 
 class Entry(NamedTuple):
@@ -60,7 +61,7 @@ class Store:
         if not files.exists(path):
             return
         if files.isdir(path):
-            children = {child.rstrip("/").rpartition("/")[2] for child in files.ls(path, detail=False)}
+            children = _children(files, path)
             if not children or (children <= _CHILDREN and self._attributes() is not None):
                 return
         raise FileExistsError(
@@ -83,6 +84,12 @@ class Store:
         return Entry(block.n_rows, n_entries, block.checksum)
 
     def finish(self, about: Description, fingerprint: int, entries: list[Entry]) -> None:
+        files, path = fsspec.url_to_fs(self.url)
+        if len(_children(files, f"{path}/blocks") - {"zarr.json"}) < len(entries):
+            raise OSError(
+                f"Blocks that workers wrote are not at store={self.url!r}. It must be a place that this process and "
+                "all workers share, such as a network file system or an object store."
+            )
         group = zarr.open_group(self.url, mode="r+")
         arrays = {"cuts": about.binning.cuts.values, "cut_starts": about.binning.cuts.starts}
         arrays |= {} if about.query_starts is None else {"query_starts": about.query_starts}
@@ -141,11 +148,12 @@ class Store:
     def _read_arrays(self, folder: str, expected: Mapping[str, tuple[tuple[int, ...], Any]]) -> dict[str, np.ndarray]:
         arrays = {}
         for name, (shape, dtype) in expected.items():
-            stored = zarr.open_array(f"{self.url}{folder}/{name}", mode="r", zarr_format=3)
+            stored: Any = zarr.open_array(f"{self.url}{folder}/{name}", mode="r", zarr_format=3)
             _require(stored.shape == shape and stored.dtype == dtype, f"{name} has the wrong shape or type")
+            _require(stored.chunks == _one_chunk(shape), f"{name} has other chunks")
             # A store could name any codec that is installed, and some of those run code.
             codecs = [codec.to_dict()["name"] for codec in (*stored.filters, stored.serializer, *stored.compressors)]
-            _require(codecs == ["bytes", "blosc"] and stored.shards is None, f"{name} has other codecs")
+            _require(codecs == ["bytes", "zstd"] and stored.shards is None, f"{name} has other codecs")
             arrays[name] = np.ascontiguousarray(stored[...])
         return arrays
 
@@ -160,9 +168,18 @@ class Store:
             ) from error
 
 
+def _children(files: Any, folder: str) -> set[str]:
+    files.invalidate_cache()
+    return {child.rstrip("/").rpartition("/")[2] for child in files.ls(folder, detail=False)}
+
+
+def _one_chunk(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(max(size, 1) for size in shape)
+
+
 def _write_arrays(group: Any, arrays: Mapping[str, np.ndarray]) -> None:
     for name, array in arrays.items():
-        chunks = tuple(max(size, 1) for size in array.shape)
+        chunks = _one_chunk(array.shape)
         group.create_array(name, shape=array.shape, dtype=array.dtype, chunks=chunks, compressors=_COMPRESSOR)[...] = (
             array
         )
@@ -185,7 +202,8 @@ def _are_starts(starts: np.ndarray, total: int, least_step: int) -> bool:
 
 
 def _describe(contents: dict[str, Any], arrays: dict[str, np.ndarray], entries: list[Entry]) -> Description:
-    schema, summary = Schema.from_json(contents["schema"]), Summary(**contents["summary"])
+    schema = Schema.from_json(contents["schema"])
+    summary = Summary._make(kind(contents["summary"][name]) for name, kind in get_type_hints(Summary).items())
     cuts, queries = Ragged(arrays["cut_starts"], arrays["cuts"]), arrays.get("query_starts")
     n_rows = sum(entry.n_rows for entry in entries)
     longest = MAX_BLOCK_ROWS if queries is None else n_rows
@@ -216,7 +234,7 @@ def _expected_arrays(about: Description, entry: Entry, queries: np.ndarray | Non
         ("labels", True, (n_rows,), np.float64),
         ("weights", summary.has_weights, (n_rows,), np.float64),
         ("base_margin", summary.base_margin_outputs, (summary.base_margin_outputs, n_rows), np.float64),
-        ("query_starts", queries is not None, np.shape(queries), np.int64),
+        ("query_starts", queries is not None, () if queries is None else queries.shape, np.int64),
     ]
     return {name: (shape, dtype) for name, is_there, shape, dtype in arrays if is_there}
 

@@ -132,7 +132,8 @@ def _survey_in_memory(
 def _survey_lazy(
     source: Source, questions: Questions, executor: Executor, on_progress: Callable[[int], None] | None
 ) -> Survey:
-    n_tasks = math.ceil(source.entries_per_row * source.n_rows / _TASK_ENTRIES)
+    share = source.entries_per_row * source.n_rows / _TASK_ENTRIES
+    n_tasks = max(math.ceil(share), min(int(4 * share), FAN_IN))  # Smaller tasks, if there would be only a few.
     edges = snap(snap(even_edges(source.n_rows, n_tasks), source.edges["X"]), source.query_starts)
     ranges = list(itertools.pairwise(edges.tolist()))
     inner = [start + even_edges(stop - start, _STRETCHES_PER_TASK) for start, stop in ranges]
@@ -187,9 +188,9 @@ def _survey_table(
         sampled = sampled if counted is None else sampled[counted[sampled]]
     levels = {}
     for j, column in table.categories.items() if questions.max_categories else ():
-        present = set(column.levels if counted is None else column.count(every))
+        present = set(column.levels if counted is None else column.tally(every))
         is_bounded = len(present) <= questions.max_categories
-        levels[j] = LevelCensus(present if is_bounded else None, Counter(column.count(sampled)))
+        levels[j] = LevelCensus(present if is_bounded else None, Counter(column.tally(sampled)))
     if not questions.n_bins:
         return [], None, levels
     distinct = None

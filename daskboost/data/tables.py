@@ -44,7 +44,7 @@ def _read_sparse(X: Any, missing: float) -> Any:
 
 def read_only(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     """A contiguous, read-only view. Inputs may be writable or not, and each would be compiled for separately."""
-    view = np.require(array, dtype, "CA").view()
+    view = np.require(array, dtype, ("C", "A")).view()
     view.flags.writeable = False
     return view
 

@@ -15,7 +15,7 @@ class Targets(NamedTuple):
     base_margin: np.ndarray | None  # float64 (n_outputs, n_rows)
 
     def take(self, rows: slice) -> Self:
-        return self._make(None if target is None else target[..., rows] for target in self)
+        return type(self)(self.labels[rows], *(None if other is None else other[..., rows] for other in self[1:]))
 
 
 class Summary(NamedTuple):

@@ -1,7 +1,9 @@
 import gc
 import json
+import os
 import pickle
 import shutil
+import signal
 import stat
 import time
 
@@ -193,7 +195,10 @@ def test_continuing_on_bins_equals_scoring_the_raw_rows(form):
 @pytest.mark.parametrize("form", FORMS)
 def test_gathering_gives_the_encoded_rows(form):
     options = {"options": Options(categorical_features=[3]), "client": None}
-    rows, dataset = gather(FORMS[form], y, **OTHERS, **options, max_bytes=2**30), streamed(X, y, **OTHERS, categorical_features=[3])
+    rows, dataset = (
+        gather(FORMS[form], y, **OTHERS, **options, max_bytes=2**30),
+        streamed(X, y, **OTHERS, categorical_features=[3]),
+    )
     assert (rows.schema, rows.summary, rows.fingerprint) == (dataset.schema, dataset.summary, dataset.fingerprint)
     np.testing.assert_array_equal(rows.base_margin, OTHERS["base_margin"].T)
     if form != "sparse":
@@ -202,13 +207,22 @@ def test_gathering_gives_the_encoded_rows(form):
 
 def test_gathering_refuses_what_would_not_fit_before_reading_it():
     with pytest.raises(MemoryError, match=r"7\.\d+ TiB.*tree_method='hist'"):
-        gather(da.zeros((10**10, 100), chunks=(10**8, -1)), da.zeros(10**10), options=Options(), client=None, max_bytes=2**30)
+        gather(
+            da.zeros((10**10, 100), chunks=(10**8, -1)),
+            da.zeros(10**10),
+            options=Options(),
+            client=None,
+            max_bytes=2**30,
+        )
 
 
 def test_a_cluster_gives_the_same_and_keeps_nothing_afterwards(tmp_path):
     frame = pd.DataFrame(X).assign(text=np.array(list("abcde"))[y])
     expected = streamed(frame, y)
-    with LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0") as cluster,
+        Client(cluster) as client,
+    ):
         lazy, progress = dd.from_pandas(frame, npartitions=5), []
         assert_same(streamed(lazy.persist(), y, client=client, on_progress=progress.append), expected)
         assert sum(progress) == N
@@ -216,10 +230,12 @@ def test_a_cluster_gives_the_same_and_keeps_nothing_afterwards(tmp_path):
         assert_same(streamed(scattered, y, client=client), streamed(X, y))
         with pytest.raises(ValueError, match="y contains NaN"):
             Dataset(lazy, y * np.nan)
+        with pytest.raises(OSError, match="all workers share"):
+            Dataset(lazy, y, store=f"memory://{tmp_path.name}")
         Dataset(lazy, y, store=tmp_path)
         kept = Dataset(lazy, y)
         assert kept.is_lazy
-        client.restart_workers(list(client.nthreads())[:1])
+        os.kill(next(iter(client.run(os.getpid).values())), signal.SIGKILL)
         assert_same(kept, expected, n_slots=3)
         del kept, scattered
         gc.collect()
@@ -231,6 +247,11 @@ def test_a_cluster_gives_the_same_and_keeps_nothing_afterwards(tmp_path):
 
 
 def test_a_cluster_without_workers_is_not_waited_for_for_ever():
-    with LocalCluster(n_workers=0, dashboard_address=None) as cluster, Client(cluster) as client:
-        with pytest.raises(TimeoutError, match="no worker"):
-            streamed(FORMS["dask"], y, client=client, worker_timeout=0.3)
+    with Client(n_workers=0, dashboard_address="127.0.0.1:0") as client, pytest.raises(TimeoutError, match="no worker"):
+        streamed(FORMS["dask"], y, client=client, worker_timeout=0.3)
+
+
+def test_a_task_can_make_a_dataset_on_its_own_single_threaded_worker():
+    with Client(n_workers=1, threads_per_worker=1, processes=False, dashboard_address="127.0.0.1:0") as client:
+        made = client.submit(lambda: Dataset(da.ones((100, 2), chunks=30), np.zeros(100)).n_rows)
+        assert made.result(timeout=60) == 100

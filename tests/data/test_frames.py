@@ -112,7 +112,9 @@ def test_files_are_read_as_they_are(table, tmp_path, backend):
         dd.read_csv(tmp_path / "table.csv", blocksize=30_000, **types, **backend),
     ):
         lazy, kept = lazy[lazy["number"] > -1], table[table["number"] > -1]
-        assert_same(streamed(lazy.drop(columns="flag"), lazy["flag"]), streamed(kept.drop(columns="flag"), kept["flag"]))
+        assert_same(
+            streamed(lazy.drop(columns="flag"), lazy["flag"]), streamed(kept.drop(columns="flag"), kept["flag"])
+        )
 
 
 def test_parquet_dates_are_numeric_in_dask_too(tmp_path):

@@ -126,7 +126,7 @@ def test_the_fingerprint_notices_any_change():
     fingerprints = {streamed(**given).fingerprint, streamed(**{name: v[::-1] for name, v in given.items()}).fingerprint}
     for name, values in given.items():
         changed = values.copy()
-        changed.flat[0] = changed.flat[1] if name == 'qid' else 1000
+        changed.flat[0] = changed.flat[1] if name == "qid" else 1000
         fingerprints.add(streamed(**given | {name: changed}).fingerprint)
     assert len(fingerprints) == 7
 
@@ -184,7 +184,9 @@ def test_map_rows_sees_whole_rows_beside_their_other_values(form, other):
 
     lazy = FORMS[form](None)
     assert is_lazy(lazy) and not is_lazy(X)
-    np.testing.assert_array_equal(map_rows(lazy, add, 2, other, shape=(2,), dtype=float).compute(), add(2, X, None if other is None else y))
+    np.testing.assert_array_equal(
+        map_rows(lazy, add, 2, other, shape=(2,), dtype=float).compute(), add(2, X, None if other is None else y)
+    )
 
 
 def test_map_rows_computes_nothing_until_asked():
