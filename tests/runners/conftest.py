@@ -1,0 +1,33 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+# Workers inherit the path. They could not import `tests.runners`, where another package has the name `tests`.
+sys.path.insert(0, str(Path(__file__).parent))
+
+from runner_support import cluster_of, fit_here, make_rows, wait_until
+
+
+@pytest.fixture(scope="session")
+def rows():
+    return make_rows()
+
+
+@pytest.fixture(scope="session")
+def expected(rows):
+    return fit_here(*rows)
+
+
+@pytest.fixture(scope="package")
+def two_processes():
+    with cluster_of(2) as client:
+        yield client
+
+
+@pytest.fixture
+def client(two_processes):
+    """Two single-threaded worker processes, which are back by now if an earlier test killed them."""
+    scheduler = two_processes.cluster.scheduler
+    wait_until(lambda: len(scheduler.running) == 2 and not scheduler.tasks)
+    return two_processes

@@ -1,0 +1,206 @@
+"""Any layout and any runner give the model of one thread."""
+
+import logging
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse
+from dask.callbacks import Callback
+from distributed import Client, SchedulerPlugin, wait
+from runner_support import (
+    OPTIONS,
+    RUNNERS,
+    assert_no_hosts,
+    chunked,
+    cluster_of,
+    fit,
+    fit_here,
+    fit_in_task,
+    in_round,
+    is_clean,
+    make_rows,
+    rows_by_worker,
+    shards_by_worker,
+    wait_until,
+)
+
+import daskboost
+from daskboost.runners.messages import FAN_IN
+
+
+@pytest.fixture(scope="module")
+def seven_workers():
+    with cluster_of(7, processes=False, protocol="tcp://", host="127.0.0.1") as client:
+        yield client
+
+
+@pytest.mark.parametrize("runner", ["auto", "threads", *RUNNERS])
+@pytest.mark.parametrize("chunk_rows", [700, 12_000, None])
+def test_two_workers_give_the_same_bytes(client, rows, expected, runner, chunk_rows):
+    assert fit(*(chunked(rows, chunk_rows) if chunk_rows else rows), client=client, runner=runner) == expected
+    wait_until(lambda: is_clean(client))
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_seven_workers_give_the_same_bytes_on_sorted_rows(seven_workers, rows, runner):
+    X, y = rows
+    for order in np.argsort(y), np.argsort(X[:, 0]):
+        data = X[order], y[order]
+        assert fit(*chunked(data, 5000), client=seven_workers, runner=runner, n_estimators=3) == fit_here(
+            *data, n_estimators=3
+        )
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_one_worker_with_threads_gives_the_same_bytes(rows, expected, runner):
+    with cluster_of(1, threads_per_worker=3, processes=False) as client:
+        assert fit(*chunked(rows, 1000), client=client, runner=runner) == expected
+
+
+@pytest.mark.parametrize("runner", ["threads", "graph"])
+@pytest.mark.parametrize("n_jobs", [1, 3])
+def test_without_a_cluster_gives_the_same_bytes(rows, expected, runner, n_jobs):
+    assert fit(*chunked(rows, 1000), runner=runner, n_jobs=n_jobs) == expected
+
+
+def test_resident_without_a_cluster_is_refused(rows):
+    with pytest.raises(ValueError, match="needs a cluster"):
+        fit(*rows, runner="resident")
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_fewer_rows_than_workers(seven_workers, rows, runner):
+    data = rows[0][:5], np.array([0.0, 1, 0, 1, 1])
+    options = {"n_estimators": 2, "min_child_weight": 0.0}
+    assert fit(*chunked(data, 2), client=seven_workers, runner=runner, **options) == fit_here(*data, **options)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("memory_limit", [None, "1MB"])
+def test_weights_classes_and_evaluation_sets_give_the_same_bytes(client, rows, runner, memory_limit):
+    X, y = rows
+    y, weights = y + (X[:, 3] > 1), np.arange(len(y)) % 5.0
+
+    def train(X, y, weights, **options):
+        options |= {"objective": "multi:softprob", "n_estimators": 2, "subsample": 0.7}
+        return fit(X, y, sample_weight=weights, eval_set=[(X[:900], y[:900]), (X[-9:], y[-9:])], **options)
+
+    on_cluster = train(*chunked([X, y, weights], 5000), client=client, runner=runner, memory_limit=memory_limit)
+    assert on_cluster == train(X, y, weights)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_queries_and_sparse_rows_survive_being_cut_and_moved(seven_workers, rows, runner):
+    X, y = rows
+    X = scipy.sparse.csr_array(np.where(X > 0.5, X, 0))
+    options = {"objective": "rank:ndcg", "qid": np.arange(len(y)) // 37, "n_estimators": 2}
+    assert fit(X, y, client=seven_workers, runner=runner, **options) == fit_here(X, y, **options)
+
+
+def test_an_active_client_is_used_and_data_on_one_worker_is_spread(client, rows, expected):
+    held = []
+    with Client(client.cluster) as active:
+        X, y = active.persist(chunked(rows, 12_000), workers=[min(active.nthreads())])
+        wait([X, y])
+        callbacks = in_round(1, lambda: held.extend(rows_by_worker(active).values()))
+        assert fit(X, y, runner="resident", callbacks=callbacks) == expected
+    assert held == [6000, 6000]
+
+
+def test_auto_fetches_small_data_and_leaves_what_does_not_fit(client, rows, caplog):
+    with caplog.at_level(logging.INFO, "daskboost"):
+        fit(*chunked(rows, 3000), client=client)
+        fit(*chunked(rows, 3000), client=client, memory_limit="1MB")
+    chosen = [message for message in caplog.messages if "runner" in message]
+    assert chosen == ["Training with the threads runner.", "Training with the resident runner."]
+
+
+def test_graph_has_one_task_for_each_shard_and_bounded_merges(client):
+    class Recorder(SchedulerPlugin):
+        def update_graph(self, scheduler, *, tasks, **_):
+            graphs.append({key: set(scheduler.tasks[key].dependencies) for key in tasks})
+
+    graphs, shards, scheduler = [], [], client.cluster.scheduler
+
+    def record():
+        shards.extend(span for spans in shards_by_worker(client).values() for span in spans)
+        scheduler.add_plugin(Recorder(), name="recorder")
+
+    data = chunked(make_rows(40_000), 5000)
+    fit(*data, client=client, runner="graph", memory_limit="1MB", n_estimators=2, callbacks=in_round(1, record))
+    scheduler.remove_plugin("recorder")
+
+    assert len(shards) > 2 * FAN_IN
+    assert len(graphs) >= OPTIONS["max_depth"]
+    for graph in graphs:
+        n_inputs = Counter(map(len, graph.values()))
+        assert n_inputs[0] == len(shards)
+        assert max(n_inputs) <= FAN_IN
+
+
+def test_graph_without_a_cluster_runs_on_dasks_scheduler(rows):
+    names = set()
+    with Callback(pretask=lambda key, graph, state: names.add(key[0])):
+        fit(*rows, runner="graph", n_jobs=2, n_estimators=1)
+    assert "daskboost-merge" in names
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_tls_cluster(rows, expected, runner):
+    with (
+        cluster_of(2, security=True, processes=False, host="127.0.0.1") as client,
+    ):
+        assert all(address.startswith("tls://") for address in client.nthreads())
+        assert fit(*chunked(rows, 12_000), client=client, runner=runner) == expected
+
+
+def test_a_client_that_cannot_reach_the_workers_goes_through_the_scheduler(seven_workers, rows, expected):
+    with Client(seven_workers.cluster, set_as_default=False) as client:
+        connect = client.rpc.connect
+
+        async def behind_firewall(address, **settings):
+            if address != client.scheduler.address:
+                raise OSError("no route")
+            return await connect(address, **settings)
+
+        client.rpc.connect = behind_firewall
+        assert fit(*chunked(rows, 5000), client=client, runner="resident") == expected
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_fits_in_threads_each_get_their_serial_result(client, runner):
+    data = [make_rows(4000, seed=seed) for seed in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        models = pool.map(lambda rows: fit(*chunked(rows, 1000), client=client, runner=runner, n_estimators=3), data)
+        assert list(models) == [fit_here(*rows, n_estimators=3) for rows in data]
+
+
+@pytest.mark.parametrize("runner", ["auto", *RUNNERS])
+def test_fits_inside_tasks_that_fill_every_slot(client, runner):
+    models = client.gather(client.map(fit_in_task, range(3), runner=runner))
+    assert models == [fit_here(*make_rows(4000, seed=seed), n_estimators=2) for seed in range(3)]
+
+
+def test_a_task_trains_on_its_own_rows_by_itself(client, rows, expected):
+    held = client.submit(fit, *rows, memory_limit="1MB", callbacks=in_round(1, assert_no_hosts))
+    assert held.result() == expected
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_binned_dataset_trains_twice(client, rows, expected, runner):
+    data = daskboost.Dataset(*chunked(rows, 5000), client=client)
+    assert fit(data, client=client, runner=runner) == fit(data, client=client, runner=runner) == expected
+
+
+def test_inputs_shared_between_parts_are_not_computed_for_each(client, tmp_path):
+    def make(block):
+        with open(tmp_path / "calls", "a") as calls:
+            calls.write("x")
+        return make_rows(200_000)[0]
+
+    X = da.zeros((200_000, 6), chunks=-1).map_blocks(make, meta=np.empty((0, 0), np.float32)).rechunk((25_000, 6))
+    fit(X, X[:, 0] > 0, client=client, runner="resident", n_estimators=1)
+    assert (tmp_path / "calls").read_text() == "xx"  # Once to survey, once to bin.

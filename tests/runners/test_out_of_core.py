@@ -1,0 +1,117 @@
+"""Rows past the memory budget are paged, which changes nothing but the memory used."""
+
+import os
+import subprocess
+import sys
+
+import dask.array as da
+import numpy as np
+import psutil
+import pytest
+import zarr
+from runner_support import RUNNERS, chunked, cluster_of, fit, fit_here, in_round, limit_file_size, make_rows
+
+from daskboost.runners.errors import TrainingInterrupted
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def scratch_files(directory):
+    """The status of this process's open files in a directory. They have no names."""
+    links = [f"/proc/self/fd/{descriptor}" for descriptor in os.listdir("/proc/self/fd")]
+    return [os.stat(link) for link in links if os.path.realpath(link).startswith(str(directory))]
+
+
+@pytest.mark.parametrize("runner", ["threads", "graph"])
+@pytest.mark.parametrize("memory_limit", ["300kB", "1MB"])
+def test_the_budget_does_not_change_the_model(rows, expected, runner, memory_limit):
+    assert fit(*chunked(rows, 5000), runner=runner, memory_limit=memory_limit) == expected
+
+
+@on_linux
+@pytest.mark.parametrize("ending", [None, ZeroDivisionError, KeyboardInterrupt])
+def test_there_is_one_private_scratch_file_and_it_always_goes(rows, tmp_path, ending):
+    files = []
+
+    def look():
+        files.extend(scratch_files(tmp_path))
+        if ending:
+            raise ending
+
+    try:
+        fit(*rows, memory_limit="300kB", cache_dir=tmp_path, callbacks=in_round(1, look))
+    except (ZeroDivisionError, KeyboardInterrupt):
+        assert not scratch_files(tmp_path)  # Even while the traceback is alive.
+    [file] = files
+    assert file.st_size > 200_000
+    assert file.st_mode & 0o077 == 0
+    assert not scratch_files(tmp_path)
+    assert not os.listdir(tmp_path)
+
+
+def test_what_fits_is_not_paged(rows, tmp_path):
+    fit(*rows, cache_dir=tmp_path / "unused")
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_disk_that_takes_no_more_is_named(client, rows, tmp_path, runner):
+    fit(*rows, client=client, runner=runner, n_estimators=1)  # Compiled code is cached in files too.
+    previous = client.run(limit_file_size, 50_000)
+    try:
+        with pytest.raises(TrainingInterrupted, match=f"could not be paged to '{tmp_path}'.*cache_dir"):
+            fit(*chunked(rows, 3000), client=client, runner=runner, memory_limit="300kB", cache_dir=tmp_path)
+    finally:
+        client.run(limit_file_size, max(previous.values()))
+
+
+def test_an_unusable_cache_dir_is_named(rows, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(TrainingInterrupted, match="cache_dir"):
+        fit(*rows, memory_limit="300kB", cache_dir=tmp_path / "file")
+
+
+def test_wide_deep_trees_on_a_cluster_do_not_depend_on_the_histogram_pool(client):
+    data, options = make_rows(3000, 300), {"max_depth": 7, "n_estimators": 1}
+    small = {"memory_limit": "16MB", "histogram_pool_size": 3}
+    assert fit(*chunked(data, 1000), client=client, runner="resident", **small, **options) == fit_here(*data, **options)
+
+
+PEAK = """
+import resource, sys
+import dask.array as da
+import daskboost
+
+X = da.random.default_rng(0).random((int(sys.argv[1]), 20), chunks=(100_000, 20), dtype="float32")
+daskboost.train(X, X[:, 0] + X[:, 1], n_estimators=1, max_depth=3, memory_limit="32MB", n_jobs=2)
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+@on_linux
+def test_peak_memory_does_not_grow_with_the_rows():
+    _, small, large = (
+        int(subprocess.check_output([sys.executable, "-c", PEAK, str(n)])) for n in (200_000, 1_500_000, 6_000_000)
+    )
+    assert large < 1.1 * small
+
+
+def test_a_store_three_times_the_workers_memory_trains_with_default_options(tmp_path):
+    limit, n_columns, chunk_rows = 500 * 10**6, 32, 50_000
+    chunk, labels = make_rows(chunk_rows, n_columns)
+    chunk = np.nan_to_num(chunk).round(1).astype(np.float64)
+    n_chunks = 3 * 2 * limit // chunk.nbytes + 1
+    store = zarr.create_array(
+        tmp_path / "X", shape=(n_chunks * chunk_rows, n_columns), chunks=chunk.shape, dtype="f8", compressors=None
+    )
+    store[:chunk_rows] = chunk
+    for number in range(1, n_chunks):  # Links, to spare the disk.
+        (tmp_path / f"X/c/{number}").mkdir()
+        os.link(tmp_path / "X/c/0/0", tmp_path / f"X/c/{number}/0")
+    X, y = da.from_zarr(tmp_path / "X"), da.tile(da.from_array(labels), n_chunks)
+
+    with cluster_of(2, memory_limit=limit) as client:
+        pids = client.run(os.getpid)
+        model = fit(X, y, client=client, n_estimators=2)
+        assert client.run(os.getpid) == pids
+    assert model == fit(X, y, n_estimators=2, memory_limit=psutil.virtual_memory().total)

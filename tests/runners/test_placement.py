@@ -1,0 +1,59 @@
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from daskboost.runners.placement import balance_rows, balance_voters, tiling
+from daskboost.shards.site import Span, voter_of
+
+
+def cut(span, row):
+    assert span.start < row < span.stop
+    return [span._replace(stop=row), span._replace(start=row)]
+
+
+def random_layout(seed):
+    rng = np.random.default_rng(seed)
+    threads = {f"w{i}": int(rng.integers(1, 5)) for i in range(rng.integers(1, 9))}
+    ends = np.cumsum([0, *rng.integers(1000, 200_000, rng.integers(1, 30))]).tolist()
+    holders = list(threads)[: rng.integers(1, len(threads) + 1)]
+    return {Span(0, *pair): str(rng.choice(holders)) for pair in itertools.pairwise(ends)}, threads, ends
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_rows_are_shared_by_threads_and_then_stay_put(seed):
+    owners, threads, ends = random_layout(seed)
+    balanced = balance_rows(owners, threads, cut)
+
+    spans = sorted(balanced)
+    assert [span.start for span in spans] + [ends[-1]] == [0] + [span.stop for span in spans]
+    for address, n_threads in threads.items():
+        n_rows = sum(span.n_rows for span in spans if balanced[span] == address)
+        assert 0 < n_rows / n_threads <= 1.05 * ends[-1] / sum(threads.values())
+    assert balance_rows(balanced, threads, cut) == balanced
+
+
+def test_a_shard_that_cannot_be_cut_stays_whole():
+    owners = {Span(0, 0, 1000): "a"}
+    assert balance_rows(owners, {"a": 1, "b": 1}, lambda span, row: [span]) == owners
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_voter_has_one_worker_and_each_worker_its_share(seed):
+    owners, threads, ends = random_layout(seed)
+    edges = ends[2:-1:2]
+    homes = {(voter_of(span, edges), address) for span, address in balance_voters(owners, threads, edges).items()}
+
+    assert sorted(voter for voter, _ in homes) == list(range(len(edges) + 1))
+    for address, n_voters in Counter(address for _, address in homes).items():
+        assert n_voters <= len(homes) * threads[address] / sum(threads.values()) + threads[address]
+
+
+def test_overlapping_shards_cover_a_part_once_and_keep_their_state():
+    whole, head, tail = Span(0, 10, 30), Span(0, 10, 20), Span(0, 20, 30)
+    held = sorted([Span(0, 0, 10), whole, head, tail, Span(1, 10, 30)])
+    assert tiling(whole, held, {head}) == [head, tail]
+    assert tiling(whole, held, {whole}) == [whole]
+    assert tiling(whole, [head, whole], {head}) == [whole]
+    assert tiling(whole, [head], {head}) is None
