@@ -1,5 +1,8 @@
 """Gradient-boosted trees for data in Dask."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from daskboost.boosting.progress import Progress
 from daskboost.boosting.stopping import (
     ConsecutiveGeneralityLoss,
@@ -15,11 +18,18 @@ from daskboost.model.model import Model
 from daskboost.model.xgboost_import import from_xgboost
 from daskboost.runners.errors import TrainingInterrupted
 from daskboost.training import train
+from daskboost.validation import cv
+
+if TYPE_CHECKING:
+    from daskboost.estimators import DaskBoostClassifier, DaskBoostRanker, DaskBoostRegressor
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ConsecutiveGeneralityLoss",
+    "DaskBoostClassifier",
+    "DaskBoostRanker",
+    "DaskBoostRegressor",
     "Dataset",
     "GeneralityLoss",
     "GeneralityToProgressRatio",
@@ -28,8 +38,20 @@ __all__ = [
     "Progress",
     "Tolerant",
     "TrainingInterrupted",
+    "cv",
     "from_xgboost",
     "load",
     "maximize",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The estimators are imported on first use, since scikit-learn takes longer to load than a small fit."""
+    if name not in __all__:
+        raise AttributeError(f"module 'daskboost' has no attribute {name!r}")
+    return getattr(importlib.import_module("daskboost.estimators"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

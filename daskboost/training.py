@@ -77,15 +77,13 @@ def train(
     >>> model.predict(X).compute().shape
     (10000,)
     """
-    checked = Options.checked(options)
-    if not callable(checked.objective):
-        objective_from({"name": checked.objective})  # A misspelt name is refused before any data is read.
+    checked = checked_options(options)
     extras = {
         "sample_weight_eval_set": sample_weight_eval_set,
         "base_margin_eval_set": base_margin_eval_set,
         "eval_qid": eval_qid,
     }
-    sets = [Given(X, y, sample_weight, base_margin, qid), *_evaluation_sets(eval_set, extras)]
+    sets = [Given(X, y, sample_weight, base_margin, qid), *evaluation_sets(eval_set, extras)]
     check_validation(checked, has_validation=len(sets) > 1)
     initial = _initial_model(init_model)
     client = find_client(checked, any(given.is_lazy for given in sets))
@@ -99,7 +97,14 @@ def train(
         return fit(datasets, checked, client, initial, display)
 
 
-def _evaluation_sets(eval_set: Sequence[Any] | None, extras: dict[str, Sequence[Any] | None]) -> list[Given]:
+def checked_options(options: dict[str, Any]) -> Options:
+    checked = Options.checked(options)
+    if not callable(checked.objective):
+        objective_from({"name": checked.objective})  # A misspelt name is refused before any data is read.
+    return checked
+
+
+def evaluation_sets(eval_set: Sequence[Any] | None, extras: dict[str, Sequence[Any] | None]) -> list[Given]:
     entries = [] if eval_set is None else eval_set
     if not isinstance(entries, list | tuple) or not all(
         isinstance(entry, Dataset) or (isinstance(entry, list | tuple) and len(entry) == 2) for entry in entries

@@ -1,0 +1,198 @@
+"""`cv`: cross-validation over one binned Dataset, with all folds boosted in step."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from daskboost.boosting.booster import Booster
+from daskboost.boosting.evaluation import TRAIN, Evaluation, Measured, history_of, reducer
+from daskboost.boosting.fit import open_booster, prepare, report
+from daskboost.boosting.progress import Display, Progress
+from daskboost.boosting.stopping import chosen_round, stopping_rules
+from daskboost.data.dataset import Dataset
+from daskboost.data.execution import Executor
+from daskboost.data.keeping import for_each_block
+from daskboost.folds import EachBlock, Folds
+from daskboost.losses.metric import Metric
+from daskboost.losses.metrics import make_metrics
+from daskboost.losses.objectives import Objective
+from daskboost.losses.rows import Rows
+from daskboost.memory import Budget
+from daskboost.options import FLAG, Options, check_argument, integer
+from daskboost.runners.choice import find_client
+from daskboost.runners.runner import Runner
+from daskboost.shards.step import TRAINING_SET
+from daskboost.training import Given, as_dataset, checked_options
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TEST = "test"
+_MOST_FOLDS = 100  # Each is a fit of its own, and all are open at once.
+_DATASET_OPTIONS = "max_bin", "missing", "categorical_features", "max_categories", "n_jobs", "cache_dir"
+
+
+def cv(
+    X: Any,
+    y: Any = None,
+    *,
+    n_folds: int = 5,
+    sample_weight: Any = None,
+    base_margin: Any = None,
+    qid: Any = None,
+    return_train_score: bool = False,
+    **options: Any,
+) -> "pd.DataFrame":
+    """Cross-validate: measure each round of boosting on rows that it has not seen.
+
+    Parameters
+    ----------
+    X, y, sample_weight, base_margin, qid
+        As for `train`. X may be a `Dataset`; anything else is binned once, for all folds.
+    n_folds : int
+        Rows are dealt to this many folds at random, by `random_state`: each class evenly, and queries whole.
+    return_train_score : bool
+        Measure the rows that each fold trains on, too.
+    **options
+        As for `train`. Stopping, pruning and callbacks go by the mean over the folds.
+
+    Returns
+    -------
+    DataFrame
+        A row for each round, numbered from 1, with columns such as "test-rmse-mean" and "test-rmse-std".
+        After early stopping or pruning, it ends at the chosen round.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(1000, 5))
+    >>> list(cv(X, X[:, 0] > 0, objective="binary:logistic", n_estimators=10, eval_metric="auc"))
+    ['test-auc-mean', 'test-auc-std']
+    """
+    checked = checked_options(options)
+    check_argument("n_folds", n_folds, integer(2, _MOST_FOLDS))
+    check_argument("return_train_score", return_train_score, FLAG)
+    for name in ("checkpoint_dir", "compress_ensemble"):
+        if getattr(checked, name):
+            raise ValueError(f"{name} would be ignored: cv keeps no model. Pass it to train instead.")
+    given = Given(X, y, sample_weight, base_margin, qid)
+    client = find_client(checked, given.is_lazy)
+    checked = _with_shared_memory(checked, client, n_folds + (not isinstance(X, Dataset)))
+    with Display(checked.verbose) as display, contextlib.ExitStack() as open_folds:
+        data = _binned(given, checked, client, display)
+        objective, checked = prepare([data], checked, None)
+        metrics = make_metrics(checked.eval_metric, objective, checked)
+        with_training = return_train_score or any(rule.needs_training for rule in stopping_rules(checked))
+        folds = Folds.deal(each_block_of(data, checked, client), n_folds, _count_classes(data, objective), checked.seed)
+        display.begin("Loading folds", "row", n_folds * data.n_rows * (1 + data.summary.has_weights))
+        boosters = []
+        for fold in range(n_folds):
+            datasets = _datasets_of(data, folds, fold)
+            booster = open_folds.enter_context(open_booster(datasets, objective, checked, client, None, display))
+            booster.evaluation = _FoldEvaluation(booster.runner, checked, metrics, with_training)
+            boosters.append(booster)
+        return _boost_in_step(boosters, metrics[-1], checked, display)
+
+
+def _with_shared_memory(options: Options, client: Any, n_shares: int) -> Options:
+    """Options for one of several fits. On a cluster a default limit stays: each worker checks it as it is spent."""
+    if options.memory_limit is None and client is not None:
+        return options
+    return replace(options, memory_limit=max(Budget.of(options.memory_limit).total // n_shares, 1))
+
+
+def _binned(given: Given, options: Options, client: Any, display: Display) -> Dataset:
+    if isinstance(given.X, Dataset):
+        return as_dataset(given, None, options, client, None, display)
+    settings = {name: getattr(options, name) for name in _DATASET_OPTIONS}
+    return Dataset(**given._asdict(), **settings, client=client, memory_limit=options.memory_limit)
+
+
+def each_block_of(data: Dataset, options: Options, client: Any) -> EachBlock:
+    """A function that applies another to every block, where the blocks are, and lists the results."""
+    executor = Executor.of(options, client)
+    parts = data.parts(executor.n_threads, Budget.of(options.memory_limit).shard_bytes(executor.n_threads))
+    return lambda function: for_each_block(parts, function, executor)
+
+
+def _count_classes(data: Dataset, objective: Objective) -> int:
+    """The number of classes to spread evenly, or 1 if the labels are not classes or queries must stay whole."""
+    summary, n_classes = data.summary, max(objective.n_outputs, 2)
+    are_classes = summary.labels_are_integers and summary.label_min >= 0 and summary.label_max < n_classes
+    return n_classes if are_classes and not summary.has_queries else 1
+
+
+def _datasets_of(data: Dataset, folds: Folds, fold: int) -> list[Dataset]:
+    """Training scores its rows of weight zero too, so a second set is needed only to keep their own weights."""
+    masks = [folds.training_weights, folds.held_out_weights] if data.summary.has_weights else [folds.training_weights]
+    return [data.reweighted(functools.partial(mask, fold)) for mask in masks]
+
+
+class _FoldEvaluation(Evaluation):
+    """Measures the held-out rows of one fold, in the last of its data sets."""
+
+    def __init__(self, runner: Runner, options: Options, metrics: list[Metric], with_training: bool) -> None:
+        super().__init__(runner, options)
+        last = len(runner.datasets) - 1
+        reduce = reducer(runner, last)
+
+        def held_out(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
+            return reduce(functools.partial(_on_held_out, per_block, last == TRAINING_SET), combine)
+
+        self._metrics = metrics
+        self._reducers = ({TRAIN: reducer(runner, TRAINING_SET)} if with_training else {}) | {TEST: held_out}
+
+    def measure(self) -> Measured:
+        return {
+            name: {metric.name: metric.evaluate(reduce) for metric in self._metrics}
+            for name, reduce in self._reducers.items()
+        }
+
+
+def _on_held_out(per_block: Callable[[Rows], Any], is_training_set: bool, rows: Rows) -> Any:
+    """`per_block` of the held-out rows alone, so that a metric spends no time on the others."""
+    assert rows.weights is not None
+    kept = np.flatnonzero(rows.weights == 0 if is_training_set else rows.weights > 0)
+    if not len(kept):  # Metrics expect at least one row.
+        return per_block(rows._replace(weights=np.zeros_like(rows.weights)))
+    weights = None if is_training_set else rows.weights.take(kept)
+    queries = None if rows.query_starts is None else np.unique(kept.searchsorted(rows.query_starts))
+    return per_block(Rows(rows.first_row, rows.labels.take(kept), weights, queries, rows.margins.take(kept, axis=1)))
+
+
+def _boost_in_step(boosters: list[Booster], deciding: Metric, options: Options, display: Display) -> "pd.DataFrame":
+    rules, rounds = stopping_rules(options), []
+    series: dict[str, list[float]] = {TEST: [], TRAIN: []}
+    display.begin("Boosting", "round", options.n_estimators)
+    for number in range(1, options.n_estimators + 1):
+        rounds.append([booster.boost() for booster in boosters])
+        means = _means(rounds[-1])
+        for name, values in means.items():
+            series[name].append(values[deciding.name])
+        if report(Progress(number, options.n_estimators, means), options, display):
+            break
+        if any(rule.should_stop(series[TEST], series[TRAIN], deciding.higher_is_better) for rule in rules):
+            break
+    best = chosen_round(series[TEST], deciding.higher_is_better, options)
+    return _table(rounds if best is None or options.keep_last_ensemble else rounds[: best + 1])
+
+
+def _means(folds: Sequence[Measured]) -> Measured:
+    return {
+        name: {metric: float(np.mean(values)) for metric, values in metrics.items()}
+        for name, metrics in history_of(folds).items()
+    }
+
+
+def _table(rounds: list[list[Measured]]) -> "pd.DataFrame":
+    import pandas as pd
+
+    columns = {}
+    for name, metrics in rounds[0][0].items():
+        for metric in metrics:
+            values = np.array([[fold[name][metric] for fold in folds] for folds in rounds])
+            columns |= {f"{name}-{metric}-mean": values.mean(axis=1), f"{name}-{metric}-std": values.std(axis=1)}
+    return pd.DataFrame(columns, pd.RangeIndex(1, len(rounds) + 1, name="round"))
