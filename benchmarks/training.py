@@ -19,16 +19,17 @@ import numpy as np
 import daskboost
 from benchmarks.harness import Contender
 from benchmarks.peers import limit_threads, peers_for
-from benchmarks.problems import BINARY
+from benchmarks.problems import BINARY, RANKING
 from benchmarks.workloads import N_FOLDS
 
 _WARM_UP = {"n_estimators": 2}
 _WARM_UP_ROWS = 2000
+_PEERS_LAMBDAS = {"ndcg_truncation": 30, "distance_weight": True, "normalize_lambdas": True}  # As the peers' defaults.
 
 
 @contextlib.contextmanager
 def local_cluster(n_workers, threads):
-    settings = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
+    settings = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
     with (
         distributed.LocalCluster(n_workers=n_workers, threads_per_worker=threads, **settings) as cluster,
         distributed.Client(cluster) as client,
@@ -69,6 +70,8 @@ def fit_daskboost(workload, problem, threads, estimator=False, **changes):
     options = workload.options | {"objective": problem.objective, "min_child_samples": 0, "verbose": False} | changes
     if not workload.cluster:
         options["n_jobs"] = threads
+    if problem.objective == RANKING:
+        options |= _PEERS_LAMBDAS
     if workload.is_cv:
         data = daskboost.Dataset(problem.X, problem.y, n_jobs=threads)
         return daskboost.cv(data, n_folds=N_FOLDS, **options).filter(regex="^(?!train).*mean").iloc[-1, -1]
