@@ -135,7 +135,7 @@ def _decode_forest(document: dict[str, Any], n_trees: np.ndarray) -> Forest:
 def _encode_nodes(forest: Forest) -> dict[str, Any]:
     nodes, splits = forest.nodes, forest.splits
     categorical = splits[nodes["is_categorical"][splits]]
-    groups = [(_NODE_FIELDS, slice(None)), (_SPLIT_FIELDS, splits), (_CATEGORICAL_FIELDS, categorical)]
+    groups: list[Any] = [(_NODE_FIELDS, slice(None)), (_SPLIT_FIELDS, splits), (_CATEGORICAL_FIELDS, categorical)]
     return {name: _to_text(nodes[name][where]) for names, where in groups for name in names}
 
 
@@ -152,7 +152,11 @@ def _decode_nodes(stored: dict[str, str], n_nodes: int) -> np.ndarray:
 
     nodes = np.zeros(n_nodes, NODE)
     nodes["left"] = LEAF
-    groups = [(of_nodes, slice(None)), (of_splits, splits), (read(_CATEGORICAL_FIELDS, len(categorical)), categorical)]
+    groups: list[Any] = [
+        (of_nodes, slice(None)),
+        (of_splits, splits),
+        (read(_CATEGORICAL_FIELDS, len(categorical)), categorical),
+    ]
     for columns, where in groups:
         for name, column in columns.items():
             nodes[name][where] = column

@@ -186,9 +186,13 @@ class Model:
         """Write the model as JSON, atomically, at a local path or an fsspec URL. `daskboost.load` reads it."""
         write_atomically(path, self.to_bytes())
 
-    def to_xgboost(self, path: PathLike) -> None:
-        """Write the model in XGBoost's JSON format. What that cannot express raises ValueError."""
-        export_to_xgboost(self, path)
+    def to_xgboost(self, path: PathLike, *, like: "pd.DataFrame | None" = None) -> None:
+        """Write the model in XGBoost's JSON format. What that cannot express raises ValueError.
+
+        XGBoost refuses a DataFrame whose dtypes list categories that the file does not. Pass such a frame as `like`,
+        with or without rows, to list them too: they go where unseen categories go.
+        """
+        export_to_xgboost(self, path, like)
 
     def to_bytes(self) -> bytes:
         """What `save` writes. Equal models give equal bytes."""

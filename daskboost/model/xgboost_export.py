@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import orjson
 
+from daskboost.data.containers import is_frame
+from daskboost.data.levels import extend_levels, level_of
 from daskboost.data.schema import Schema
 from daskboost.losses.objectives import objective_from
 from daskboost.model.atomic import PathLike, write_atomically
@@ -26,10 +28,11 @@ _MAX_CODE = 2**24 - 1  # XGBoost holds a category in a float32.
 _NEGLIGIBLE_MARGIN = 1e-6
 
 
-def export_to_xgboost(model: "Model", path: PathLike) -> None:
+def export_to_xgboost(model: "Model", path: PathLike, like: Any) -> None:
     if os.fspath(path).lower().endswith(".ubj"):
         raise ValueError(f"XGBoost would read {os.fspath(path)} as binary, but the export is JSON. End it in .json.")
-    write_atomically(path, orjson.dumps(_document(model), option=orjson.OPT_SERIALIZE_NUMPY))
+    schema = model.schema if like is None else _with_levels_of(like, model.schema)
+    write_atomically(path, orjson.dumps(_document(model, schema), option=orjson.OPT_SERIALIZE_NUMPY))
     if not math.isnan(model.schema.missing):
         warnings.warn(
             f"XGBoost's file cannot record missing={model.schema.missing}: give XGBoost that argument with the data.",
@@ -42,8 +45,18 @@ def export_to_xgboost(model: "Model", path: PathLike) -> None:
         )
 
 
-def _document(model: "Model") -> dict[str, Any]:
-    schema, n_outputs = model.schema, model.n_outputs
+def _with_levels_of(frame: Any, schema: Schema) -> Schema:
+    if schema.names is None or not is_frame(frame):
+        raise ValueError("like must be a pandas DataFrame, and needs a model that was trained on named columns.")
+    frame, levels = schema.select(frame), {}
+    for j in schema.categorical:
+        listed = frame.iloc[:, j].astype("category").cat.categories
+        levels[j] = extend_levels(schema.levels[j] or (), map(level_of, listed), _MAX_CODE)
+    return schema.with_levels(levels)
+
+
+def _document(model: "Model", schema: Schema) -> dict[str, Any]:
+    n_outputs = model.n_outputs
     objective = write_objective(model.objective)
     forest = Forest.scaled(_with_every_output(model.rounds, n_outputs))
     base_score = _settle_base_score(model, forest)

@@ -206,6 +206,13 @@ def test_a_custom_objective_exports_its_margins(n_outputs, random_model, random_
         assert_allclose(export(model, path).inplace_predict(X), model.predict(X), atol=1e-5)
 
 
+def test_categories_that_training_never_saw_can_be_listed(random_model, path):
+    model = random_model(levels=(("b", "d"), (5, 7)), names=["word", "number"])
+    X = pd.DataFrame({"word": ["a", "b", "c", "d", None], "number": [7, 5, 6, 6, 1]}).astype("category")
+    model.to_xgboost(path, like=X[:0])
+    assert_allclose(xgboost.Booster(model_file=path).inplace_predict(X), model.predict(X), atol=1e-5)
+
+
 @pytest.mark.skipif(xgboost.__version__ < "3.4", reason="earlier releases cut such names short")
 def test_category_names_beyond_ascii_cross_both_ways(random_model, path):
     words = ("zé", "b", "日本", "", "z")
