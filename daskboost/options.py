@@ -220,7 +220,7 @@ class Options:
     early_stopping_rounds: Any = option(STOPPING, None, integer(1),
         "Stop after this many rounds without a better value on the last evaluation set.")
     stopping_rule: Any = option(STOPPING, None,
-        Range("a stopping rule", lambda value: hasattr(value, "should_stop")),
+        Range("a stopping rule, such as daskboost.Tolerant()", lambda value: hasattr(type(value), "needs_training")),
         "One of FastTree's rules, such as `daskboost.GeneralityLoss()`.")
     pruning: Any = option(STOPPING, None, one_of("best", "tolerant"),
         "After training, drop the rounds past the best validation value, or past the first that comes near it.")

@@ -21,6 +21,11 @@ FORMAT, VERSION = "daskboost-checkpoint", 1
 _TRAINING_PER_SAVING = 10  # A save waits until training has run this many times as long as the last one took.
 
 
+def _digest(model: bytes, rounds: list[dict[str, Any]], n_voters: int) -> str:
+    """One wrong digit would otherwise resume without a word, to another model."""
+    return hashlib.sha256(model + orjson.dumps([rounds, n_voters])).hexdigest()
+
+
 class Checkpoint:
     """One file in `checkpoint_dir`: the rounds so far, what the optimiser chose for each, and what they belong to."""
 
@@ -42,7 +47,7 @@ class Checkpoint:
             return
         try:
             self._resume(orjson.loads(content), n_outputs)
-        except (KeyError, TypeError, IndexError, AttributeError, orjson.JSONDecodeError) as error:
+        except (KeyError, TypeError, AttributeError, orjson.JSONDecodeError) as error:
             raise self._refusal(f"is damaged ({type(error).__name__}: {error})") from error
 
     def _refusal(self, reason: str) -> ValueError:
@@ -58,7 +63,12 @@ class Checkpoint:
             if stored.get(name) != identity.get(name):
                 change = f"{name} was {stored.get(name)!r} and is now {identity.get(name)!r}"
                 raise self._refusal("was made from other data" if name == "data" else f"has other options: {change}")
-        model = Model.from_bytes(orjson.dumps(document["model"]))
+        try:
+            model = Model.from_bytes(orjson.dumps(document["model"]))
+        except ValueError as error:
+            raise self._refusal(f"is damaged ({error})") from error
+        if document["sha256"] != _digest(model.to_bytes(), document["rounds"], document["n_voters"]):
+            raise self._refusal("is damaged: its checksum does not match")
         if model.schema != self._schema:
             raise self._refusal("was made from other data")
         outputs = {tuple(tree.output for tree in finished.trees) for finished in model.rounds}
@@ -66,7 +76,7 @@ class Checkpoint:
             raise self._refusal("is damaged: its rounds do not match its trees")
         for number, (finished, chosen) in enumerate(zip(model.rounds, document["rounds"], strict=True)):
             start = RoundStart(**chosen["start"])
-            start = start._replace(dropped=tuple(map(tuple, start.dropped)))
+            start = start._replace(dropped=tuple((earlier, factor) for earlier, factor in start.dropped))
             measured = {name: {key: v[number] for key, v in values.items()} for name, values in model.history.items()}
             self.records.append(Record(finished, start, chosen["step_size"], measured))
         self._n_saved = len(self.records)
@@ -85,13 +95,16 @@ class Checkpoint:
             rounds=[record.round for record in records],
             history=history_of(booster.measured),
         )
+        model, n_voters = own.to_bytes(), booster.runner.n_voters
+        rounds = [{"start": record.start._asdict(), "step_size": record.step_size} for record in records]
         document = {
             "format": FORMAT,
             "version": VERSION,
             "identity": self._identity,
-            "n_voters": booster.runner.n_voters,
-            "rounds": [{"start": record.start._asdict(), "step_size": record.step_size} for record in records],
-            "model": orjson.Fragment(own.to_bytes()),
+            "sha256": _digest(model, rounds, n_voters),
+            "n_voters": n_voters,
+            "rounds": rounds,
+            "model": orjson.Fragment(model),
         }
         write_atomically(self._path, orjson.dumps(document))
         self._n_saved = len(records)

@@ -1,13 +1,15 @@
 """FastTree's ensemble compression: a lasso that reproduces the ensemble's own margins with fewer trees."""
 
+import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from daskboost.boosting.booster import Booster
 from daskboost.model.model import Model
 from daskboost.model.multipliers import round_multipliers
-from daskboost.model.tree import Round, Tree
+from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.randomness import COMPRESSION, stream, uniforms
 from daskboost.shards.shard import Shard
 from daskboost.shards.steps import ShardStep
@@ -16,6 +18,8 @@ _ROWS_PER_TREE = 100
 _MOST_VALUES = 2**29  # 4 GiB of tree outputs. It is fixed, since a memory limit must not change the model.
 _N_PENALTIES, _LEAST_PENALTIES = 100, 5
 _GOOD_FIT, _LEAST_IMPROVEMENT = 0.999, 1e-5
+# At scikit-learn's own tolerance a warm start often passes unchanged, which would look like a stalled fit.
+_TOLERANCE = 1e-7
 
 
 @dataclass
@@ -51,23 +55,22 @@ def compress(model: Model, booster: Booster) -> Model:
     pieces = sorted(booster.runner.run(step), key=lambda piece: piece[0])
     multipliers = round_multipliers(model.rounds)[n_earlier:]
 
-    factors, base_margin = np.empty((model.n_outputs, len(own))), model.base_margin.copy()
+    factors, intercepts = np.empty((model.n_outputs, len(own))), np.empty(model.n_outputs)
     for output in range(model.n_outputs):
-        columns = np.concatenate([outputs[output] for _, outputs in pieces]) * multipliers
+        columns = np.concatenate([outputs[output] for _, outputs in pieces])
+        columns *= multipliers
         # A negative weight would turn a monotone tree around.
-        weights, intercept = lasso(columns, options.max_compressed_trees, bool(options.monotone_constraints))
+        weights, intercepts[output] = lasso(columns, options.max_compressed_trees, bool(options.monotone_constraints))
         factors[output] = weights * multipliers
-        base_margin[output] += intercept
     kept = [
         tuple(_scaled(tree, factor) for tree in finished.trees if (factor := factors[tree.output, number]))
         for number, finished in enumerate(own)
     ]
-    rounds = earlier + [Round(trees) for trees in kept if trees]
     return Model(
         schema=model.schema,
         objective=model.objective,
         base_margin=model.base_margin,
-        rounds=_with_intercepts(rounds, n_earlier, base_margin - model.base_margin),
+        rounds=earlier + _with_intercepts(kept, intercepts),
         options=model.options,
         history=model.history,
     )
@@ -79,40 +82,57 @@ def _scaled(tree: Tree, factor: float, shift: float = 0.0) -> Tree:
     return replace(tree, nodes=nodes)
 
 
-def _with_intercepts(rounds: list[Round], first: int, intercepts: np.ndarray) -> list[Round]:
+def _with_intercepts(kept: list[tuple[Tree, ...]], intercepts: np.ndarray) -> list[Round]:
     """Add each output's intercept to its first tree. In the base margin, a user's `base_margin` would replace it."""
     owed = dict(enumerate(intercepts.tolist()))
-    return rounds[:first] + [
-        Round(tuple(_scaled(tree, 1.0, owed.pop(tree.output, 0.0)) for tree in finished.trees))
-        for finished in rounds[first:]
-    ]
+    rounds = [tuple(_scaled(tree, 1.0, owed.pop(tree.output, 0.0)) for tree in trees) for trees in kept]
+    rounds.append(tuple(_constant(value, output) for output, value in owed.items() if value))
+    return [Round(trees) for trees in rounds if trees]
+
+
+def _constant(value: float, output: int) -> Tree:
+    leaf = np.zeros(1, NODE)
+    leaf["feature"], leaf["left"], leaf["value"], leaf["cover"] = LEAF, LEAF, value, 1.0
+    return Tree(leaf, np.empty(0, np.int32), output)
 
 
 def lasso(columns: np.ndarray, max_active: int | None, positive: bool) -> tuple[np.ndarray, float]:
-    """Weights and an intercept with which few of the `columns` give nearly the sum of them all."""
+    """Weights and an intercept with which few of the `columns` give nearly the sum of them all. It overwrites them."""
+    n_rows, n_columns = columns.shape
+    if n_rows < 2:
+        return np.ones(n_columns), 0.0
+    means, is_constant = columns.mean(axis=0), np.ptp(columns, axis=0) == 0
+    columns -= means
+    columns[:, is_constant] = 0
+    target, weights = columns.sum(axis=1), np.zeros(n_columns)
+    if target.any():
+        norms, target_norm = np.sqrt(np.einsum("ij,ij->j", columns, columns)), np.sqrt(np.sum(target**2))
+        norms[norms == 0] = 1
+        columns /= norms
+        weights = _follow_path(columns, target / target_norm, max_active, positive) * target_norm / norms
+    return weights, float(np.sum(means * (1 - weights)))
+
+
+def _follow_path(columns: np.ndarray, target: np.ndarray, max_active: int | None, positive: bool) -> np.ndarray:
+    """Lower the penalty until the fit is good, stalls, or would take too many trees. All have unit norm."""
+    from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import lasso_path
     from threadpoolctl import threadpool_limits
 
     n_rows, n_columns = columns.shape
-    varies = np.ptp(columns, axis=0) > 0 if n_rows else np.zeros(n_columns, bool)
-    if not varies.any():
-        return np.ones(n_columns), 0.0
-    means = columns.mean(axis=0)
-    centred = (columns - means)[:, varies]
-    target = centred.sum(axis=1)
-    with threadpool_limits(1):  # The order of a threaded sum depends on the machine.
-        norms, target_norm = np.linalg.norm(centred, axis=0), np.linalg.norm(target)
-        centred, target = centred / norms, target / target_norm
-        smallest = 0.05 if n_rows < n_columns else 1e-4
-        path = lasso_path(centred, target, eps=smallest, alphas=_N_PENALTIES, positive=positive, max_iter=10_000)[1].T
-        fits = [1 - np.sum((target - centred @ solution) ** 2) for solution in path]
-    chosen = path[0]
-    for i, solution in enumerate(path):
-        if max_active and np.count_nonzero(solution) > max_active:
-            break
-        chosen = solution
-        if i + 1 >= _LEAST_PENALTIES and (fits[i] > _GOOD_FIT or fits[i] - fits[i - 1] < _LEAST_IMPROVEMENT * fits[i]):
-            break
-    weights = np.zeros(n_columns)
-    weights[varies] = chosen * target_norm / norms
-    return weights, float(np.sum(means * (1 - weights)))
+    solve = partial(lasso_path, columns, target, positive=positive, tol=_TOLERANCE, check_input=False)
+    chosen, last_fit = np.zeros(n_columns), 0.0
+    # The order of a threaded sum depends on the machine. Nearly equal trees converge slowly, but hardly move the fit.
+    with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        gram, products = columns.T @ columns, target @ columns
+        penalties = np.abs(products).max() * np.geomspace(1, 0.05 if n_rows < n_columns else 1e-4, _N_PENALTIES)
+        for count, penalty in enumerate(penalties[1:, None] / n_rows, 2):  # The first penalty leaves no tree.
+            solution = solve(alphas=penalty, precompute=gram, Xy=products, coef_init=chosen.copy())[1][:, 0]
+            solution[np.abs(solution) < _TOLERANCE] = 0  # What rounding leaves of a tree that repeats another.
+            if max_active and np.count_nonzero(solution) > max_active:
+                break
+            chosen, fit = solution, solution @ (2 * products - gram @ solution)
+            if count >= _LEAST_PENALTIES and (fit > _GOOD_FIT or fit - last_fit < _LEAST_IMPROVEMENT * fit):
+                break
+            last_fit = fit
+    return chosen

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from daskboost.losses.metric import OnePassMetric
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
 from daskboost.shards.journal import FinishedRound
@@ -10,6 +11,8 @@ from daskboost.shards.steps import TrialLosses
 
 PHI = (1 + math.sqrt(5)) / 2
 _MOST_MOVES = 64
+# After an uphill round the step is next to nothing, where all losses look alike and no search would find its way out.
+_LEAST_START = 1e-6
 _LOOKAHEAD = 3  # While bracketing, this many sizes are measured in each pass over the rows.
 
 Losses = Callable[[list[float]], list[float]]
@@ -18,6 +21,7 @@ Losses = Callable[[list[float]], list[float]]
 def search_line(runner: Runner, trial: FinishedRound, previous: float | None, options: Options) -> float:
     """The factor on `trial`'s values, starting from the one that the `previous` round took."""
     loss = runner.plan.objective.line_search_loss
+    assert isinstance(loss, OnePassMetric)
     sign = -1 if loss.higher_is_better else 1
 
     def measure(sizes: list[float]) -> list[float]:
@@ -25,7 +29,8 @@ def search_line(runner: Runner, trial: FinishedRound, previous: float | None, op
         return [value if math.isfinite(value) else math.inf for value in values]
 
     least = options.min_step_size
-    return minimize(measure, previous or max(1.0, least), least, options.line_search_steps)
+    first = previous if previous and previous >= _LEAST_START else max(1.0, least)
+    return minimize(measure, first, least, options.line_search_steps)
 
 
 def minimize(measure: Losses, first: float, least: float, n_sections: int) -> float:
@@ -42,10 +47,11 @@ def minimize(measure: Losses, first: float, least: float, n_sections: int) -> fl
         return first * PHI**power
 
     loss(first, size_at(-1), size_at(1))
-    way = -1 if loss(size_at(-1)) < loss(first) else 1
+    way = -1 if loss(size_at(-1)) < loss(first) or loss(first) == math.inf else 1
     power = 0
     while abs(power) < _MOST_MOVES:
-        if loss(*(size_at(power + way * ahead) for ahead in range(1, _LOOKAHEAD + 1))) >= loss(size_at(power)):
+        following = loss(*(size_at(power + way * ahead) for ahead in range(1, _LOOKAHEAD + 1)))
+        if following >= loss(size_at(power)) and loss(size_at(power)) < math.inf:
             break
         power += way
         if size_at(power + 1) <= least:

@@ -29,7 +29,7 @@ class Setup(NamedTuple):
 
 def usable(array: np.ndarray) -> np.ndarray:
     """Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again."""
-    return np.require(array, requirements="CAW")
+    return np.require(array, requirements=("C", "A", "W"))
 
 
 class LocalStrategy(Strategy):

@@ -37,7 +37,7 @@ STATEFUL = {
     "penalties": {"feature_first_use_penalty": 3.0, "feature_reuse_penalty": 1.5, **LEAF_WISE},
     "compression": {"compress_ensemble": True, "max_compressed_trees": 5},
     "voting": {"parallelism": "voting", "n_voters": 3, "top_k": 2},
-    "feature": {"parallelism": "feature", "optimizer": "conjugate"},
+    "feature": {"parallelism": "feature"},
 }
 
 
