@@ -56,6 +56,15 @@ def _load_four(_: Any, array: Any, index: Any) -> Any:
     return types.UniTuple(types.uint64, 4)(array, index), generate
 
 
+def _holds_bytes(_: Any, array: Any) -> Any:
+    """Whether the elements are single bytes, as a constant. ``array.itemsize`` is not one to the compiler."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.get_constant(types.boolean, array.dtype.bitwidth == 8)
+
+    return types.boolean(array), generate
+
+
 def _reinterpret(source: Any, target: Any) -> Any:
     def cast(_: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -68,6 +77,7 @@ def _reinterpret(source: Any, target: Any) -> Any:
 
 prefetch: Any = intrinsic(_prefetch)
 add_lanes: Any = intrinsic(_add_lanes)
+holds_bytes: Any = intrinsic(_holds_bytes)
 load_four: Any = intrinsic(_load_four)
 bits_of_float64: Any = _reinterpret(types.float64, types.int64)
 float64_of_bits: Any = _reinterpret(types.int64, types.float64)

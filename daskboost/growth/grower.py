@@ -19,6 +19,7 @@ from daskboost.model.tree import Round
 from daskboost.options import Options
 from daskboost.randomness import NODE_COLUMNS, stream
 from daskboost.runners.runner import Runner
+from daskboost.shards.cells import Scale
 from daskboost.shards.journal import RoundStart, Routing
 from daskboost.shards.steps import Extremes, SquaredGradients
 
@@ -66,7 +67,7 @@ class Grower:
         pairs = frontier.plant(stream(self._options.seed, NODE_COLUMNS, start.number))
         while len(pairs):
             if self._rules.confidence:
-                self._sum_squares(start, pairs[pairs >= 0], extremes)
+                self._sum_squares(start, pairs[pairs >= 0], criteria.scale, extremes)
             for found in self._strategy.search(growing, pairs):
                 frontier.accept(found)
             n_splits = frontier.n_splits
@@ -89,7 +90,7 @@ class Grower:
         )
         return Criteria(rules, scale, self._monotone, self._penalties.values, extremes.least_hessian >= 0)
 
-    def _sum_squares(self, start: RoundStart, nodes: np.ndarray, extremes: Extremes) -> None:
+    def _sum_squares(self, start: RoundStart, nodes: np.ndarray, scale: Scale, extremes: Extremes) -> None:
         units = factor(extremes.largest_gradient**2, row_bits(self._data.n_rows))
-        sums = self._runner.run(SquaredGradients(start, self._frontier.splits, nodes, units))
+        sums = self._runner.run(SquaredGradients(start, self._frontier.splits, nodes, scale, units))
         self._frontier.nodes["squares"][nodes] = sums / units

@@ -6,7 +6,7 @@ import numpy as np
 
 from daskboost.growth.gain import Rules, Sums
 from daskboost.jit import helper
-from daskboost.shards.cells import Scale
+from daskboost.shards.cells import Scale, to_float
 
 SUM_FIELDS = "gradient", "hessian", "count", "weight"
 _SUMS = [(name, np.int64) for name in SUM_FIELDS]
@@ -58,12 +58,17 @@ def set_units(record: Any, units: Units) -> None:
 
 
 @helper
+def newton_sums(units: Units, scale: Scale) -> Sums:
+    hessian = to_float(units[1]) * (1 / scale.hessian_factor)
+    return to_float(units[0]) * (1 / scale.gradient_factor), hessian, hessian
+
+
+@helper
 def real_sums(units: Units, scale: Scale, rules: Rules) -> Sums:
-    hessian = units[1] * (1 / scale.hessian_factor)
-    denominator = hessian
+    gradient, hessian, denominator = newton_sums(units, scale)
     if rules.first_order:
-        denominator = units[3] * (1 / scale.weight_factor) if scale.weight_factor > 0 else float(units[2])
-    return units[0] * (1 / scale.gradient_factor), hessian, denominator
+        denominator = to_float(units[3]) * (1 / scale.weight_factor) if scale.weight_factor > 0 else to_float(units[2])
+    return gradient, hessian, denominator
 
 
 @helper

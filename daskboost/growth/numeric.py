@@ -7,58 +7,62 @@ from numpy import uint64
 
 from daskboost.data.block import MISSING_CODE
 from daskboost.growth.gain import Rules, score, split_gain, with_entropy_bonus
-from daskboost.growth.nodes import real_sums, set_units, units_of
+from daskboost.growth.nodes import Units, newton_sums, real_sums, set_units, units_of
 from daskboost.intrinsics import bits_of_float64, float64_of_bits
 from daskboost.jit import helper
-from daskboost.shards.cells import Scale, plus, read_cell
+from daskboost.shards.cells import Scale, minus, of_lanes, plus, read_cell, read_lanes
 
-# The rows of the float64 workspace: running sums over the bins that hold rows, then gains by where missing values go.
-_GRADIENT, _HESSIAN, _COUNT, _WEIGHT, _GAINS = range(5)
-WORKSPACE_ROWS = 6
+# The workspace is int64. Rows 0 to 3 hold each lane's running sum over the bins that have rows. The last two hold the
+# bits of each threshold's gain, with missing values going right and going left.
+_GAINS, WORKSPACE_ROWS = 4, 6
+_NOT_ALLOWED = np.float64(-np.inf).view(np.int64)
 
 
 @helper
 def _accumulate(cells: np.ndarray, scale: Scale, space: np.ndarray) -> int:
-    """Running sums up to each bin that holds rows. Returns the number of such bins."""
-    gradients, hessians, counts, weights = space[_GRADIENT], space[_HESSIAN], space[_COUNT], space[_WEIGHT]
+    """Returns the number of bins that have rows."""
     total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     n_bins = uint64(0)
     for code in range(1, len(cells) // len(scale.lanes)):
-        cell = read_cell(cells, code, scale)
-        total = plus(total, cell)
-        gradients[n_bins], hessians[n_bins], counts[n_bins] = total[0], total[1], total[2]
+        lanes = read_lanes(cells, code, scale)
+        total = plus(total, lanes)
+        space[0, n_bins], space[1, n_bins] = total[0], total[1]
         if len(scale.lanes) == 4:
-            weights[n_bins] = total[3]
-        n_bins += uint64(cell[2] != 0)
+            space[2, n_bins], space[3, n_bins] = total[2], total[3]
+        n_bins += uint64((lanes[1] if len(scale.lanes) == 2 else lanes[2]) != 0)  # The lane that holds the count.
     return np.int64(n_bins)
+
+
+@helper
+def _up_to(space: np.ndarray, position: int, scale: Scale) -> Units:
+    index = uint64(position)
+    return of_lanes((space[0, index], space[1, index], space[2, index], space[3, index]), scale)
 
 
 @helper
 def _fill_gains(
     space: np.ndarray,
     low: int,
-    extra: tuple,
+    extra: Units,
     node: Any,
     direction: int,
     rules: Rules,
     scale: Scale,
     plain: bool,
     gains: np.ndarray,
-) -> None:
-    """The gains of the thresholds from `low` on, with `extra` on the left side too."""
+) -> tuple[float, bool]:
+    """Score the thresholds from `low` on, with `extra` on the left too. Returns the best, and if any is allowed."""
     total, bounds = real_sums(units_of(node), scale, rules), (node.lower, node.upper)
     parent_score = score(total, bounds, rules)
-    row, unit = _HESSIAN, 1 / scale.hessian_factor
-    if rules.first_order:
-        row, unit = (_WEIGHT, 1 / scale.weight_factor) if scale.weight_factor > 0 else (_COUNT, 1.0)
-    gradients, hessians, denominators = space[_GRADIENT, low:], space[_HESSIAN, low:], space[row, low:]
+    # Positive floats order as their bits do, and only an integer maximum vectorises without fastmath.
+    top = differences = np.int64(0)
     for i in range(len(gains)):
-        left = (
-            gradients[i] * (1 / scale.gradient_factor) + extra[0],
-            hessians[i] * (1 / scale.hessian_factor) + extra[1],
-            denominators[i] * unit + extra[2],
-        )
-        gains[i] = split_gain(left, total, parent_score, bounds, direction, rules, plain)
+        units = plus(_up_to(space, low + i, scale), extra)
+        left = newton_sums(units, scale) if plain else real_sums(units, scale, rules)
+        gains[i] = bits = bits_of_float64(split_gain(left, total, parent_score, bounds, direction, rules, plain))
+        top = max(top, bits)
+        differences |= bits ^ _NOT_ALLOWED
+    return float64_of_bits(top), differences != 0
 
 
 @helper
@@ -67,41 +71,29 @@ def numeric_gain(
 ) -> tuple[float, bool, int, int]:
     """The best gain; whether any threshold met the minimums; and the side and end of the gains that hold the best."""
     n_bins = _accumulate(cells, scale, space)
-    counts = space[_COUNT]
     missing = read_cell(cells, MISSING_CODE, scale)
     best, is_splittable, best_side, best_end = 0.0, False, 0, 0
     for missing_left in range(2 if missing[2] else 1):
-        extra = (
-            missing[0] * missing_left,
-            missing[1] * missing_left,
-            missing[2] * missing_left,
-            missing[3] * missing_left,
-        )
+        extra = missing if missing_left else minus(missing, missing)
         low, high = 0, n_bins
-        while low < high and counts[uint64(low)] + extra[2] < rules.min_child_samples:
+        while low < high and _up_to(space, low, scale)[2] + extra[2] < rules.min_child_samples:
             low += 1
-        while low < high and node.count - extra[2] - counts[uint64(high - 1)] < rules.min_child_samples:
+        while low < high and node.count - extra[2] - _up_to(space, high - 1, scale)[2] < rules.min_child_samples:
             high -= 1
         if low == high:
             continue
         gains = space[_GAINS + missing_left, low:high]
-        if rules.is_plain:
-            _fill_gains(space, low, real_sums(extra, scale, rules), node, direction, rules, scale, True, gains)
+        if rules.is_plain and not rules.first_order:
+            gain, is_allowed = _fill_gains(space, low, extra, node, direction, rules, scale, True, gains)
         else:
-            _fill_gains(space, low, real_sums(extra, scale, rules), node, direction, rules, scale, False, gains)
-        # Positive floats order as their bits do, and only an integer maximum vectorises without fastmath.
-        top = differences = np.int64(0)
-        for i in range(len(gains)):
-            top = max(top, bits_of_float64(gains[i]))
-            differences |= bits_of_float64(gains[i]) ^ bits_of_float64(-np.inf)
-        is_splittable |= differences != 0
-        gain = float64_of_bits(top)
+            gain, is_allowed = _fill_gains(space, low, extra, node, direction, rules, scale, False, gains)
+        is_splittable |= is_allowed
         if rules.entropy_bonus > 0:
             gain = 0.0
             for i in range(len(gains)):
-                n_left = np.int64(counts[low + i]) + extra[2]
-                gains[i] = with_entropy_bonus(gains[i], least_gain, n_left, node.count, rules)
-                gain = max(gain, gains[i])
+                n_left = _up_to(space, low + i, scale)[2] + extra[2]
+                with_bonus = with_entropy_bonus(float64_of_bits(gains[i]), least_gain, n_left, node.count, rules)
+                gains[i], gain = bits_of_float64(with_bonus), max(gain, with_bonus)
         if gain > best:
             best, best_side, best_end = gain, missing_left, high
     return best, is_splittable, best_side, best_end
@@ -113,13 +105,14 @@ def record_numeric(
 ) -> None:
     """Describe the split for which `numeric_gain` has just returned. Among equal gains the highest threshold wins."""
     best = end - 1
-    while space[_GAINS + missing_left, uint64(best)] != gain:
+    while space[_GAINS + missing_left, uint64(best)] != bits_of_float64(gain):
         best -= 1
-    n_present_left = np.int64(space[_COUNT, best])
-    left, cut = (np.int64(0), np.int64(0), np.int64(0), np.int64(0)), 0
-    while left[2] < n_present_left:
+    left, cut, n_rows = _up_to(space, best, scale), best, 0
+    for code in range(1, cut + 1):  # The bin cannot come before its position, and this much vectorises.
+        n_rows += read_cell(cells, code, scale)[2]
+    while n_rows < left[2]:
         cut += 1
-        left = plus(left, read_cell(cells, cut, scale))
+        n_rows += read_cell(cells, cut, scale)[2]
     # Every cut across a run of empty bins divides these rows alike. The middle one suits new rows best.
     following, n_codes = cut + 1, len(cells) // len(scale.lanes)
     while following < n_codes and read_cell(cells, following, scale)[2] == 0:

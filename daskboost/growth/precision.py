@@ -2,11 +2,10 @@
 
 import math
 
-from daskboost.shards.cells import DITHER_BITS, NARROW, PACKED_COUNT_BITS, WIDE, Scale
+from daskboost.shards.cells import MOST_ROW_BITS, NARROW, PACKED_COUNT_BITS, WIDE, Scale
 from daskboost.shards.steps import Extremes
 
 _SUM_BITS = 62
-_MOST_ROW_BITS = _SUM_BITS - DITHER_BITS
 
 # Packed words give a row these bits. With a constant hessian the count stands for it, and the gradient has the rest.
 _PACKED_GRADIENT_BITS, _PACKED_HESSIAN_BITS = 14, 13
@@ -15,6 +14,7 @@ _LEAST_PACKED_ROWS = 50_000  # Smaller fits gain little from packing, and keep a
 
 # How many bits below the least denominator of a leaf value one unit of hessian has to lie.
 _PACKED_MARGIN_BITS, _FINE_MARGIN_BITS = 11, 16
+_LEAST_FINE_BITS = 20
 
 
 def choose_scale(
@@ -28,7 +28,7 @@ def choose_scale(
     gradient, hessian, least_hessian = extremes
     count_bits = n_rows.bit_length()
     wide_bits = row_bits(n_rows)
-    narwide_bits = min(_SUM_BITS - 2 * count_bits, wide_bits)
+    narrow_bits = min(_SUM_BITS - 2 * count_bits, wide_bits)
     denominator = max(least_hessian, least_denominator)
 
     if summed_weight:
@@ -36,17 +36,17 @@ def choose_scale(
         return Scale(*factors, count_bits, 0, WIDE)
     if hessian == least_hessian > 0:
         gradient_factor = factor(gradient, min(wide_bits, _PACKED_GRADIENT_ONLY_BITS))
-        lanes = NARROW if narwide_bits >= 0 else WIDE
+        lanes = NARROW if narrow_bits >= 0 else WIDE
         return Scale(gradient_factor, 1 / hessian, 0.0, count_bits, PACKED_COUNT_BITS, lanes)
     if gradients_are_bounded and n_rows >= _LEAST_PACKED_ROWS:
         gradient_factor = factor(gradient, _PACKED_GRADIENT_BITS)
         hessian_factor = factor(hessian, _PACKED_HESSIAN_BITS)
         if min(gradient_factor, hessian_factor) * denominator >= 2**_PACKED_MARGIN_BITS:
             shift = 2 * PACKED_COUNT_BITS + _PACKED_HESSIAN_BITS
-            lanes = NARROW if narwide_bits >= _PACKED_HESSIAN_BITS else WIDE
+            lanes = NARROW if narrow_bits >= _PACKED_HESSIAN_BITS else WIDE
             return Scale(gradient_factor, hessian_factor, 0.0, count_bits, shift, lanes)
-    is_narrow = narwide_bits > 0 and factor(hessian, narwide_bits) * denominator >= 2**_FINE_MARGIN_BITS
-    hessian_factor = factor(hessian, narwide_bits if is_narrow else wide_bits)
+    is_narrow = narrow_bits >= _LEAST_FINE_BITS and factor(hessian, narrow_bits) * denominator >= 2**_FINE_MARGIN_BITS
+    hessian_factor = factor(hessian, narrow_bits if is_narrow else wide_bits)
     return Scale(factor(gradient, wide_bits), hessian_factor, 0.0, count_bits, 0, NARROW if is_narrow else WIDE)
 
 
@@ -58,4 +58,4 @@ def factor(largest: float, bits: int) -> float:
 
 def row_bits(n_rows: int) -> int:
     """The bits that each row may have of a 64-bit sum."""
-    return min(_SUM_BITS - n_rows.bit_length(), _MOST_ROW_BITS)
+    return min(_SUM_BITS - n_rows.bit_length(), MOST_ROW_BITS)

@@ -64,7 +64,7 @@ class SplitSearch:
         self._spaces = [
             (
                 np.empty((2, n_codes * len(WIDE)), np.int64),
-                np.empty((WORKSPACE_ROWS, n_codes + 8)),
+                np.empty((WORKSPACE_ROWS, n_codes + 8), np.int64),
                 Categorical.of(options, n_category_codes) if n_category_codes else None,
             )
             for _ in range(n_threads)

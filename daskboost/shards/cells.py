@@ -10,18 +10,23 @@ When the precision allows it, rows are first added up `PACKED_ROWS` at a time in
 take half the cache, which made an update 35% cheaper.
 """
 
+import sys
 from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.intrinsics import add_lanes
-from daskboost.jit import helper
+from daskboost.intrinsics import add_lanes, bits_of_float64, float32_of_bits, float64_of_bits
+from daskboost.jit import helper, kernel
 
 NARROW, WIDE = (0, 0), (0, 0, 0, 0)  # Only the length counts. As part of a type, it specialises the kernels.
 
 PACKED_COUNT_BITS = 12
 PACKED_ROWS = 2**PACKED_COUNT_BITS - 1
-DITHER_BITS = 16
+MOST_ROW_BITS = 50  # What `to_units` can convert.
+
+_LITTLE_ENDIAN = sys.byteorder == "little"
+_DITHER_UNIT = 0.9995 * 2.0**-32  # Just short of a half either way, so that whole numbers stay as they are.
+_ROUNDER = 1.5 * 2.0**52  # Adding this leaves the nearest integer in a float's low bits.
 
 
 class Scale(NamedTuple):
@@ -36,18 +41,18 @@ class Scale(NamedTuple):
 
 
 @helper
-def to_units(gradient: float, hessian: float, global_row: int, scale: Scale) -> tuple[int, int]:
-    """One row's gradient and hessian as integers.
+def to_units(scaled: float) -> int:
+    """The nearest integer. Unlike a cast, this vectorises without AVX-512."""
+    return bits_of_float64(scaled + _ROUNDER) - bits_of_float64(_ROUNDER)
 
-    Each is rounded up with the probability of its fraction, so sums are unbiased even when many rows share a value.
-    """
-    dither = np.uint64(global_row) * np.uint64(0x9E3779B97F4A7C15)
-    fine_gradient = np.int64(gradient * (scale.gradient_factor * 2.0**DITHER_BITS))
-    fine_hessian = np.int64(hessian * (scale.hessian_factor * 2.0**DITHER_BITS) + 0.5)
-    return (
-        (fine_gradient + np.int64(dither >> np.uint64(64 - DITHER_BITS))) >> DITHER_BITS,
-        (fine_hessian + (np.int64(dither >> np.uint64(32)) & (2**DITHER_BITS - 1))) >> DITHER_BITS,
-    )
+
+@helper
+def to_float(units: int) -> float:
+    """``float(units)``, put together from its two halves so that it vectorises without AVX-512."""
+    biased = np.uint64(units) ^ np.uint64(2**63)
+    high = float64_of_bits(np.int64(biased >> np.uint64(32)) | bits_of_float64(2.0**84))
+    low = float64_of_bits(units & 0xFFFFFFFF | bits_of_float64(2.0**52))
+    return (high - (2.0**84 + 2.0**63 + 2.0**52)) + low
 
 
 @helper
@@ -60,13 +65,23 @@ def add_to_cell(cells: np.ndarray, index: int, sums: tuple[int, int, int, int], 
 
 
 @helper
-def read_cell(cells: np.ndarray, index: int, scale: Scale) -> tuple[int, int, int, int]:
+def read_lanes(cells: np.ndarray, index: int, scale: Scale) -> tuple[int, int, int, int]:
+    """A cell as it is stored. A narrow one comes twice."""
+    start, last = np.uint64(index) * np.uint64(len(scale.lanes)), np.uint64(len(scale.lanes) - 1)
+    return cells[start], cells[start + np.uint64(1)], cells[start + last - np.uint64(1)], cells[start + last]
+
+
+@helper
+def of_lanes(lanes: tuple[int, int, int, int], scale: Scale) -> tuple[int, int, int, int]:
     """(gradient, hessian, count, weight), in units."""
-    start = np.uint64(index) * np.uint64(len(scale.lanes))
-    gradient, second = cells[start], cells[start + np.uint64(1)]
     if len(scale.lanes) == 2:
-        return gradient, second >> scale.count_bits, second & ((1 << scale.count_bits) - 1), np.int64(0)
-    return gradient, second, cells[start + np.uint64(2)], cells[start + np.uint64(3)]
+        return lanes[0], lanes[1] >> scale.count_bits, lanes[1] & ((1 << scale.count_bits) - 1), np.int64(0)
+    return lanes
+
+
+@helper
+def read_cell(cells: np.ndarray, index: int, scale: Scale) -> tuple[int, int, int, int]:
+    return of_lanes(read_lanes(cells, index, scale), scale)
 
 
 @helper
@@ -87,11 +102,34 @@ def sum_of_cells(cells: np.ndarray, start: int, stop: int, scale: Scale) -> tupl
     return total
 
 
+@kernel
+def pack_rows(words: np.ndarray, first_row: int, scale: Scale) -> None:
+    """Turn each row's float32 gradient and hessian, seen as int64 (n_outputs, n_rows), into a word in their place.
+
+    A word is the gradient, the hessian and a count of 1, from the high bits down. With so few bits, each is rounded
+    up with the probability of its fraction, which keeps sums unbiased even when many rows share a value.
+    """
+    hessian_factor = scale.hessian_factor if scale.packed_gradient_shift > PACKED_COUNT_BITS else 0.0
+    for output in range(len(words)):
+        pairs = words[output]
+        for row in range(len(pairs)):
+            gradient, hessian = split_pair(pairs[row])
+            # Two Weyl sequences over the global row index, in (-0.5, 0.5).
+            index = np.uint32(first_row + row)
+            first = np.int32(index * np.uint32(0x9E3779B9)) * _DITHER_UNIT
+            second = np.int32(index * np.uint32(0xC13FA9A9)) * _DITHER_UNIT
+            pairs[row] = (
+                (to_units(gradient * scale.gradient_factor + first) << scale.packed_gradient_shift)
+                + (to_units(hessian * hessian_factor + second) << PACKED_COUNT_BITS)
+                + 1
+            )
+
+
 @helper
-def pack(gradient: int, hessian: int, scale: Scale) -> int:
-    """One row as a word: gradient, hessian and a count of 1, from the high bits down."""
-    hessian_place = (1 << PACKED_COUNT_BITS) * (scale.packed_gradient_shift > PACKED_COUNT_BITS)
-    return (gradient << scale.packed_gradient_shift) + hessian * hessian_place + 1
+def split_pair(pair: int) -> tuple[float, float]:
+    """The float32 gradient and hessian that lie in the eight bytes of `pair`."""
+    low, high = np.float64(float32_of_bits(np.int32(pair))), np.float64(float32_of_bits(np.int32(pair >> 32)))
+    return (low, high) if _LITTLE_ENDIAN else (high, low)
 
 
 @helper

@@ -1,21 +1,22 @@
 """Adding rows to histograms: most of a fit's time is spent here.
 
-Shapes: `gradients` is float32 (n_outputs, n_rows, 2); `order` and `ranges` are a `Partition`'s; `out` is int64
+Shapes: `gradients` is int64 (n_outputs, n_rows), each a packed word or, if the scale does not pack, two float32;
+ `order` and `ranges` are a `Partition`'s; `out` is int64
 (n_nodes, n_cells * lanes). `weights` is read only if the scale sums them. No index is checked.
 """
 
 import numpy as np
 from numpy import uint64
 
-from daskboost.intrinsics import load_four, prefetch
+from daskboost.intrinsics import holds_bytes, load_four, prefetch
 from daskboost.jit import helper, kernel
 from daskboost.shards.cells import (
     PACKED_ROWS,
     Scale,
     add_to_cell,
     minus,
-    pack,
     read_cell,
+    split_pair,
     sum_of_cells,
     to_units,
     unpack,
@@ -25,88 +26,100 @@ TILE_COLUMNS = 32  # With 256 bins each, a tile's packed words take 64 KB.
 _TILE_CELLS = 2**14
 _STRIDE = 256 + 8  # Words per uint8 column. Not a power of two, or all columns' low codes would share cache sets.
 _ROWS_AHEAD = 16
+_RUN_ROWS = PACKED_ROWS - 1023  # A word that holds up to 1023 rows has room for this many more.
 _CELLS_PER_FLUSH = 3  # Packing pays once each word is updated about this often.
 
 
 @helper
-def _row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, first_row: int, scale: Scale) -> tuple:
-    gradient, hessian = to_units(
-        pairs[uint64(2) * row], pairs[uint64(2) * row + uint64(1)], uint64(first_row) + row, scale
-    )
+def _row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: Scale) -> tuple:
+    if scale.packed_gradient_shift:
+        return unpack(pairs[row], scale)
+    gradient, hessian = split_pair(pairs[row])
     weight = np.int64(0)
     if len(scale.lanes) == 4 and scale.weight_factor > 0:
-        weight = np.int64(weights[row] * scale.weight_factor + 0.5)
-    return gradient, hessian, np.int64(1), weight
+        weight = to_units(weights[row] * scale.weight_factor)
+    return to_units(gradient * scale.gradient_factor), to_units(hessian * scale.hessian_factor), np.int64(1), weight
 
 
 @helper
-def _add_tile(
+def _word_place(codes: np.ndarray, places: np.ndarray, j: int) -> int:
+    """Where the words of a tile's column j start. A fixed stride needs no look-up, and is 25% faster."""
+    return uint64(j) * uint64(_STRIDE) if holds_bytes(codes) else uint64(places[j] - places[0])
+
+
+@helper
+def _add_rows(
     codes: np.ndarray,
     rows: np.ndarray,
     pairs: np.ndarray,
     weights: np.ndarray,
-    first_row: int,
     columns: np.ndarray,
     places: np.ndarray,
     scale: Scale,
     packed: bool,
+    consecutive: bool,
     out: np.ndarray,
 ) -> None:
-    """Add `rows` to the cells of a few columns, or if `packed`, which must be a constant, to their words."""
-    flat, width = codes.reshape(-1), uint64(codes.shape[1])
-    first, last = uint64(columns[0]), uint64(columns[len(columns) - 1])
-    # Consecutive columns are read four at a time: the loop is limited by its number of memory accesses.
-    n_fours = len(columns) // 4 if last - first + uint64(1) == uint64(len(columns)) else 0
-    origin = places[0] if packed else 0
+    """Add `rows` to the cells of a tile of columns, or if `packed` to their words. Both flags must be constants.
+
+    The loop is limited by its memory accesses, so consecutive codes are read four in one load; and a four's loads
+    all come before its stores, which the processor would otherwise wait for.
+    """
+    width, n_fours = uint64(codes.shape[1]), len(columns) // 4
+    first, origin = columns[0], places[0] if packed else 0
+    flat, last = codes.reshape(-1)[first:], uint64(columns[len(columns) - 1] - first)
     for i in range(len(rows)):
         ahead = uint64(rows[uint64(min(i + _ROWS_AHEAD, len(rows) - 1))])
-        prefetch(flat, ahead * width + first)
+        prefetch(flat, ahead * width)
         prefetch(flat, ahead * width + last)
-        prefetch(pairs, uint64(2) * ahead)
+        prefetch(pairs, ahead)
         row = uint64(rows[i])
-        sums = _row_sums(pairs, weights, row, first_row, scale)
-        word = pack(sums[0], sums[1], scale)
-        for four in range(n_fours):
-            values = load_four(flat, row * width + first + uint64(4 * four))
+        sums, word, start = _row_sums(pairs, weights, row, scale), pairs[row], row * width
+        for four in range(TILE_COLUMNS // 4):  # A constant bound, so that it unrolls and strides become constants.
+            if four == n_fours:
+                break
+            j = 4 * four
+            if consecutive:
+                found = load_four(flat, start + uint64(j))
+            else:
+                found = (
+                    uint64(flat[start + uint64(columns[j] - first)]),
+                    uint64(flat[start + uint64(columns[j + 1] - first)]),
+                    uint64(flat[start + uint64(columns[j + 2] - first)]),
+                    uint64(flat[start + uint64(columns[j + 3] - first)]),
+                )
+            at = (places[j], places[j + 1], places[j + 2], places[j + 3])
             for k in range(4):
-                _update(codes, places, origin, uint64(4 * four + k), values[k], sums, word, scale, packed, out)
+                place = (j + k) * _STRIDE if packed and holds_bytes(codes) else at[k] - origin
+                _update(uint64(place) + found[k], sums, word, scale, packed, out)
         for j in range(4 * n_fours, len(columns)):
-            code = uint64(flat[row * width + uint64(columns[uint64(j)])])
-            _update(codes, places, origin, uint64(j), code, sums, word, scale, packed, out)
+            code = uint64(flat[start + uint64(j if consecutive else columns[uint64(j)] - first)])
+            place = j * _STRIDE if packed and holds_bytes(codes) else places[uint64(j)] - origin
+            _update(uint64(place) + code, sums, word, scale, packed, out)
 
 
 @helper
-def _word_place(codes: np.ndarray, places: np.ndarray, origin: int, j: int) -> int:
-    """Where the words of a tile's column j start. A fixed stride needs no look-up, and is 25% faster."""
-    return uint64(j) * uint64(_STRIDE) if codes.itemsize == 1 else uint64(places[j] - origin)
-
-
-@helper
-def _update(
-    codes: np.ndarray,
-    places: np.ndarray,
-    origin: int,
-    j: int,
-    code: int,
-    sums: tuple,
-    word: int,
-    scale: Scale,
-    packed: bool,
-    out: np.ndarray,
-) -> None:
+def _update(index: int, sums: tuple, word: int, scale: Scale, packed: bool, out: np.ndarray) -> None:
     if packed:
-        out[_word_place(codes, places, origin, j) + code] += word
+        out[index] += word
     else:
-        add_to_cell(out, uint64(places[j]) + code, sums, scale)
+        add_to_cell(out, index, sums, scale)
 
 
 @helper
-def _flush(codes: np.ndarray, places: np.ndarray, scale: Scale, words: np.ndarray, cells: np.ndarray) -> None:
-    """Move a tile's words into its cells, and leave them zero."""
+def _flush(
+    codes: np.ndarray, places: np.ndarray, scale: Scale, only_full: bool, words: np.ndarray, cells: np.ndarray
+) -> None:
+    """Move a tile's words into its cells and leave them zero: all, or those of columns with a word that is filling."""
     for j in range(len(places) - 1):
-        source = words[np.int64(_word_place(codes, places, places[0], j)) :]
+        source = words[np.int64(_word_place(codes, places, j)) :][: places[j + 1] - places[j]]
+        counts = 0
+        for code in range(len(source) if only_full else 0):
+            counts |= source[code]
+        if only_full and counts & PACKED_ROWS <= PACKED_ROWS - _RUN_ROWS:
+            continue
         target = cells[places[j] * len(scale.lanes) :]
-        for code in range(places[j + 1] - places[j]):
+        for code in range(len(source)):
             add_to_cell(target, code, unpack(source[code], scale), scale)
             source[code] = 0
 
@@ -122,7 +135,7 @@ def _node_rows(order: np.ndarray, ranges: np.ndarray, node: int, gradients: np.n
     """A node's rows, and the gradient pairs of its tree."""
     n_rows = gradients.shape[1]
     output = ranges[node, 0] // n_rows
-    return order[ranges[node, 0] : ranges[node, 1]], gradients.reshape(-1)[2 * n_rows * output :]
+    return order[ranges[node, 0] : ranges[node, 1]], gradients.reshape(-1)[n_rows * output :]
 
 
 @kernel
@@ -130,7 +143,6 @@ def build_dense(
     codes: np.ndarray,
     gradients: np.ndarray,
     weights: np.ndarray,
-    first_row: int,
     order: np.ndarray,
     ranges: np.ndarray,
     nodes: np.ndarray,
@@ -159,15 +171,19 @@ def build_dense(
             tile, tile_places = columns[start:stop], places[start : stop + 1]
             if clear:
                 _clear(cells[places[start] * lanes : places[stop] * lanes])
-            n_updates = min(len(rows), PACKED_ROWS) * len(tile)
+            n_updates, consecutive = len(rows) * len(tile), columns[stop - 1] - columns[start] == stop - 1 - start
             if scale.packed_gradient_shift and n_updates > _CELLS_PER_FLUSH * (places[stop] - places[start]):
-                n_runs = (len(rows) + PACKED_ROWS - 1) // PACKED_ROWS
-                for run in range(n_runs):
-                    some = rows[len(rows) * run // n_runs : len(rows) * (run + 1) // n_runs]
-                    _add_tile(codes, some, pairs, weights, first_row, tile, tile_places, scale, True, words)
-                    _flush(codes, tile_places, scale, words, cells)
+                for first in range(0, len(rows), _RUN_ROWS):
+                    run = rows[first : first + _RUN_ROWS]
+                    if consecutive:
+                        _add_rows(codes, run, pairs, weights, tile, tile_places, scale, True, True, words)
+                    else:
+                        _add_rows(codes, run, pairs, weights, tile, tile_places, scale, True, False, words)
+                    _flush(codes, tile_places, scale, first + _RUN_ROWS < len(rows), words, cells)
+            elif consecutive:
+                _add_rows(codes, rows, pairs, weights, tile, tile_places, scale, False, True, cells)
             else:
-                _add_tile(codes, rows, pairs, weights, first_row, tile, tile_places, scale, False, cells)
+                _add_rows(codes, rows, pairs, weights, tile, tile_places, scale, False, False, cells)
             start = stop
         if places[0] == 0:
             total = len(cells) // lanes - 1
@@ -181,7 +197,6 @@ def build_sparse(
     bins: np.ndarray,
     gradients: np.ndarray,
     weights: np.ndarray,
-    first_row: int,
     order: np.ndarray,
     ranges: np.ndarray,
     nodes: np.ndarray,
@@ -198,11 +213,11 @@ def build_sparse(
         for i in range(len(rows)):
             prefetch(starts, rows[uint64(min(i + _ROWS_AHEAD, len(rows) - 1))])
             ahead = uint64(rows[uint64(min(i + _ROWS_AHEAD // 4, len(rows) - 1))])
-            prefetch(pairs, uint64(2) * ahead)
+            prefetch(pairs, ahead)
             for line in range(starts[ahead], starts[ahead + uint64(1)] + 15, 16):
                 prefetch(bins, line)
             row = uint64(rows[i])
-            sums = _row_sums(pairs, weights, row, first_row, scale)
+            sums = _row_sums(pairs, weights, row, scale)
             add_to_cell(cells, len(cells) // len(scale.lanes) - 1, sums, scale)
             for entry in range(starts[row], starts[row + uint64(1)]):
                 add_to_cell(cells, bins[uint64(entry)], sums, scale)
@@ -210,10 +225,17 @@ def build_sparse(
 
 @kernel
 def sum_squared_gradients(
-    gradients: np.ndarray, order: np.ndarray, ranges: np.ndarray, nodes: np.ndarray, factor: float, out: np.ndarray
+    gradients: np.ndarray,
+    weights: np.ndarray,
+    order: np.ndarray,
+    ranges: np.ndarray,
+    nodes: np.ndarray,
+    scale: Scale,
+    factor: float,
+    out: np.ndarray,
 ) -> None:
     for position in range(len(nodes)):
         rows, pairs = _node_rows(order, ranges, nodes[position], gradients)
         for row in rows:
-            gradient = np.float64(pairs[2 * np.int64(row)])
-            out[position] += np.int64(gradient * gradient * factor + 0.5)
+            gradient = _row_sums(pairs, weights, uint64(row), scale)[0] / scale.gradient_factor
+            out[position] += to_units(gradient * gradient * factor)

@@ -116,7 +116,7 @@ class BuildHistograms(HistogramStep):
             is_first = thread not in part_of
             if is_first:
                 part_of[thread] = next(unused)
-            ranges = shard.grow(visit.journal, self.start, self.splits).ranges
+            ranges = shard.grow(visit.journal, self.start, self.splits, self.scale).ranges
             self._add(shard, ranges, self.nodes, selection, is_first, parts[part_of[thread]])
 
         visit.map(add)
@@ -128,7 +128,7 @@ class BuildHistograms(HistogramStep):
         """Each thread sums all shards into its own nodes or columns of one part."""
         parts = self._buffer(visit, 1, selection)
         all_ranges = run_in_threads(
-            lambda shard: shard.grow(visit.journal, self.start, self.splits).ranges,
+            lambda shard: shard.grow(visit.journal, self.start, self.splits, self.scale).ranges,
             shards,
             n_threads if visit.n_rows * visit.plan.n_outputs > _LEAST_SHARED_ROWS else 1,
         )
@@ -159,7 +159,7 @@ class BuildHistograms(HistogramStep):
         self, shard: Shard, ranges: np.ndarray, nodes: np.ndarray, selection: Selection, clear: bool, out: np.ndarray
     ) -> None:
         arrays = shard.arrays
-        rows = arrays["gradients"], shard.weights, shard.first_row, arrays["order"], ranges, nodes
+        rows = shard.pairs, shard.weights, arrays["order"], ranges, nodes
         if shard.plan.is_sparse:
             build_sparse(arrays["row_starts"], arrays["codes"], *rows, self.scale, clear, out)
         else:

@@ -5,6 +5,7 @@ import numpy as np
 from daskboost.data.block import Block, SparseCodes
 from daskboost.losses.rows import Rows
 from daskboost.randomness import ROW_SAMPLE, stream, uniforms
+from daskboost.shards.cells import Scale, pack_rows
 from daskboost.shards.columns import dense_by_column, sparse_by_column
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.partition import Columns, Partition, SparseIndex, Splits, sampled_partitions, whole_partition
@@ -55,6 +56,11 @@ class Shard:
         """Empty if there are none, which spares the kernels a second signature."""
         return self.arrays.get("weights", _NO_WEIGHTS)
 
+    @property
+    def pairs(self) -> np.ndarray:
+        """The gradients as the histogram kernels take them, once `grow` has run."""
+        return self.arrays["gradients"].reshape(-1, 2 * self.n_rows).view(np.int64)
+
     def rows(self, start: RoundStart | None = None) -> Rows:
         """What a loss sees: the present margins, as the round of `start` is to see them."""
         arrays = self.arrays
@@ -85,12 +91,14 @@ class Shard:
             self.plan.descent.redirect(self, start)
             self._differentiated = start.number
 
-    def grow(self, journal: list, start: RoundStart, splits: Splits) -> Partition:
+    def grow(self, journal: list, start: RoundStart, splits: Splits, scale: Scale) -> Partition:
         """Bring the rows that this round learns from into the nodes that `splits` have made."""
         if self._rooted != start.number:
             self.catch_up(journal, start)
             self.take_gradients(start)
             self._partitions = self._sample(start.number)
+            if scale.packed_gradient_shift:
+                pack_rows(self.pairs, self.first_row, scale)
             self._rooted = start.number
         self.split(self._partitions[0], splits)
         return self._partitions[0]

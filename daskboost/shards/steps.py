@@ -11,6 +11,7 @@ from daskboost.jit import kernel
 from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.rows import Rows
 from daskboost.losses.sums import add_totals, exact_sum
+from daskboost.shards.cells import Scale
 from daskboost.shards.histogram_kernels import sum_squared_gradients
 from daskboost.shards.journal import FinishedRound, RoundStart
 from daskboost.shards.partition import Splits
@@ -130,11 +131,13 @@ class SquaredGradients(ShardStep):
     start: RoundStart
     splits: Splits
     nodes: np.ndarray
+    scale: Scale
     factor: float
     combine = staticmethod(np.add)
 
     def on_shard(self, shard: Shard, journal: list) -> np.ndarray:
-        ranges = shard.grow(journal, self.start, self.splits).ranges
+        ranges = shard.grow(journal, self.start, self.splits, self.scale).ranges
         sums = np.zeros(len(self.nodes), np.int64)
-        sum_squared_gradients(shard.arrays["gradients"], shard.arrays["order"], ranges, self.nodes, self.factor, sums)
+        rows = shard.pairs, shard.weights, shard.arrays["order"], ranges, self.nodes
+        sum_squared_gradients(*rows, self.scale, self.factor, sums)
         return sums

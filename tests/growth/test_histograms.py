@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from daskboost.growth.precision import choose_scale
+from daskboost.shards.cells import pack_rows
 from daskboost.shards.histogram_kernels import build_dense
 from daskboost.shards.scratch import scratch
 from daskboost.shards.steps import Extremes
@@ -32,7 +33,10 @@ def test_histograms_match_bincount(form, columns, dtype):
     lanes = len(scale.lanes)
     out = np.zeros((4, (places[-1] + 1) * lanes), np.int64)
 
-    rows = gradients, np.empty(0), 0, np.arange(n, dtype=np.uint32), ranges, np.arange(4, dtype=np.int32)
+    pairs = gradients.copy().reshape(1, -1).view(np.int64)
+    if scale.packed_gradient_shift:
+        pack_rows(pairs, 0, scale)
+    rows = pairs, np.empty(0), np.arange(n, dtype=np.uint32), ranges, np.arange(4, dtype=np.int32)
     build_dense(codes, *rows, columns, places, scale, True, scratch.words, out)
 
     cells = out.reshape(4, -1, lanes)
