@@ -1,6 +1,7 @@
 """The values of the options that were left as None, some of which depend on the data."""
 
 from dataclasses import replace
+from typing import Any
 
 from daskboost.data.dataset import Dataset
 from daskboost.growth.constraints import interaction_groups, monotone_directions
@@ -20,7 +21,7 @@ _EXACT_DEFAULTS = {  # XGBoost's, whatever the data.
 
 def resolve(options: Options, data: Dataset, objective: Objective) -> Options:
     """Options with every learning default filled in, the data's own binning, and constraints as lists by index."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "learning_rate": 0.1,
         "grow_policy": "depthwise",
         "max_depth": 6,
