@@ -46,7 +46,7 @@ class ClusterRunner(Runner):
         super().__init__(datasets, plan, options, len(watch.workers))
         self.watch, self.client = watch, watch.client
         self.fit = uuid.uuid4().hex
-        self.courier = Courier(self.fit, self.client.rpc, self.client.scheduler)
+        self.courier = Courier(self.fit, self.client, self.client.scheduler)
         self.owned: dict[str, list[Span]] = {}  # The shards that each worker works on, in row order.
         self._is_replicated = options.parallelism == "feature"
         expected_bytes = held_bytes(datasets, plan) // (1 if self._is_replicated else max(1, len(watch.workers)))
@@ -130,7 +130,7 @@ class ClusterRunner(Runner):
             try:
                 return (await self.client.run(open_host, self.fit, self._settings, workers=[address]))[address]
             except OSError as error:
-                raise WorkerLost(f"the worker at {address} could not be reached ({error})") from None
+                raise WorkerLost.unreachable(address, error) from None
 
         workers = dict(sorted(self.watch.wait_for_workers().items()))
         self._welcome()

@@ -11,3 +11,11 @@ class TrainingInterrupted(RuntimeError):
 
 class WorkerLost(Exception):
     """A worker, or what it held, is gone. The runner catches this, rebuilds what is missing and tries again."""
+
+    @classmethod
+    def unreachable(cls, address: str, error: OSError) -> "WorkerLost":
+        return cls(f"the worker at {address} could not be reached ({error})")
+
+    @classmethod
+    def emptied(cls, address: str) -> "WorkerLost":
+        return cls(f"the worker at {address} no longer holds its rows")

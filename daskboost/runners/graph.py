@@ -1,5 +1,6 @@
 """The graph runner: one Dask task for each shard and a tree of merge tasks, on a cluster or on Dask's threads."""
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -88,4 +89,5 @@ class LocalGraphRunner(ThreadRunner):
 
     def _visit(self, step: Step, spans: list[Span], n_threads: int) -> Any:
         with self.site.lent_buffers() as buffers:
-            return step.export(step.run(Visit(self.site, spans, self.journal, buffers, n_threads)))
+            result = step.export(step.run(Visit(self.site, spans, self.journal, buffers, n_threads)))
+            return copy.deepcopy(result)  # It may lie in the buffers.

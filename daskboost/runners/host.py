@@ -5,9 +5,9 @@ import os
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from distributed.protocol import to_serialize
 from daskboost.data.block import Block
 from daskboost.memory import Budget
 from daskboost.runners.errors import WorkerLost
-from daskboost.runners.messages import CALL, STEP, Courier, Parcel, Reply, failure, merge_replies
+from daskboost.runners.lines import Branches, Socket, serve
+from daskboost.runners.messages import CALL, LINE, Courier, Parcel, Reply, failure, merge_replies, wait_for
 from daskboost.shards.plan import Plan
 from daskboost.shards.site import Site, Span, Visit, cut_block
 
@@ -55,11 +56,10 @@ class Host:
         cache_dir = settings.cache_dir or worker.local_directory
         self.site = Site(settings.plan, budget, n_threads, cache_dir, settings.voter_edges, settings.expected_bytes)
         self.worker, self.name = worker, (worker.id, fit)
-        self.courier = Courier(fit, worker.rpc)
+        self.courier = Courier(fit, worker)
         self.closed = threading.Event()
         self.is_claimed, self.last_used = False, time.monotonic()
-        self.step_thread = ThreadPoolExecutor(1, "daskboost-step")  # Always the same one, for its warm scratch arrays.
-        self.call_threads = ThreadPoolExecutor(8, "daskboost-call")  # Several: two workers may pull from each other.
+        self.threads = ThreadPoolExecutor(32, "daskboost")  # Started as needed: most only wait for other workers.
         self._lock = threading.Lock()
         self._span_locks: dict[Span, threading.Lock] = defaultdict(threading.Lock)
         self._journal: list[Any] = []
@@ -77,7 +77,7 @@ class Host:
             for lock in locks:
                 stack.enter_context(lock)
             if not all(span in self.site.shards for span in spans):
-                raise WorkerLost(f"the worker at {self.worker.address} no longer holds its rows")
+                raise WorkerLost.emptied(self.worker.address)
             yield
 
     def _catch_up(self, serial: int, journal_start: int, entries: list[Any]) -> list[Any]:
@@ -111,13 +111,8 @@ class Host:
     def pull(self, sources: dict[Span, str]) -> None:
         """Copy shards from other workers, one at a time to bound memory. Their row state is replayed, not copied."""
         for span, address in sources.items():
-            call = self.courier.call(address, "block", span)
-            arrival = asyncio.run_coroutine_threadsafe(call, self.worker.loop.asyncio_loop)
-            while wait([arrival], timeout=0.5).not_done:
-                if self.closed.is_set():
-                    arrival.cancel()
-                    return
-            self.site.add(arrival.result(), span.data_set)
+            arrival = self.courier.start(self.courier.call(address, "block", span))
+            self.site.add(wait_for(arrival, self.check_open), span.data_set)
 
     def assign(
         self, serial: int, journal: list[Any], owned: list[Span], kept: list[Span], position: tuple[int, int]
@@ -132,7 +127,13 @@ class Host:
         with self._holding([span]):
             self.site.drop(span)
 
-    def run(self, parcel: Parcel, spans: Sequence[Span] | None = None, n_threads: int | None = None) -> Parcel:
+    def run(
+        self,
+        parcel: Parcel,
+        spans: Sequence[Span] | None = None,
+        n_threads: int | None = None,
+        outlives_step: bool = False,
+    ) -> Parcel:
         """The reply to a request, from the given shards or else from all that the step should see here."""
         serial, step, journal_start, entries = parcel.open()
         if spans is None:
@@ -141,7 +142,33 @@ class Host:
         with self._holding(spans), self.site.lent_buffers() as buffers:
             journal = self._catch_up(serial, journal_start, entries)
             visit = Visit(self.site, spans, journal, buffers, n_threads or self.site.n_threads, *self._position)
-            return Parcel.of(Reply(step.export(step.run(visit))))
+            reply = Parcel.of(Reply(step.export(step.run(visit))))
+            return Parcel(list(map(bytearray, reply.frames))) if outlives_step else reply  # It may lie in the buffers.
+
+    def answer(self, request: Parcel, below: Sequence[str], branches: Branches | None = None) -> Parcel:
+        """The reply of this worker and those below it in the tree."""
+        self.last_used = time.monotonic()
+        try:
+            if not below:
+                return self.run(request)
+            branches = branches or Branches(self.courier, keeps_sockets=False)
+            replies = branches.exchange(request, below, self.check_open, partial(self.run, request))
+            moved = sum(request.nbytes + reply.nbytes for reply in replies[1:])
+            return Parcel.of(merge_replies(request.open().step, replies, moved))
+        except Exception as error:
+            return self.failure(error)
+
+    def serve(self, socket: Socket) -> None:
+        with closing(Branches(self.courier)) as branches:
+            serve(socket, partial(self.answer, branches=branches), self.check_open)
+
+    def failure(self, error: Exception) -> Parcel:
+        # Closing under a running step causes errors of its own.
+        return failure(WorkerLost.emptied(self.worker.address) if self.closed.is_set() else error, self.worker.address)
+
+    def check_open(self) -> None:
+        if self.closed.is_set() or self.worker.status in (Status.closing, Status.closed):
+            raise WorkerLost.emptied(self.worker.address)
 
     def close_if_abandoned(self) -> None:
         if self.is_claimed or self.closed.is_set():
@@ -157,8 +184,7 @@ class Host:
                 del _hosts[self.name]
         self.closed.set()
         self.site.close()
-        self.step_thread.shutdown(wait=False)
-        self.call_threads.shutdown(wait=False)
+        self.threads.shutdown(wait=False)
 
 
 def _check_claim(name: tuple[str, str]) -> None:
@@ -169,7 +195,7 @@ def _check_claim(name: tuple[str, str]) -> None:
 def _find(worker: Any, fit: str) -> Host:
     host = _hosts.get((worker.id, fit))
     if host is None:
-        raise WorkerLost(f"the worker at {worker.address} no longer holds its rows")
+        raise WorkerLost.emptied(worker.address)
     host.last_used = time.monotonic()
     return host
 
@@ -179,40 +205,39 @@ def _find_or_open(worker: Any, fit: str, settings: Parcel) -> Host:
     with _hosts_lock:
         if name not in _hosts and name not in _finished:
             _hosts[name] = Host(worker, fit, settings.open())
-            worker.handlers.update({CALL: _handler(worker, _call), STEP: _handler(worker, _step)})
+            _add_handlers(worker)
             worker.loop.add_callback(_check_claim, name)
     return _find(worker, fit)
 
 
-# Handlers, on the worker's event loop.
+def _add_handlers(worker: Any) -> None:
+    """Both answer None for a fit that is not here. They run on the event loop, so they hand all work to threads."""
 
+    async def call(fit: str, parcel: Parcel) -> dict | None:
+        def work() -> Parcel:
+            method, arguments = parcel.open()
+            return Parcel.of(Reply(getattr(host, method)(*arguments)))
 
-def _handler(worker: Any, answer: Callable[..., Any]) -> Callable[..., Any]:
-    async def handle(fit: str, **fields: Any) -> Any:
+        if (worker.id, fit) not in _hosts:
+            return None
+        host = _find(worker, fit)
         try:
-            return {"parcel": to_serialize(await answer(_find(worker, fit), **fields))}
+            reply = await asyncio.wrap_future(host.threads.submit(work))
         except Exception as error:
-            is_gone = (worker.id, fit) not in _hosts  # Closing under a running step causes errors of its own.
-            return None if is_gone else {"parcel": to_serialize(failure(error, worker.address))}
+            reply = host.failure(error)
+        return {"parcel": to_serialize(reply)}
 
-    return handle
+    async def line(comm: Any, fit: str) -> Status | None:
+        if (host := _hosts.get((worker.id, fit))) is None:
+            return None
+        await comm.write(True)
+        try:
+            await asyncio.wrap_future(host.threads.submit(host.serve, Socket(comm)))
+        finally:
+            comm.abort()
+        return Status.dont_reply
 
-
-async def _call(host: Host, parcel: Parcel) -> Parcel:
-    def call() -> Parcel:
-        method, arguments = parcel.open()
-        return Parcel.of(Reply(getattr(host, method)(*arguments)))
-
-    return await asyncio.wrap_future(host.call_threads.submit(call))
-
-
-async def _step(host: Host, parcel: Parcel, below: Sequence[str]) -> Parcel:
-    in_thread = partial(asyncio.get_running_loop().run_in_executor, host.step_thread)
-    if not below:
-        return await in_thread(host.run, parcel)
-    own, others = await asyncio.gather(in_thread(host.run, parcel), host.courier.spread(parcel, below))
-    moved = sum(parcel.nbytes + reply.nbytes for reply in others)
-    return await in_thread(lambda: Parcel.of(merge_replies(parcel.open().step, [own, *others], moved)))
+    worker.handlers.update({CALL: call, LINE: line})
 
 
 # For `Client.run`.
@@ -258,7 +283,7 @@ def keep_blocks(fit: str, settings: Parcel, data_set: int, blocks: list[Block]) 
 def run_on_shards(fit: str, request: Parcel, spans: Sequence[Span] | None, n_threads: int | None) -> tuple[str, Parcel]:
     """The worker's address and its reply."""
     worker = get_worker()
-    return worker.address, _find(worker, fit).run(request, spans, n_threads)
+    return worker.address, _find(worker, fit).run(request, spans, n_threads, outlives_step=True)
 
 
 def merge_on_worker(request: Parcel, *replies: tuple[str, Parcel]) -> tuple[str, Parcel]:

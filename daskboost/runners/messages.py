@@ -3,7 +3,8 @@
 import asyncio
 import pickle
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -13,8 +14,9 @@ from distributed.protocol import dask_deserialize, dask_serialize, to_serialize
 from daskboost.runners.errors import WorkerLost
 from daskboost.shards.step import Step
 
-CALL, STEP = "daskboost_call", "daskboost_step"  # The two handlers that a worker gains.
+CALL, LINE = "daskboost_call", "daskboost_line"  # The two handlers that a worker gains.
 FAN_IN = 4  # The most results that arrive at one place for one merge.
+GLANCE_SECONDS = 0.1  # How often a wait looks up to see whether it is in vain.
 
 # Smaller arrays are copied into the pickle, since a frame of their own costs more than the copy.
 _LEAST_FRAME_BYTES = 2**16
@@ -94,40 +96,42 @@ def merge_replies(step: Step, replies: Sequence[Parcel], bytes_moved: int) -> Re
 
 
 class Courier:
-    """Reaches the workers of one fit from the client or a worker, whose pool keeps the connections open."""
+    """Calls the workers of one fit from the client or a worker, whose pool keeps the connections open."""
 
-    def __init__(self, fit: str, rpc: Any, scheduler: Any = None) -> None:
-        """With a `scheduler`, messages go through it, except to the workers in `direct`."""
-        self._fit, self._rpc, self._scheduler = fit, rpc, scheduler
+    def __init__(self, fit: str, node: Any, relay: Any = None) -> None:
+        """With a scheduler as `relay`, calls go through it, except to the workers in `direct`."""
+        self.fit, self.rpc, self._loop, self._relay = fit, node.rpc, node.loop.asyncio_loop, relay
         self.direct: set[str] = set()
 
-    async def send(self, address: str, op: str, parcel: Parcel, **fields: Any) -> Parcel:
-        fields.update(fit=self._fit, parcel=to_serialize(parcel))
-        try:
-            if self._scheduler is None or address in self.direct:
-                reply = await getattr(self._rpc(address), op)(**fields)
-            else:
-                reply = await self._scheduler.proxy(worker=address, msg={"op": op, **fields})
-        except OSError as error:
-            raise WorkerLost(f"the worker at {address} could not be reached ({error})") from None
-        if reply is None:
-            raise WorkerLost(f"the worker at {address} no longer holds its rows")
-        return reply["parcel"]
+    def reaches(self, address: str) -> bool:
+        return self._relay is None or address in self.direct
+
+    def start(self, coroutine: Coroutine) -> Future:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def call(self, address: str, method: str, *arguments: Any) -> Any:
         """Run a method of the worker's `Host`."""
-        return open_reply(await self.send(address, CALL, Parcel.of((method, arguments)))).value
+        fields = {"fit": self.fit, "parcel": to_serialize(Parcel.of((method, arguments)))}
+        try:
+            if self.reaches(address):
+                reply = await getattr(self.rpc(address), CALL)(**fields)
+            else:
+                reply = await self._relay.proxy(worker=address, msg={"op": CALL, **fields})
+        except OSError as error:
+            raise WorkerLost.unreachable(address, error) from None
+        if reply is None:
+            raise WorkerLost.emptied(address)
+        return open_reply(reply["parcel"]).value
 
-    async def spread(self, request: Parcel, addresses: Sequence[str]) -> list[Parcel]:
-        """Send a step down a tree of workers, and return one reply for each of its at most FAN_IN branches."""
-        n_branches = min(FAN_IN, len(addresses))
-        ends = [len(addresses) * branch // n_branches for branch in range(n_branches + 1)]
-        return await all_of(
-            lambda branch: self.send(
-                addresses[ends[branch]], STEP, request, below=addresses[ends[branch] + 1 : ends[branch + 1]]
-            ),
-            range(n_branches),
-        )
+
+def wait_for(future: Future, check: Callable[[], Any]) -> Any:
+    """The result of a coroutine on an event loop, which is cancelled if `check` raises meanwhile."""
+    try:
+        while wait([future], GLANCE_SECONDS).not_done and not future.cancelled():
+            check()
+        return future.result()
+    finally:
+        future.cancel()
 
 
 async def all_of(function: Callable[[Any], Awaitable[Any]], items: Any) -> list[Any]:

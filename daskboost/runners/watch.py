@@ -6,19 +6,20 @@ import math
 import queue
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterator
-from concurrent.futures import CancelledError, wait
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from distributed import Client, Future, KilledWorker, rejoin, secede
 from distributed.scheduler import heartbeat_interval
 
 from daskboost.runners.errors import TrainingInterrupted, WorkerLost
+from daskboost.runners.messages import GLANCE_SECONDS, wait_for
 
 logger = logging.getLogger("daskboost")
 
 _POLL_SECONDS = 0.5
-_GLANCE_SECONDS = 0.1
 
 
 class Watch:
@@ -49,19 +50,15 @@ class Watch:
         """Run a coroutine on the client's event loop, without waiting."""
         if self.client.status in ("closing", "closed"):
             coroutine.close()
-            self._check()
+            self.check()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def result(self, coroutine: Coroutine, needs: Collection[str] = ()) -> Any:
         """Wait for a coroutine, unless one of the workers that it `needs` is lost."""
-        future = self.start(coroutine)
         try:
-            while wait([future], _GLANCE_SECONDS).not_done:
-                self._check(needs)
-            return future.result()
-        except BaseException:
-            future.cancel()
-            self._check()
+            return wait_for(self.start(coroutine), partial(self.check, needs))
+        except Exception:
+            self.check()  # A closed client is the better explanation.
             raise
 
     def finished(self, futures: list[Future], meanwhile: Callable[[], Any] = lambda: None) -> Iterator[tuple[int, Any]]:
@@ -85,7 +82,7 @@ class Watch:
             for _ in futures:
                 position, result, error = self._next(ended, meanwhile)
                 if error is not None:
-                    self._check()
+                    self.check()
                     raise _explained(error)
                 yield position, result
         finally:
@@ -96,8 +93,8 @@ class Watch:
         while True:
             meanwhile()
             with suppress(queue.Empty):
-                return ended.get(timeout=_GLANCE_SECONDS)
-            self._check()
+                return ended.get(timeout=GLANCE_SECONDS)
+            self.check()
             if time.monotonic() - self._last_running > self._timeout + _POLL_SECONDS:
                 raise TrainingInterrupted(
                     f"No worker could run tasks for {self._timeout:g} s: all are gone, or paused for lack of memory. "
@@ -115,7 +112,7 @@ class Watch:
 
     def require_running(self, addresses: Collection[str]) -> None:
         """Raise unless these workers are still there, and run tasks or may soon again."""
-        self._check(addresses)
+        self.check(addresses)
         for address in addresses:
             if time.monotonic() - self._paused_since.get(address, math.inf) > self._timeout:
                 raise TrainingInterrupted(
@@ -123,7 +120,8 @@ class Watch:
                     "Lower memory_limit, or use runner='resident', which needs no tasks."
                 )
 
-    def _check(self, needs: Collection[str] = ()) -> None:
+    def check(self, needs: Collection[str] = ()) -> None:
+        """Raise if the client, the scheduler or one of the given workers is gone."""
         if self.client.status in ("closing", "closed"):
             raise TrainingInterrupted("The client was closed, or lost its scheduler, during training.")
         if self._error is not None:
