@@ -24,7 +24,7 @@ from daskboost.options import Options
 from daskboost.randomness import NODE_COLUMNS, stream
 from daskboost.runners.runner import Runner
 from daskboost.shards.cells import WIDE, Scale
-from daskboost.shards.journal import RoundStart, Routing
+from daskboost.shards.journal import BinnedRouting, RoundStart, Routing
 from daskboost.shards.steps import Extremes
 
 _LEAST_GAIN = 1e-6  # XGBoost's. It is lowered for labels that span less than 1, whose gains are all small.
@@ -59,6 +59,7 @@ class ExactBuilder:
         features = self._choice.of_round(start.number)
         if features is not self._features:
             self._features, self._shares = features, self._search.deal(features)
+        self._router.known_round = start.number
         grown = [self._grow_tree(start, output, criteria) for output in range(self._runner.plan.n_outputs)]
         nodes = np.concatenate([tree.nodes for tree in grown], dtype=NODE)
         views = np.split(nodes, np.cumsum([len(tree.nodes) for tree in grown[:-1]], dtype=np.int64))
@@ -72,6 +73,8 @@ class ExactBuilder:
         frontier, entries = self._frontier, self._columns.entries
         siblings = self._plant(start, output, criteria.scale)
         leaves_rows_out = bool(frontier.nodes["count"][0] < len(self._row_nodes))
+        if leaves_rows_out:  # Those have no entries to follow.
+            self._router.known_round = -1
         next_ranks = []
         while True:
             first, nodes = int(siblings[0, 0]), frontier.nodes[: frontier.n_nodes]
@@ -85,14 +88,14 @@ class ExactBuilder:
                 entries = self._search.grouped.entries
             next_ranks.append(self._follow_splits(entries, first, len(nodes)))
             if not goes_on:
-                return self._harvest(np.concatenate(next_ranks), criteria)
+                return self._harvest(np.concatenate(next_ranks), criteria, self._router.leaves[output])
             siblings = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32).reshape(-1, 2)
 
     def _plant(self, start: RoundStart, output: int, scale: Scale) -> np.ndarray:
         siblings = self._frontier.plant(stream(self._options.seed, NODE_COLUMNS, start.number)).copy()
-        factors, root = (scale.gradient_factor, scale.hessian_factor), self._frontier.nodes[0]
-        sums = self._runner.run(CollectPairs(start, output, factors, self._pairs, self._goes_right))
-        root["gradient"], root["hessian"], root["count"], root["weight"] = *sums, 0
+        root = self._frontier.nodes[0]
+        sums = self._runner.run(CollectPairs(start, output, scale, self._pairs, self._goes_right))
+        root["gradient"], root["hessian"], root["count"] = sums
         self._row_nodes[:] = 0
         return siblings
 
@@ -106,7 +109,8 @@ class ExactBuilder:
         )
         return next_ranks[first:]
 
-    def _harvest(self, next_ranks: np.ndarray, criteria: Criteria) -> Tree:
+    def _harvest(self, next_ranks: np.ndarray, criteria: Criteria, leaves: np.ndarray) -> Tree:
+        """The pruned tree. `leaves` gets each row's place in it."""
         frontier = self._frontier
         nodes, best = frontier.nodes[: frontier.n_nodes], frontier.best
         root_value = _prune(nodes, best, criteria.rules, criteria.scale)
@@ -114,13 +118,17 @@ class ExactBuilder:
             leaf = np.zeros(1, NODE)
             leaf["feature"], leaf["left"], leaf["value"] = LEAF, LEAF, root_value
             leaf["cover"], leaf["count"] = nodes["hessian"][0] / criteria.scale.hessian_factor, nodes["count"][0]
+            leaves[:] = 0
             return Tree(leaf, np.empty(0, np.int32), 0)
         numeric = np.flatnonzero(nodes["is_kept"] & (best["cut"][: len(nodes)] >= 0))
         ranks = np.stack([best["cut"][numeric], next_ranks[numeric]])
         places = self._columns.table["values_start"][best["feature"][numeric]] + ranks
         thresholds = thresholds_between(*np.where(ranks > 0, self._columns.values[places], np.nan))
         best["cut"][numeric] = np.arange(len(numeric))
-        return harvest(frontier, criteria, self._no_bins, thresholds).trees[0]
+        grown = harvest(frontier, criteria, self._no_bins, thresholds)
+        origins = cast(BinnedRouting, grown.routing).leaves
+        _find_leaves(nodes, origins, self._row_nodes, np.zeros(len(nodes), np.int32), leaves)
+        return grown.trees[0]
 
 
 @kernel
@@ -132,3 +140,18 @@ def _prune(nodes: np.ndarray, best: np.ndarray, rules: Rules, scale: Scale) -> f
             best[index].gain >= rules.gamma or nodes[node.left].is_kept or nodes[node.left + 1].is_kept
         )
     return value_of(units_of(nodes[0]), nodes[0], rules, scale)
+
+
+@kernel
+def _find_leaves(
+    nodes: np.ndarray, origins: np.ndarray, row_nodes: np.ndarray, places: np.ndarray, out: np.ndarray
+) -> None:
+    """Turn growing nodes into the finished leaves that they are, or were pruned into."""
+    for place in range(len(origins)):
+        if origins[place] >= 0:
+            places[origins[place]] = place
+    for index in range(1, len(nodes)):
+        if not nodes[nodes[index].parent].is_kept:
+            places[index] = places[nodes[index].parent]
+    for row in range(len(out)):
+        out[row] = places[row_nodes[row]]

@@ -144,7 +144,7 @@ def _rank(values: np.ndarray, order: np.ndarray, absent: float, distinct: np.nda
         if np.isnan(value):
             continue
         if column.is_categorical:
-            rank = np.int64(value) + FIRST_LEVEL_CODE
+            rank = int(value) + FIRST_LEVEL_CODE
         else:
             if is_pending and value >= absent:
                 rank, last, is_pending = rank + 1, absent, False
@@ -158,7 +158,7 @@ def _rank(values: np.ndarray, order: np.ndarray, absent: float, distinct: np.nda
             column.implicit, distinct[rank + 1] = rank + 1, absent
         column.n_ranks = rank + is_pending + 1
     elif is_pending:
-        column.implicit = np.int64(absent) + FIRST_LEVEL_CODE
+        column.implicit = int(absent) + FIRST_LEVEL_CODE
     return n_present
 
 

@@ -44,7 +44,7 @@ BLOCK = np.dtype(
 def pair_of(entry: int, pairs: np.ndarray) -> tuple[int, int]:
     """The gradient and hessian of an entry's row, in units."""
     place = row_of(entry) * uint64(2)
-    return np.int64(pairs[place]), np.int64(pairs[place + uint64(1)])
+    return int(pairs[place]), int(pairs[place + uint64(1)])
 
 
 @helper
@@ -125,10 +125,7 @@ def _gain_of(
 def search_numeric(
     entries: np.ndarray,
     pairs: np.ndarray,
-    feature: int,
-    implicit: int,
-    sides: int,
-    direction: int,
+    column: tuple[int, int, int, int],
     node: Any,
     parent_score: float,
     rules: Rules,
@@ -138,9 +135,9 @@ def search_numeric(
 ) -> None:
     """Replace the candidate `best` with any better split. Its cut is the highest rank on the left.
 
-    Ties go as in XGBoost: to the lower feature; then to missing values on the right, with the lowest cut; or else to
-    the highest cut.
+    `column` is the feature, its implicit rank, the sides for its missing values and its monotone direction.
     """
+    feature, implicit, sides, direction = column
     n_missing, n_blocks = _sum_blocks(entries, pairs, implicit, node, space)
     for missing_left in range(2):
         if not sides & (MISSING_LEFT if missing_left else MISSING_RIGHT):
@@ -178,6 +175,7 @@ def search_numeric(
 
 @helper
 def _wins_tie(feature: int, missing_left: int, cut: int, best: Any) -> bool:
+    """As in XGBoost: the lower feature; then missing values right, with the lowest cut; or else the highest cut."""
     if feature != best.feature:
         return feature < best.feature
     return missing_left == best.missing_left and (cut > best.cut) == missing_left

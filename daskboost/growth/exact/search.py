@@ -162,7 +162,7 @@ def _search(
         column, start = table[feature], 0
         _group(column, feature, grouped, level, space)
         for segment in grouped.segments[list_of(grouped, feature)]:
-            entries, start = all_entries[column.start + start : column.start + segment.stop], np.int64(segment.stop)
+            entries, start = all_entries[column.start + start : column.start + segment.stop], segment.stop
             slot = segment.node - level.first_node
             if len(level.is_allowed) and not level.is_allowed[slot, feature]:
                 continue
@@ -171,20 +171,8 @@ def _search(
             if best.feature < 0:
                 best.gain = max(level.least_gain, _ROUNDING * abs(parent_score))
             if not column.is_categorical:
-                search_numeric(
-                    entries,
-                    level.pairs,
-                    feature,
-                    column.implicit,
-                    np.int64(sides[feature]),
-                    np.int64(criteria.monotone[feature]),
-                    node,
-                    parent_score,
-                    rules,
-                    scale,
-                    space.blocks,
-                    best,
-                )
+                about = feature, column.implicit, np.int64(sides[feature]), np.int64(criteria.monotone[feature])
+                search_numeric(entries, level.pairs, about, node, parent_score, rules, scale, space.blocks, best)
             elif categorical is not None:
                 cells = space.cells[: column.n_ranks * len(scale.lanes)]
                 _sum_categories(entries, level.pairs, column.implicit, node, scale, cells)

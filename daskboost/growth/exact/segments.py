@@ -45,7 +45,7 @@ def divide(entries: np.ndarray, goes_right: np.ndarray, left: np.ndarray, right:
         entry = entries[i]
         left[uint64(i) - n_right] = right[n_right] = entry
         n_right += uint64(goes_right[row_of(entry)])
-    return len(entries) - np.int64(n_right)
+    return len(entries) - int(np.int64(n_right))
 
 
 @helper
@@ -61,7 +61,7 @@ def regroup(
     """Take one column from its `segments` to those of their open children. Returns how many it wrote to `out`."""
     start = end = n_out = 0
     for segment in segments:
-        entries, start = source[start : segment.stop], np.int64(segment.stop)
+        entries, start = source[start : segment.stop], segment.stop
         left = nodes[segment.node].left
         if left < 0 or not (nodes[left].is_open or nodes[left + 1].is_open):
             continue
