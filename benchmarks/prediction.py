@@ -93,6 +93,7 @@ def time_lazy_prediction(model, booster, X):
         "daskboost": lambda: model.predict(X).compute(),
         "XGBoost": lambda: X.map_blocks(serial.inplace_predict, drop_axis=1, meta=np.empty(0, np.float32)).compute(),
     }
+    jobs["daskboost"]()  # The first lazy call imports more of Dask.
     compare("depth6, 1,000,000 rows, Dask", jobs)
 
 
