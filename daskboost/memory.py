@@ -34,7 +34,7 @@ class Budget(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """For shards that stay in RAM."""
-        return self.total // 2
+        return 3 * self.total // 8
 
     @property
     def pool_bytes(self) -> int:
@@ -57,6 +57,11 @@ class Budget(NamedTuple):
 def memory_budget(memory_limit: int | str | None) -> int:
     """The bytes that training may hold in this process."""
     return Budget.of(memory_limit).total
+
+
+def stays_in_file_cache(n_bytes: int) -> bool:
+    """Whether the system can easily keep a file of this size in memory that no process is using."""
+    return 4 * n_bytes < _process_limit(None, _process_bytes())
 
 
 def _process_bytes() -> int:

@@ -17,8 +17,8 @@ from daskboost.threads import resolve_threads
 
 logger = logging.getLogger("daskboost")
 
-# The costs that "auto" weighs; docs/clusters.md derives them.
-_SECONDS_PER_CODE = 0.2e-9  # For each byte of binned data, in one level, on one thread.
+# The costs that "auto" weighs, as docs/clusters.md explains.
+_SECONDS_PER_CODE = 0.25e-9  # For each byte of binned data, in one level, on one thread.
 _SECONDS_PER_EXCHANGE = 2e-3
 _FETCH_BYTES_PER_SECOND = 100e6
 _MAX_FETCH_BYTES = 256 * 2**20

@@ -6,6 +6,7 @@ then use its socket themselves. Any other connection, and a relay through the sc
 """
 
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,7 +17,7 @@ from distributed.comm import connect
 from distributed.core import send_recv
 
 from daskboost.runners.errors import WorkerLost
-from daskboost.runners.messages import FAN_IN, GLANCE_SECONDS, LINE, Courier, Parcel, wait_for
+from daskboost.runners.messages import FAN_IN, GLANCE_SECONDS, LEAST_FRAME_BYTES, LINE, Courier, Parcel, wait_for
 
 Check = Callable[[], Any]  # Called now and then during a wait, which it can end by raising.
 
@@ -29,10 +30,13 @@ class Socket:
         self._comm, self._loop, self._socket = comm, comm.stream.io_loop, comm.stream.socket
         self._loop.remove_handler(self._socket)
         self._socket.settimeout(GLANCE_SECONDS)
+        self._buffer = memoryview(b"")
+        self._lent: Callable[[], np.ndarray | None] = lambda: None
 
     def write(self, frames: Sequence[memoryview], check: Check) -> None:
         header = struct.pack(f"={1 + len(frames)}Q", len(frames), *(frame.nbytes for frame in frames))
-        for data in [b"".join([header, *frames[:2]]), *frames[2:]]:
+        n_small = next((n for n, frame in enumerate(frames) if frame.nbytes >= LEAST_FRAME_BYTES), len(frames))
+        for data in [b"".join([header, *frames[:n_small]]), *frames[n_small:]]:
             self._transfer(self._socket.send, memoryview(data), check)
 
     def read(self, check: Check) -> list[memoryview]:
@@ -40,9 +44,17 @@ class Socket:
         return [self._read(size, check) for size in self._read(8 * n_frames, check).cast("Q")]
 
     def _read(self, n_bytes: int, check: Check) -> memoryview:
-        frame = np.empty(n_bytes, np.uint8).data
+        frame = (self._large_buffer(n_bytes) if n_bytes >= LEAST_FRAME_BYTES else np.empty(n_bytes, np.uint8)).data
         self._transfer(self._socket.recv_into, frame, check)
         return frame
+
+    def _large_buffer(self, n_bytes: int) -> np.ndarray:
+        """The last one again, unless something still refers to it: faulting in fresh pages costs more than the read."""
+        if len(self._buffer) < n_bytes or self._lent() is not None:
+            self._buffer = np.empty(n_bytes, np.uint8).data
+        lent = np.frombuffer(self._buffer, np.uint8, n_bytes)
+        self._lent = weakref.ref(lent)
+        return lent
 
     def _transfer(self, move: Callable[[memoryview], int], rest: memoryview, check: Check) -> None:
         while rest:

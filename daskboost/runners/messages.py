@@ -19,7 +19,7 @@ FAN_IN = 4  # The most results that arrive at one place for one merge.
 GLANCE_SECONDS = 0.1  # How often a wait looks up to see whether it is in vain.
 
 # Smaller arrays are copied into the pickle, since a frame of their own costs more than the copy.
-_LEAST_FRAME_BYTES = 2**16
+LEAST_FRAME_BYTES = 2**16
 
 
 class Parcel:
@@ -34,7 +34,7 @@ class Parcel:
         buffers: list[memoryview] = []
 
         def copies(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _LEAST_FRAME_BYTES:
+            if buffer.raw().nbytes < LEAST_FRAME_BYTES:
                 return True
             buffers.append(buffer.raw())
             return False

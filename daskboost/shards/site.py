@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import Block
-from daskboost.memory import Budget
+from daskboost.memory import Budget, stays_in_file_cache
 from daskboost.shards.paging import Page, ScratchFile
 from daskboost.shards.plan import Plan
 from daskboost.shards.shard import Shard
@@ -72,7 +72,11 @@ class Site:
         self.shards: dict[Span, Shard] = {}
         self.pages: dict[Span, Page] = {}
         self._cache_dir = cache_dir
-        self._is_tight = expected_bytes > budget.row_bytes  # Then memory is better spent on rows than on speed-ups.
+        # A second copy of the codes saves up to a third of the time, unless it pushes rows out of RAM or onto the disk.
+        is_paged_anyway = expected_bytes > 2 * budget.row_bytes
+        self._is_tight = (
+            not stays_in_file_cache(expected_bytes) if is_paged_anyway else expected_bytes > budget.row_bytes
+        )
         self._held: dict[Span, int] = {}
         self._held_bytes = 0
         self._lock = threading.Lock()
@@ -98,7 +102,7 @@ class Site:
             self._held[span] = size if fits else 0
             self._held_bytes += self._held[span]
         try:
-            shard = Shard(block, data_set, self.plan, self._is_tight or not fits)
+            shard = Shard(block, data_set, self.plan, self._is_tight)
             if not fits:
                 self.pages[span] = self.scratch.write(shard.arrays)
                 shard.arrays = {}

@@ -82,7 +82,9 @@ def shards_by_worker(client):
 
 
 def rows_by_worker(client):
-    return {address: sum(stop - start for _, start, stop in spans) for address, spans in shards_by_worker(client).items()}
+    return {
+        address: sum(stop - start for _, start, stop in spans) for address, spans in shards_by_worker(client).items()
+    }
 
 
 def is_clean(client):

@@ -141,6 +141,20 @@ def test_graph_has_one_task_for_each_shard_and_bounded_merges(client):
         assert max(n_inputs) <= FAN_IN
 
 
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_bytes_to_the_driver_do_not_grow_with_chunks_or_workers(client, seven_workers, caplog, runner):
+    def arriving(client, chunk_rows):
+        data = chunked(make_rows(70_000), chunk_rows)
+        with caplog.at_level(logging.INFO, "daskboost"):
+            fit(*data, client=client, runner=runner, n_estimators=1, max_depth=2)
+        return caplog.records[-1].traffic.bytes_to_driver
+
+    from_two = arriving(client, 70_000)
+    assert from_two < 6 * 70_000  # The size of the codes.
+    assert arriving(client, 2000) <= 1.02 * from_two
+    assert arriving(seven_workers, 2000) <= 1.02 * from_two * FAN_IN / 2
+
+
 def test_graph_without_a_cluster_runs_on_dasks_scheduler(rows):
     names = set()
     with Callback(pretask=lambda key, graph, state: names.add(key[0])):

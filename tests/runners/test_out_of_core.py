@@ -78,21 +78,19 @@ def test_wide_deep_trees_on_a_cluster_do_not_depend_on_the_histogram_pool(client
 
 
 PEAK = """
-import resource, sys
 import dask.array as da
 import daskboost
 
-X = da.random.default_rng(0).random((int(sys.argv[1]), 20), chunks=(100_000, 20), dtype="float32")
-daskboost.train(X, X[:, 0] + X[:, 1], n_estimators=1, max_depth=3, memory_limit="32MB", n_jobs=2)
-print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+for n_rows in 1_500_000, 6_000_000:
+    X = da.random.default_rng(0).random((n_rows, 20), chunks=(50_000, 20), dtype="float32")
+    daskboost.train(X, X[:, 0] + X[:, 1], n_estimators=1, max_depth=3, memory_limit="32MB", n_jobs=2)
+    print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 
 
 @on_linux
 def test_peak_memory_does_not_grow_with_the_rows():
-    _, small, large = (
-        int(subprocess.check_output([sys.executable, "-c", PEAK, str(n)])) for n in (200_000, 1_500_000, 6_000_000)
-    )
+    small, large = map(int, subprocess.check_output([sys.executable, "-c", PEAK]).split())
     assert large < 1.1 * small
 
 
