@@ -66,13 +66,12 @@ class Executor(NamedTuple):
 
     def wait(self, futures: list[Any], on_poll: Callable[[], None] = lambda: None) -> None:
         """Wait until all futures are done or one has failed, but not for ever on a cluster with no workers."""
-        import distributed
-
         staffed = time.monotonic()
         with _off_the_workers_threads():
             while True:
                 with contextlib.suppress(TimeoutError):
-                    distributed.wait(futures, timeout=_POLL_SECONDS)
+                    # distributed.wait would need a default client.
+                    any(future.exception(_POLL_SECONDS) for future in futures if not future.done())
                 on_poll()
                 for future in futures:
                     if future.done() and future.status != "finished":
