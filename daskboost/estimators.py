@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self, TypeVar
 
 import numpy as np
+from dask.tokenize import normalize_token
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
@@ -97,7 +98,7 @@ class _Estimator(Options, BaseEstimator):
         if getattr(y, "ndim", None) == 2 and y.shape[1] == 1:
             message = "A column-vector y was passed when a 1d array was expected. It is read as one label per row."
             warnings.warn(message, DataConversionWarning, stacklevel=3)
-        options = _options_in(vars(self))
+        options = _options_in(self.__dict__)
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             options["random_state"] = int.from_bytes(self.random_state.bytes(4))
         return options | {"X": X, "y": y, "sample_weight": sample_weight} | others
@@ -109,14 +110,14 @@ class _Estimator(Options, BaseEstimator):
             arguments = arguments | {"init_model": self.model_, "random_state": seed}
         self.model_: Model = train(**arguments)
         self.n_features_in_ = self.model_.schema.n_columns
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if self.model_.schema.names is not None:
             self.feature_names_in_ = np.array(self.model_.schema.names, object)
         return self
 
     @property
     def _model(self) -> Model:
-        if "model_" not in vars(self):  # scikit-learn's check takes longer than predicting a row.
+        if "model_" not in self.__dict__:  # scikit-learn's check takes longer than predicting a row.
             check_is_fitted(self, "model_")
         return self.model_
 
@@ -158,16 +159,22 @@ class _Estimator(Options, BaseEstimator):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(self.__dict__)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self) | {"client": None}, memo), client=self.client)
+        twin.__dict__.update(copy.deepcopy(self.__dict__ | {"client": None}, memo), client=self.client)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"client": None}
+
+
+@normalize_token.register(_Estimator)
+def _token(estimator: _Estimator) -> Any:
+    """What Dask names tasks by. dask-ml's rule for estimators would hash the client, and fail."""
+    return normalize_token((type(estimator), estimator.__getstate__()))
 
 
 def _options_in(values: dict[str, Any]) -> Arguments:
@@ -273,6 +280,7 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         return self._fit(arguments, hasattr(self, "model_"), listed)
 
     def _fit(self, arguments: Arguments, continues: bool, classes: np.ndarray | None = None) -> Self:
+        self.classes_: np.ndarray
         if continues:
             if classes is not None and classes.tolist() != self.classes_.tolist():
                 raise ValueError(f"classes={classes!r} is not the same as on the first call, {self.classes_!r}.")

@@ -38,7 +38,7 @@ class Units(NamedTuple):
             has_weight = np.logical_or.reduceat(has_weight, block.query_starts[:-1])
         return classes[has_weight], draws[has_weight]
 
-    def count(self, block: Block) -> np.ndarray:
+    def class_counts(self, block: Block) -> np.ndarray:
         return np.bincount(self.with_weight(block)[0], minlength=self.n_classes)
 
     def sift(self, n_folds: int, counts: np.ndarray, block: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -62,7 +62,7 @@ class Folds:
     def deal(cls, each_block: EachBlock, n_folds: int, n_classes: int, seed: int) -> Self:
         """Folds whose sizes differ by at most one unit, in each class and in all. It takes two passes."""
         units = Units(int(stream(seed, FOLDS, 0)), n_classes)
-        counts = np.sum(each_block(units.count), axis=0)
+        counts = np.sum(each_block(units.class_counts), axis=0)
         if counts.sum() < n_folds:
             raise ValueError(
                 f"n_folds is {n_folds}, but the data has only {counts.sum()} rows (or with qid, queries) "
