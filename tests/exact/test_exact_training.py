@@ -131,3 +131,8 @@ def test_estimators_take_the_exact_method(data):
     options = {"tree_method": "exact", "n_estimators": 5}
     estimator = daskboost.DaskBoostRegressor(**options).fit(X, y)
     np.testing.assert_array_equal(estimator.predict(X), train(X, y).predict(X))
+
+
+def test_cross_validation_scores_rows_that_were_held_out(data):
+    last = daskboost.cv(*data, tree_method="exact", n_estimators=8, n_folds=2, return_train_score=True).iloc[-1]
+    assert last["train-rmse-mean"] < last["test-rmse-mean"] < 0.9 * data[1].std()
