@@ -1,10 +1,12 @@
 """What each optimiser, dropout and compression gain or cost on real data.
 
 python -m benchmarks.toolbox
+python -m benchmarks.toolbox california_housing --leaves 2
 """
 
 import argparse
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,6 @@ from benchmarks.problems import BINARY, MULTICLASS, REAL_DATA, Source, real
 DATA = {"california_housing": "reg:squarederror", "adult": BINARY, "higgs_sample": BINARY, "letter": MULTICLASS}
 TREES = {
     "grow_policy": "lossguide",
-    "max_leaves": 20,
     "max_depth": 0,
     "min_child_weight": 0.001,
     "min_child_samples": 10,
@@ -53,17 +54,18 @@ def measure(problem, options, n_rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(DATA)[:3], help=f"some of {', '.join(DATA)}")
+    parser.add_argument("--leaves", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--data", type=Path, default=REAL_DATA, help="the folder of real data sets")
     settings = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*found no split")  # A fit that has diverged has no hessians left.
     print(f"| Data | Method | Loss at {EARLY} rounds | Loss when pruned | Trees kept | Seconds |")
     print("| --- | --- |" + " ---: |" * 4)
     for name in settings.names:
         problem = real(Source(folder=settings.data), name, DATA[name])
         for position, (method, options) in enumerate(METHODS.items()):
-            print(
-                f"| {'' if position else name} | {method} | {measure(problem, options, settings.rounds)} |", flush=True
-            )
+            figures = measure(problem, options | {"max_leaves": settings.leaves}, settings.rounds)
+            print(f"| {'' if position else name} | {method} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

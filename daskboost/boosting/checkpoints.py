@@ -1,4 +1,4 @@
-"""Saving a fit as it goes, and resuming it. docs/clusters.md describes the file."""
+"""Saving a fit as it goes, and resuming it. docs/checkpoints.md describes the file."""
 
 import hashlib
 import os

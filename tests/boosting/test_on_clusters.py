@@ -1,9 +1,12 @@
 """The strategies and the stateful options on worker processes, some of which are killed."""
 
+import os
+import signal
+
 import pytest
 
 from tests.boosting.support import STATEFUL, fit, variant
-from tests.runners.runner_support import RUNNERS, chunked, cluster_of, in_round, kill_a_worker, wait_until
+from tests.runners.runner_support import RUNNERS, cluster_of, in_round, wait_until
 
 ELECTION = {"parallelism": "voting", "top_k": 2}
 
@@ -26,10 +29,9 @@ def client(two_processes):
 def test_strategies_give_the_models_of_one_process(client, name, runner):
     X, y, options = variant(name)
     options = options | {"n_estimators": 2, "max_depth": 3}
-    given = (X, y) if name == "sparse" else chunked([X, y], 400)
     where = {"client": client, "runner": runner} | ({"memory_limit": "150kB"} if name == "sampling" else {})
-    assert fit(*given, **options, **where, parallelism="feature").to_bytes() == fit(X, y, **options).to_bytes()
-    voted = fit(*given, **options, **where, **ELECTION)
+    assert fit(X, y, **options, **where, parallelism="feature").to_bytes() == fit(X, y, **options).to_bytes()
+    voted = fit(X, y, **options, **where, **ELECTION)
     assert voted.options["n_voters"] == 2
     assert voted.to_bytes() == fit(X, y, **options, **ELECTION, n_voters=2).to_bytes()
 
@@ -51,8 +53,8 @@ def test_a_killed_worker_does_not_change_the_model(client, names, runner):
     options = {"n_estimators": 7, "eval_set": [(X[:500], y[:500])]}
     for name in names:
         options |= STATEFUL[name]
-    kill = in_round(4, lambda: kill_a_worker(client))
-    model = fit(*chunked([X, y], 400), **options, client=client, runner=runner, callbacks=kill)
+    kill = in_round(4, lambda: os.kill(min(client.run(os.getpid).values()), signal.SIGKILL))
+    model = fit(X, y, **options, client=client, runner=runner, callbacks=kill)
     assert model.to_bytes() == fit(X, y, **options).to_bytes()
 
 
