@@ -12,8 +12,18 @@ import numpy as np
 
 from daskboost.growth.gain import Rules, child_bounds, leaf_value
 from daskboost.growth.heap import pop, push
-from daskboost.growth.nodes import CANDIDATE, GROWING_NODE, Units, clear_candidate, real_sums, set_units, units_of
-from daskboost.growth.search import Criteria, Found
+from daskboost.growth.nodes import (
+    CANDIDATE,
+    GROWING_NODE,
+    Units,
+    clear_candidate,
+    outranks,
+    real_sums,
+    set_units,
+    units_of,
+)
+from daskboost.growth.scoring import Criteria
+from daskboost.growth.search import Found
 from daskboost.jit import helper, kernel
 from daskboost.randomness import mix
 from daskboost.shards.cells import Scale, minus
@@ -106,8 +116,8 @@ def _accept(
         for side in range(2):
             node, winner = tasks[task, side], -1
             for searcher in range(len(candidates) if node >= 0 else 0):
-                new, old = candidates[searcher, task, side], best[node]
-                if new.feature >= 0 and (new.rank > old.rank or (new.rank == old.rank and new.feature < old.feature)):
+                new = candidates[searcher, task, side]
+                if new.feature >= 0 and outranks(new.rank, new.feature, best[node]):
                     best[node], winner = new, searcher
             if winner >= 0:
                 best[node].codes_start = n_right_codes

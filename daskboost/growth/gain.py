@@ -50,6 +50,16 @@ def score(sums: Sums, bounds: Bounds, rules: Rules) -> float:
 
 
 @helper
+def plain_gain(left: Sums, total: Sums, parent_score: float, rules: Rules) -> float:
+    """The gain under plain rules, with one division, for sides that are known to be heavy enough."""
+    right = total[0] - left[0]
+    left_weight, right_weight = left[2] + rules.reg_lambda, total[2] - left[2] + rules.reg_lambda
+    return (left[0] * left[0] * right_weight + right * right * left_weight) / (
+        left_weight * right_weight
+    ) - parent_score
+
+
+@helper
 def split_gain(
     left: Sums, total: Sums, parent_score: float, bounds: Bounds, direction: int, rules: Rules, plain: bool
 ) -> float:
@@ -59,9 +69,7 @@ def split_gain(
     """
     right = (total[0] - left[0], total[1] - left[1], total[2] - left[2])
     if plain:
-        left_weight, right_weight = left[2] + rules.reg_lambda, right[2] + rules.reg_lambda
-        children = (left[0] * left[0] * right_weight + right[0] * right[0] * left_weight) / (left_weight * right_weight)
-        gain = children - parent_score
+        gain = plain_gain(left, total, parent_score, rules)
     else:
         gain = score(left, bounds, rules) + score(right, bounds, rules) - parent_score
         rise = leaf_value(right[0], right[1], bounds, rules) - leaf_value(left[0], left[1], bounds, rules)

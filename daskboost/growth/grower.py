@@ -11,7 +11,7 @@ from daskboost.growth.frontier import UNLIMITED, Frontier, Shape
 from daskboost.growth.harvest import harvest, routing_of
 from daskboost.growth.penalties import Penalties
 from daskboost.growth.precision import choose_scale, factor, row_bits
-from daskboost.growth.search import Criteria
+from daskboost.growth.scoring import Criteria
 from daskboost.growth.strategy import DataParallel, Growing, Strategy
 from daskboost.growth.voting import Voting
 from daskboost.losses.links import Link

@@ -7,7 +7,7 @@ from daskboost.growth.builder import Grown
 from daskboost.growth.frontier import Frontier, value_of
 from daskboost.growth.gain import Rules
 from daskboost.growth.nodes import units_of
-from daskboost.growth.search import Criteria
+from daskboost.growth.scoring import Criteria
 from daskboost.jit import kernel
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.shards import partition

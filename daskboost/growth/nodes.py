@@ -59,18 +59,28 @@ def set_units(record: Any, units: Units) -> None:
 
 @helper
 def newton_sums(units: Units, scale: Scale) -> Sums:
-    hessian = to_float(units[1]) * (1 / scale.hessian_factor)
-    return to_float(units[0]) * (1 / scale.gradient_factor), hessian, hessian
+    hessian = to_float(units[1], scale) * (1 / scale.hessian_factor)
+    return to_float(units[0], scale) * (1 / scale.gradient_factor), hessian, hessian
 
 
 @helper
 def real_sums(units: Units, scale: Scale, rules: Rules) -> Sums:
     gradient, hessian, denominator = newton_sums(units, scale)
     if rules.first_order:
-        denominator = to_float(units[3]) * (1 / scale.weight_factor) if scale.weight_factor > 0 else to_float(units[2])
+        denominator = (
+            to_float(units[3], scale) * (1 / scale.weight_factor)
+            if scale.weight_factor > 0
+            else to_float(units[2], scale)
+        )
     return gradient, hessian, denominator
 
 
 @helper
 def clear_candidate(candidate: Any) -> None:
     candidate.gain, candidate.rank, candidate.feature = 0.0, -np.inf, -1
+
+
+@helper
+def outranks(rank: float, feature: int, candidate: Any) -> bool:
+    """The one order of all splits: the higher rank, then the lower column."""
+    return rank > candidate.rank or (rank == candidate.rank and feature < candidate.feature)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import uint64
 
 from daskboost.data.block import MISSING_CODE
-from daskboost.growth.gain import Rules, score, split_gain, with_entropy_bonus
+from daskboost.growth.gain import Rules, plain_gain, split_gain, with_entropy_bonus
 from daskboost.growth.nodes import Units, newton_sums, real_sums, set_units, units_of
 from daskboost.intrinsics import bits_of_float64, float64_of_bits
 from daskboost.jit import helper
@@ -15,7 +15,6 @@ from daskboost.shards.cells import Scale, minus, of_lanes, plus, read_cell, read
 # The workspace is int64. Rows 0 to 3 hold each lane's running sum over the bins that have rows. The last two hold the
 # bits of each threshold's gain, with missing values going right and going left.
 _GAINS, WORKSPACE_ROWS = 4, 6
-_NOT_ALLOWED = np.float64(-np.inf).view(np.int64)
 
 
 @helper
@@ -45,49 +44,67 @@ def _fill_gains(
     low: int,
     extra: Units,
     node: Any,
+    parent_score: float,
     direction: int,
     rules: Rules,
     scale: Scale,
     plain: bool,
     gains: np.ndarray,
-) -> tuple[float, bool]:
-    """Score the thresholds from `low` on, with `extra` on the left too. Returns the best, and if any is allowed."""
+) -> float:
+    """Score the thresholds from `low` on, with `extra` on the left too. Returns the best, or 0."""
     total, bounds = real_sums(units_of(node), scale, rules), (node.lower, node.upper)
-    parent_score = score(total, bounds, rules)
-    # Positive floats order as their bits do, and only an integer maximum vectorises without fastmath.
-    top = differences = np.int64(0)
+    top = np.int64(0)  # Positive floats order as their bits do, and only an integer maximum vectorises.
     for i in range(len(gains)):
-        units = plus(_up_to(space, low + i, scale), extra)
-        left = newton_sums(units, scale) if plain else real_sums(units, scale, rules)
-        gains[i] = bits = bits_of_float64(split_gain(left, total, parent_score, bounds, direction, rules, plain))
-        top = max(top, bits)
-        differences |= bits ^ _NOT_ALLOWED
-    return float64_of_bits(top), differences != 0
+        left = plus(_up_to(space, low + i, scale), extra)
+        if plain:
+            gain = plain_gain(newton_sums(left, scale), total, parent_score, rules)
+        else:
+            gain = split_gain(real_sums(left, scale, rules), total, parent_score, bounds, direction, rules, False)
+        gains[i] = bits_of_float64(gain)
+        top = max(top, bits_of_float64(gain))
+    return float64_of_bits(top)
+
+
+@helper
+def _is_too_small(side: Units, least_hessian: int, rules: Rules) -> bool:
+    return (side[2] < rules.min_child_samples) | (side[1] < least_hessian)
 
 
 @helper
 def numeric_gain(
-    cells: np.ndarray, node: Any, direction: int, least_gain: float, rules: Rules, scale: Scale, space: np.ndarray
+    cells: np.ndarray,
+    node: Any,
+    parent_score: float,
+    direction: int,
+    least_gain: float,
+    hessians_are_positive: bool,
+    rules: Rules,
+    scale: Scale,
+    space: np.ndarray,
 ) -> tuple[float, bool, int, int]:
-    """The best gain; whether any threshold met the minimums; and the side and end of the gains that hold the best."""
+    """The best gain; whether a descendant may split here; and the side and end of the gains that hold the best."""
     n_bins = _accumulate(cells, scale, space)
-    missing = read_cell(cells, MISSING_CODE, scale)
+    missing, total = read_cell(cells, MISSING_CODE, scale), units_of(node)
+    # While sums only grow, the thresholds that meet the minimums are one run, and need no test of their own.
+    least_hessian = -(2**63)
+    if hessians_are_positive:
+        resolution = 1 + (total[1] >> 51)  # A lighter side could round to nothing when taken from the total.
+        least_hessian = max(resolution, np.int64(np.ceil(min(rules.min_child_weight * scale.hessian_factor, 2.0**62))))
     best, is_splittable, best_side, best_end = 0.0, False, 0, 0
     for missing_left in range(2 if missing[2] else 1):
         extra = missing if missing_left else minus(missing, missing)
-        low, high = 0, n_bins
-        while low < high and _up_to(space, low, scale)[2] + extra[2] < rules.min_child_samples:
+        low, high, rest = 0, n_bins, minus(total, extra)
+        while low < high and _is_too_small(plus(_up_to(space, low, scale), extra), least_hessian, rules):
             low += 1
-        while low < high and node.count - extra[2] - _up_to(space, high - 1, scale)[2] < rules.min_child_samples:
+        while low < high and _is_too_small(minus(rest, _up_to(space, high - 1, scale)), least_hessian, rules):
             high -= 1
         if low == high:
             continue
-        gains = space[_GAINS + missing_left, low:high]
-        if rules.is_plain and not rules.first_order:
-            gain, is_allowed = _fill_gains(space, low, extra, node, direction, rules, scale, True, gains)
+        is_splittable, gains = True, space[_GAINS + missing_left, low:high]
+        if rules.is_plain and hessians_are_positive and not rules.first_order:
+            gain = _fill_gains(space, low, extra, node, parent_score, direction, rules, scale, True, gains)
         else:
-            gain, is_allowed = _fill_gains(space, low, extra, node, direction, rules, scale, False, gains)
-        is_splittable |= is_allowed
+            gain = _fill_gains(space, low, extra, node, parent_score, direction, rules, scale, False, gains)
         if rules.entropy_bonus > 0:
             gain = 0.0
             for i in range(len(gains)):

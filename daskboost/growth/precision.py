@@ -2,10 +2,8 @@
 
 import math
 
-from daskboost.shards.cells import MOST_ROW_BITS, NARROW, PACKED_COUNT_BITS, WIDE, Scale
+from daskboost.shards.cells import MOST_ROW_BITS, NARROW, NARROW_SUM_BITS, PACKED_COUNT_BITS, WIDE, WIDE_SUM_BITS, Scale
 from daskboost.shards.steps import Extremes
-
-_SUM_BITS = 62
 
 # Packed words give a row these bits. With a constant hessian the count stands for it, and the gradient has the rest.
 _PACKED_GRADIENT_BITS, _PACKED_HESSIAN_BITS = 14, 13
@@ -14,7 +12,9 @@ _LEAST_PACKED_ROWS = 50_000  # Smaller fits gain little from packing, and keep a
 
 # How many bits below the least denominator of a leaf value one unit of hessian has to lie.
 _PACKED_MARGIN_BITS, _FINE_MARGIN_BITS = 11, 16
-_LEAST_FINE_BITS = 20
+
+# Otherwise cells are wide. These gradient bits leave a row some nine beside another that is a million times larger.
+_LEAST_GRADIENT_BITS, _LEAST_HESSIAN_BITS = 29, 20
 
 
 def choose_scale(
@@ -28,15 +28,18 @@ def choose_scale(
     gradient, hessian, least_hessian = extremes
     count_bits = n_rows.bit_length()
     wide_bits = row_bits(n_rows)
-    narrow_bits = min(_SUM_BITS - 2 * count_bits, wide_bits)
+    narrow_gradient_bits = NARROW_SUM_BITS - count_bits
+    narrow_bits = min(WIDE_SUM_BITS - 2 * count_bits, narrow_gradient_bits)  # of the hessian, above the count
     denominator = max(least_hessian, least_denominator)
 
     if summed_weight:
         factors = factor(gradient, wide_bits), factor(hessian, wide_bits), factor(summed_weight, wide_bits)
         return Scale(*factors, count_bits, 0, WIDE)
     if hessian == least_hessian > 0:
-        gradient_factor = factor(gradient, min(wide_bits, _PACKED_GRADIENT_ONLY_BITS))
-        lanes = NARROW if narrow_bits >= 0 else WIDE
+        lanes, bits = (
+            (NARROW, narrow_gradient_bits) if narrow_gradient_bits >= _LEAST_GRADIENT_BITS else (WIDE, wide_bits)
+        )
+        gradient_factor = factor(gradient, min(bits, _PACKED_GRADIENT_ONLY_BITS))
         return Scale(gradient_factor, 1 / hessian, 0.0, count_bits, PACKED_COUNT_BITS, lanes)
     if gradients_are_bounded and n_rows >= _LEAST_PACKED_ROWS:
         gradient_factor = factor(gradient, _PACKED_GRADIENT_BITS)
@@ -45,9 +48,9 @@ def choose_scale(
             shift = 2 * PACKED_COUNT_BITS + _PACKED_HESSIAN_BITS
             lanes = NARROW if narrow_bits >= _PACKED_HESSIAN_BITS else WIDE
             return Scale(gradient_factor, hessian_factor, 0.0, count_bits, shift, lanes)
-    is_narrow = narrow_bits >= _LEAST_FINE_BITS and factor(hessian, narrow_bits) * denominator >= 2**_FINE_MARGIN_BITS
-    hessian_factor = factor(hessian, narrow_bits if is_narrow else wide_bits)
-    return Scale(factor(gradient, wide_bits), hessian_factor, 0.0, count_bits, 0, NARROW if is_narrow else WIDE)
+    if narrow_bits >= _LEAST_HESSIAN_BITS and factor(hessian, narrow_bits) * denominator >= 2**_FINE_MARGIN_BITS:
+        return Scale(factor(gradient, narrow_gradient_bits), factor(hessian, narrow_bits), 0.0, count_bits, 0, NARROW)
+    return Scale(factor(gradient, wide_bits), factor(hessian, wide_bits), 0.0, count_bits, 0, WIDE)
 
 
 def factor(largest: float, bits: int) -> float:
@@ -58,4 +61,4 @@ def factor(largest: float, bits: int) -> float:
 
 def row_bits(n_rows: int) -> int:
     """The bits that each row may have of a 64-bit sum."""
-    return min(_SUM_BITS - n_rows.bit_length(), MOST_ROW_BITS)
+    return min(WIDE_SUM_BITS - n_rows.bit_length(), MOST_ROW_BITS)

@@ -10,7 +10,8 @@ import numpy as np
 from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.frontier import Frontier
 from daskboost.growth.pool import Pool
-from daskboost.growth.search import BUILT, Criteria, Found, SplitSearch
+from daskboost.growth.scoring import Criteria
+from daskboost.growth.search import BUILT, Found, SplitSearch
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
 from daskboost.shards.histograms import BuildHistograms, Selection

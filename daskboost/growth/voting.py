@@ -14,7 +14,8 @@ from daskboost.data.block import BinLayout
 from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.frontier import UNLIMITED, Frontier
 from daskboost.growth.local_search import LocalStrategy, Setup, local_search
-from daskboost.growth.search import BUILT, TASK_FIELDS, Criteria, Found, SplitSearch
+from daskboost.growth.scoring import Criteria
+from daskboost.growth.search import BUILT, TASK_FIELDS, Found, SplitSearch
 from daskboost.growth.strategy import Batch, Growing
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
@@ -92,7 +93,7 @@ def _for_voters(criteria: Criteria, n_voters: int) -> Criteria:
         confidence=0.0,
     )
     # A column that a voter cannot split may be elected by the others, so none may be skipped.
-    return criteria._replace(rules=rules, penalties=criteria.penalties / n_voters, hessians_are_positive=False)
+    return criteria._replace(rules=rules, penalties=criteria.penalties / n_voters, may_skip_columns=False)
 
 
 def leading(nominations: list[np.ndarray], top_k: int) -> np.ndarray:

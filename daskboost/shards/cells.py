@@ -23,6 +23,7 @@ NARROW, WIDE = (0, 0), (0, 0, 0, 0)  # Only the length counts. As part of a type
 PACKED_COUNT_BITS = 12
 PACKED_ROWS = 2**PACKED_COUNT_BITS - 1
 MOST_ROW_BITS = 50  # What `to_units` can convert.
+NARROW_SUM_BITS, WIDE_SUM_BITS = 51, 62  # What `to_float` can.
 
 _LITTLE_ENDIAN = sys.byteorder == "little"
 _DITHER_UNIT = 0.9995 * 2.0**-32  # Just short of a half either way, so that whole numbers stay as they are.
@@ -47,8 +48,10 @@ def to_units(scaled: float) -> int:
 
 
 @helper
-def to_float(units: int) -> float:
-    """``float(units)``, put together from its two halves so that it vectorises without AVX-512."""
+def to_float(units: int, scale: Scale) -> float:
+    """``float(units)`` in a way that vectorises without AVX-512. A wide sum is put together from its two halves."""
+    if len(scale.lanes) == 2:
+        return float64_of_bits(units + bits_of_float64(_ROUNDER)) - _ROUNDER
     biased = np.uint64(units) ^ np.uint64(2**63)
     high = float64_of_bits(np.int64(biased >> np.uint64(32)) | bits_of_float64(2.0**84))
     low = float64_of_bits(units & 0xFFFFFFFF | bits_of_float64(2.0**52))

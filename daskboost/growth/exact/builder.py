@@ -17,7 +17,7 @@ from daskboost.growth.gain import Rules
 from daskboost.growth.harvest import harvest
 from daskboost.growth.nodes import units_of
 from daskboost.growth.precision import factor, row_bits
-from daskboost.growth.search import Criteria
+from daskboost.growth.scoring import Criteria
 from daskboost.jit import kernel
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.options import Options

@@ -18,7 +18,8 @@ from daskboost.growth.exact.scan import (
 from daskboost.growth.exact.segments import COUNT, FIRST, SEGMENT, Grouped, divide, list_of, regroup
 from daskboost.growth.gain import score
 from daskboost.growth.nodes import CANDIDATE, clear_candidate, real_sums, units_of
-from daskboost.growth.search import Criteria, Found
+from daskboost.growth.scoring import Criteria
+from daskboost.growth.search import Found
 from daskboost.jit import helper, kernel
 from daskboost.options import Options
 from daskboost.shards.cells import WIDE, Scale, add_to_cell, minus, plus
