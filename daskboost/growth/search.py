@@ -100,7 +100,10 @@ def take_total(node: Any, parts: np.ndarray, position: int, scale: Scale) -> Non
 @kernel
 def _take_totals(nodes: np.ndarray, tasks: np.ndarray, parts: np.ndarray, scale: Scale) -> None:
     for task in range(len(tasks)):
-        take_total(nodes[tasks[task, BUILT]], parts, task, scale)
+        built = nodes[tasks[task, BUILT]]
+        take_total(built, parts, task, scale)
+        if tasks[task, DERIVED] >= 0:  # Voting needs this: a voter's sums are those of its own rows, not the split's.
+            set_units(nodes[tasks[task, DERIVED]], minus(units_of(nodes[built.parent]), units_of(built)))
 
 
 @helper
