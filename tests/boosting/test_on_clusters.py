@@ -20,7 +20,9 @@ def two_processes():
 @pytest.fixture
 def client(two_processes):
     scheduler = two_processes.cluster.scheduler
-    wait_until(lambda: len(scheduler.running) == 2 and not scheduler.tasks)
+    wait_until(
+        lambda: len(scheduler.running) == 2 and not scheduler.tasks, state=lambda: (scheduler.running, scheduler.tasks)
+    )
     return two_processes
 
 
