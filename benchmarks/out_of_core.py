@@ -127,9 +127,7 @@ def main():
             X, y = generated(max(settings.rows))
             da.compute(X.to_zarr(store / "X", compute=False), y.to_zarr(store / "y", compute=False))
         in_new_process(fit_daskboost, None, 2 * CHUNK_ROWS, settings)  # Fills the compile cache.
-        print(
-            "| Library | Rows | Total, s | Preparing, s | A tree, s | A row and tree, ns | Peak, MB | Held-out log loss |"
-        )
+        print("| Library | Rows | Total, s | Preparing, s | A tree, s | Row and tree, ns | Peak, MB | Held-out loss |")
         print("| --- " * 8 + "|")
         for n_rows in settings.rows:
             for fit in [fit_daskboost] if settings.generated or settings.no_peer else [fit_daskboost, fit_xgboost]:

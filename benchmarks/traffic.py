@@ -30,8 +30,8 @@ def predicted(runner, n_workers, settings):
 
 
 def counted(client, runner, n_chunks, settings, log):
-    shape = settings.rows, settings.columns
-    X = da.random.default_rng(0).random(shape, chunks=(settings.rows // n_chunks, -1), dtype="float32")
+    size = settings.rows, settings.columns
+    X = da.random.default_rng(0).random(size, chunks=(settings.rows // n_chunks, -1), dtype="float32")
     shape = {"grow_policy": "depthwise", "max_depth": settings.depth, "max_leaves": 0}
     daskboost.train(X, X.sum(axis=1), client=client, runner=runner, n_estimators=settings.trees, verbose=False, **shape)
     traffic = log.traffic

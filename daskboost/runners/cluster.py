@@ -170,7 +170,8 @@ class ClusterRunner(Runner):
     def _find_shards(self, holdings: dict[str, Holdings]) -> tuple[dict[Span, list[str]], list[Span], list[Span]]:
         """Who holds each shard, its present owner first; the shards to use; and the parts that lack some."""
         owned = {(span, address) for address, spans in self.owned.items() for span in spans}
-        holders, current = defaultdict(list), set()
+        holders: dict[Span, list[str]] = defaultdict(list)
+        current = set()
         for address, holding in holdings.items():
             for span in holding.spans:
                 if (span, address) in owned:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Coroutine, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from distributed import Client, Future, KilledWorker, rejoin, secede
 from distributed.scheduler import heartbeat_interval
@@ -32,7 +32,7 @@ class Watch:
     def __init__(self, client: Client, timeout: float) -> None:
         self.client, self._timeout = client, timeout
         self.workers: dict[str, int] = {}  # The threads of each worker that is not on its way out.
-        self._loop = client.loop.asyncio_loop
+        self._loop = cast(Any, client.loop).asyncio_loop
         self._silences: dict[str, tuple[float, float]] = {}  # Its last heartbeat, and the seconds watched since.
         self._last_running = time.monotonic()
         self._paused_since: dict[str, float] = {}

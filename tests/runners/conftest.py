@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import dask
 import pytest
 
 # Workers inherit the path. They could not import `tests.runners`, where another package has the name `tests`.
@@ -19,9 +20,10 @@ def expected(rows):
     return fit_here(*rows)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def two_processes():
-    with cluster_of(2) as client:
+    # By default a LocalCluster retires a nanny whose worker happens to be restarting 15 s after an earlier death.
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}), cluster_of(2) as client:
         yield client
 
 
@@ -29,5 +31,7 @@ def two_processes():
 def client(two_processes):
     """Two single-threaded worker processes, which are back by now if an earlier test killed them."""
     scheduler = two_processes.cluster.scheduler
-    wait_until(lambda: len(scheduler.running) == 2 and not scheduler.tasks)
+    wait_until(
+        lambda: len(scheduler.running) == 2 and not scheduler.tasks, lambda: (scheduler.workers, scheduler.tasks)
+    )
     return two_processes

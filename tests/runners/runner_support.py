@@ -65,10 +65,10 @@ def in_round(number, action):
     return [lambda progress: action() and None if progress.round == number else None]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, state=str, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
+        assert time.monotonic() < deadline, f"the condition never held {state()}"
         time.sleep(0.05)
 
 
@@ -117,11 +117,11 @@ def before_step(number, action):
     """On a worker: act just before its next step but `number`."""
     run, countdown = host.Host.run, iter(range(number, -1, -1))
 
-    def disturbed(*arguments):
+    def disturbed(*arguments, **keywords):
         if next(countdown, None) == 0:
             host.Host.run = run
             action()
-        return run(*arguments)
+        return run(*arguments, **keywords)
 
     host.Host.run = disturbed
 

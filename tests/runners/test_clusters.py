@@ -147,7 +147,7 @@ def test_bytes_to_the_driver_do_not_grow_with_chunks_or_workers(client, seven_wo
         data = chunked(make_rows(70_000), chunk_rows)
         with caplog.at_level(logging.INFO, "daskboost"):
             fit(*data, client=client, runner=runner, n_estimators=1, max_depth=2)
-        return caplog.records[-1].traffic.bytes_to_driver
+        return [record for record in caplog.records if record.name == "daskboost"][-1].traffic.bytes_to_driver
 
     from_two = arriving(client, 70_000)
     assert from_two < 6 * 70_000  # The size of the codes.
