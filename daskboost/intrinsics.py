@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
@@ -65,6 +66,44 @@ def _holds_bytes(_: Any, array: Any) -> Any:
     return types.boolean(array), generate
 
 
+def _array_at(_: Any, like: Any, address: Any, shape: Any) -> Any:
+    """A C-contiguous view of memory that someone else keeps alive, with the dtype of `like`. `shape` is int64s."""
+    kind = types.Array(like.dtype, len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, extents = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, arguments[2])
+        strides = [_INT64(like.dtype.bitwidth // 8)]
+        for extent in extents[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], extent))
+        data = builder.inttoptr(arguments[1], array.data.type)
+        context.populate_array(array, data=data, shape=extents, strides=strides, itemsize=strides[-1], meminfo=None)
+        return array._getvalue()
+
+    return kind(like, types.int64, shape), generate
+
+
+def _atomic_load(_: Any, array: Any, index: Any) -> Any:
+    """``array[index]``, after which this thread sees all that the storing thread wrote before it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load_atomic(_address(context, builder, signature, arguments), "acquire", 8)
+
+    return types.int64(array, index), generate
+
+
+def _atomic_update(operation: str) -> Any:
+    """Change ``array[index]``, an int64, in one step that publishes this thread's writes. Returns the old value."""
+
+    def update(_: Any, array: Any, index: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            address = _address(context, builder, signature, arguments)
+            return builder.atomic_rmw(operation, address, arguments[2], "acq_rel")
+
+        return types.int64(array, index, types.int64), generate
+
+    return intrinsic(update)
+
+
 def _reinterpret(source: Any, target: Any) -> Any:
     def cast(_: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -78,6 +117,13 @@ def _reinterpret(source: Any, target: Any) -> Any:
 prefetch: Any = intrinsic(_prefetch)
 add_lanes: Any = intrinsic(_add_lanes)
 holds_bytes: Any = intrinsic(_holds_bytes)
+array_at: Any = intrinsic(_array_at)
+atomic_load: Any = intrinsic(_atomic_load)
+atomic_add: Any = _atomic_update("add")
+atomic_swap: Any = _atomic_update("xchg")
+yield_processor: Any = types.ExternalFunction(
+    "SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32()
+)
 load_four: Any = intrinsic(_load_four)
 bits_of_float64: Any = _reinterpret(types.float64, types.int64)
 float64_of_bits: Any = _reinterpret(types.int64, types.float64)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.compiler import Compiler
 
 _PACKAGE = Path(__file__).parent
 _OWN_IMPORT = re.compile(r"^from daskboost\.([\w.]+) import", re.MULTILINE)
@@ -36,7 +37,30 @@ def allocating_kernel(function: Callable[..., Any]) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call, and inline it there."""
-    return numba.njit(function, _nrt=False, forceinline=True, no_cpython_wrapper=True, **_FLAGS)
+    return numba.njit(function, forceinline=True, **_LINKED_FLAGS)
+
+
+def subroutine(function: Any) -> Any:
+    """Like `helper`, but called rather than inlined. Given a kernel, it spares compiling that one's entry point."""
+    return numba.njit(getattr(function, "py_func", function), **_LINKED_FLAGS)
+
+
+class _ForLinking(Compiler):
+    """Stops at LLVM's intermediate form, since each caller optimises it and generates its code anyway."""
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        context = self.state.targetctx
+        library = self.state.library = context.codegen().create_library(function.__qualname__)
+        library._optimize_final_module = lambda: None
+        library._finalize_final_module = lambda: setattr(library, "_finalized", True)
+        self.state.flags.no_compile = True
+        result = super().compile_extra(function)
+        identity = library.__sizeof__  # Numba knows a function by its entry point, any built-in. None is ever called.
+        context.insert_user_function(identity, result.fndesc, [library])
+        return result._replace(entry_point=identity)
+
+
+_LINKED_FLAGS = {"_nrt": False, "no_cpython_wrapper": True, "pipeline_class": _ForLinking, **_FLAGS}
 
 
 def _cached(dispatcher: Any) -> Any:

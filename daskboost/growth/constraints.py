@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,16 @@ def _parsed(given: Any, argument: str) -> list[Any]:
         raise ValueError(f"{argument} must be a list, but is {given!r}.") from None
 
 
+class NodeChoice(NamedTuple):
+    """What narrows a round's columns further, node by node."""
+
+    columns: np.ndarray
+    level_key: int
+    by_level: float
+    by_node: float
+    groups: np.ndarray  # bool (n_groups, n_columns)
+
+
 class ColumnChoice:
     """Sampling is by round, so the trees of a multiclass round share their columns and their histograms' layout."""
 
@@ -69,7 +79,7 @@ class ColumnChoice:
         self._groups = np.zeros((len(groups), n_columns), np.bool_)
         for membership, group in zip(self._groups, groups, strict=True):
             membership[group] = True
-        self._restricts_nodes = bool(groups) or min(self._fractions) < 1
+        self.restricts_nodes = bool(groups) or min(self._fractions) < 1
 
     def of_round(self, number: int) -> np.ndarray:
         """The columns that this round's trees may use, ascending."""
@@ -79,13 +89,17 @@ class ColumnChoice:
         _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number))
         return is_chosen.nonzero()[0]
 
+    def for_nodes(self, number: int, columns: np.ndarray) -> NodeChoice | None:
+        if not self.restricts_nodes:
+            return None
+        return NodeChoice(columns, stream(self._seed, LEVEL_COLUMNS, number), *self._fractions, self._groups)
+
     def of_nodes(self, number: int, columns: np.ndarray, nodes: np.ndarray, pairs: np.ndarray) -> np.ndarray:
         """bool (n_pairs, 2, n_columns): what each of `pairs[:, :2]` may use of the round's `columns`. Empty for all."""
-        if not self._restricts_nodes:
+        if not self.restricts_nodes:
             return _UNRESTRICTED
         is_allowed = np.zeros((len(pairs), 2, len(self._all)), np.bool_)
-        level_key = stream(self._seed, LEVEL_COLUMNS, number)
-        _allow(nodes, pairs, columns, level_key, *self._fractions, self._groups, is_allowed)
+        allow_columns(nodes, pairs, self.for_nodes(number, columns), is_allowed)
         return is_allowed
 
 
@@ -121,22 +135,16 @@ def _keep_interacting(nodes: np.ndarray, index: int, groups: np.ndarray, is_allo
 
 
 @kernel
-def _allow(
-    nodes: np.ndarray,
-    pairs: np.ndarray,
-    columns: np.ndarray,
-    level_key: int,
-    by_level: float,
-    by_node: float,
-    groups: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def allow_columns(nodes: np.ndarray, pairs: np.ndarray, choice: NodeChoice, out: np.ndarray) -> None:
+    columns, level_key, by_level, by_node, groups = choice
     for pair in range(len(pairs)):
         for side in range(2):
             index = pairs[pair, side]
             if index < 0:
                 continue
             sampled = out[pair, side]
+            for column in range(len(sampled)):
+                sampled[column] = False
             for column in columns:
                 sampled[column] = True
             _thin(sampled, by_level, mix(level_key, nodes[index].depth))

@@ -41,21 +41,41 @@ class Shape(NamedTuple):
     foresight: float  # The share of a tree's remaining splits that a replay runs on for. 0 is one split at a time.
 
 
+class Trees(NamedTuple):
+    """The frontier's arrays, which have room to spare."""
+
+    nodes: np.ndarray  # GROWING_NODE
+    best: np.ndarray  # CANDIDATE, for each node
+    table: np.ndarray  # with `right_codes`, as in Splits
+    right_codes: np.ndarray
+    keys: np.ndarray  # with `items`, a heap
+    items: np.ndarray
+    pairs: np.ndarray  # int32 (n, 2): the siblings to search next
+
+
 class Frontier:
     """Nodes are numbered as in `Splits`. The arrays are reused from round to round."""
 
     def __init__(self, n_trees: int, shape: Shape) -> None:
         self.n_trees, self.shape = n_trees, shape
-        self.nodes, self.best = np.zeros(0, GROWING_NODE), np.zeros(0, CANDIDATE)
-        self.table, self.right_codes = np.zeros((0, SPLIT_FIELDS), np.int32), np.zeros(0, np.uint16)
         self.n_splits = self.n_right_codes = 0
-        self._reserve(64 * n_trees)
+        self.trees = Trees(
+            *(np.zeros(0, GROWING_NODE), np.zeros(0, CANDIDATE)),
+            *(np.zeros((0, SPLIT_FIELDS), np.int32), np.zeros(0, np.uint16)),
+            *(np.zeros(0), np.zeros(0, np.int64), np.zeros((0, 2), np.int32)),
+        )
+        self.make_room(0)
 
-    def _reserve(self, n_nodes: int) -> None:
-        self.nodes, self.best = np.resize(self.nodes, n_nodes), np.resize(self.best, n_nodes)
-        self.table = np.resize(self.table, (n_nodes // 2, SPLIT_FIELDS))
-        self._heap = np.empty(n_nodes), np.empty(n_nodes, np.int64)
-        self._pairs = np.empty((n_nodes // 2, 2), np.int32)
+    def make_room(self, n_more_codes: int) -> None:
+        """Make sure that every leaf can be split once more, and that this many more codes can be sent right."""
+        trees, n_codes = self.trees, self.n_right_codes + n_more_codes
+        if not has_room(trees, self.n_trees, self.n_splits, n_codes):
+            n = max(len(trees.nodes), 3 * self.n_nodes + 128 * self.n_trees)
+            sizes = n, n, n, max(len(trees.right_codes), 2 * n_codes), n, n, n
+            self.trees = Trees(
+                *(np.resize(old, (size, *old.shape[1:])) for old, size in zip(trees, sizes, strict=True))
+            )
+            self.nodes, self.best = self.trees.nodes, self.trees.best
 
     @property
     def n_nodes(self) -> int:
@@ -63,29 +83,29 @@ class Frontier:
 
     @property
     def splits(self) -> Splits:
-        return Splits(self.table[: self.n_splits], self.right_codes[: self.n_right_codes])
+        return Splits(self.trees.table[: self.n_splits], self.trees.right_codes[: self.n_right_codes])
 
     def plant(self, key: int) -> np.ndarray:
         """Start a round. Returns the roots as `expand` would, with -1 for their siblings."""
         self.n_splits = self.n_right_codes = 0
-        _plant(self.nodes, self.best, key, self._pairs[: self.n_trees])
-        return self._pairs[: self.n_trees]
+        _plant(self.nodes, self.best, key, self.trees.pairs[: self.n_trees])
+        return self.trees.pairs[: self.n_trees]
 
     def accept(self, found: Found) -> None:
         """Give each node the best of its candidates, these and earlier ones."""
-        needed = self.n_right_codes + found.right_codes[0].size
-        if needed > len(self.right_codes):
-            self.right_codes = np.resize(self.right_codes, 2 * needed)
-        self.n_right_codes = _accept(*found, self.best, self.right_codes, self.n_right_codes)
+        self.make_room(found.right_codes[0].size)
+        self.n_right_codes = accept_candidates(*found, self.best, self.trees.right_codes, self.n_right_codes)
 
     def expand(self, criteria: Criteria) -> np.ndarray:
         """Split nodes. Returns the siblings to search next, the one with fewer rows first; none when all is grown."""
-        most_nodes = self.n_nodes + 2 * (self.n_trees + self.n_splits)
-        if most_nodes > len(self.nodes):
-            self._reserve(2 * most_nodes)
-        arrays = self.nodes, self.best, self.table, *self._heap, self._pairs
-        self.n_splits, n_pairs = _expand(*arrays, self.n_trees, self.n_splits, self.shape, criteria)
-        return self._pairs[:n_pairs]
+        self.make_room(0)
+        self.n_splits, n_pairs = expand_trees(self.trees, self.n_trees, self.n_splits, self.shape, criteria)
+        return self.trees.pairs[:n_pairs]
+
+
+@kernel
+def has_room(trees: Trees, n_trees: int, n_splits: int, n_right_codes: int) -> bool:
+    return 3 * n_trees + 4 * n_splits <= len(trees.nodes) and n_right_codes <= len(trees.right_codes)
 
 
 @helper
@@ -104,7 +124,7 @@ def _plant(nodes: np.ndarray, best: np.ndarray, key: int, pairs: np.ndarray) -> 
 
 
 @kernel
-def _accept(
+def accept_candidates(
     tasks: np.ndarray,
     candidates: np.ndarray,
     candidate_codes: np.ndarray,
@@ -158,18 +178,9 @@ def _write_row(row: np.ndarray, node: int, split: Any) -> None:
 
 
 @kernel
-def _expand(
-    nodes: np.ndarray,
-    best: np.ndarray,
-    table: np.ndarray,
-    keys: np.ndarray,
-    items: np.ndarray,
-    pairs: np.ndarray,
-    n_trees: int,
-    n_splits: int,
-    shape: Shape,
-    criteria: Criteria,
-) -> tuple[int, int]:
+def expand_trees(trees: Trees, n_trees: int, n_splits: int, shape: Shape, criteria: Criteria) -> tuple[int, int]:
+    """Returns the new numbers of splits and of pairs."""
+    nodes, best, table, _, keys, items, pairs = trees
     n_pairs = 0
     for index in range(n_trees + 2 * n_splits):
         nodes[index].is_kept = False

@@ -1,11 +1,10 @@
 """The histogram method's tree builder."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from daskboost.growth.builder import Grown, rules_of
 from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.crew import Crew
 from daskboost.growth.feature_parallel import FeatureParallel
 from daskboost.growth.frontier import UNLIMITED, Frontier, Shape
 from daskboost.growth.harvest import harvest, routing_of
@@ -23,8 +22,8 @@ from daskboost.shards.cells import Scale
 from daskboost.shards.journal import RoundStart, Routing
 from daskboost.shards.steps import Extremes, SquaredGradients
 
-# A wrong guess wastes a pass over a node's rows, and a right one saves an exchange, which costs more on a cluster.
-_LOCAL_FORESIGHT, _REMOTE_FORESIGHT = 0.35, 0.6
+# A wrong guess wastes a pass over a node's rows. A right one saves a step, which costs more on a cluster or on disk.
+_RESIDENT_FORESIGHT, _DISTANT_FORESIGHT = 0.15, 0.6
 
 
 class Grower:
@@ -42,12 +41,17 @@ class Grower:
         for finished in earlier:
             self._penalties.count_round(finished)
         self._frontier = Frontier(runner.plan.n_outputs, self._shape())
-        kinds: dict[str, Callable[..., Strategy]] = {
-            "data": DataParallel,
-            "feature": FeatureParallel,
-            "voting": Voting if runner.n_voters > 1 else DataParallel,  # A lone voter has nobody to outvote.
-        }
-        self._strategy = kinds[options.parallelism](runner, options, self._frontier, self._choice)
+        self._strategy = self._choose_strategy()
+
+    def _choose_strategy(self) -> Strategy:
+        given = self._runner, self._options, self._frontier, self._choice
+        if self._options.parallelism == "feature":
+            return FeatureParallel(*given)
+        if self._runner.n_voters > 1:  # A lone voter has nobody to outvote.
+            return Voting(*given)
+        if self._runner.resident and not self._data.is_sparse:
+            return Crew(*given, pauses=self._penalties.are_on or self._rules.confidence > 0)
+        return DataParallel(*given)
 
     def _shape(self) -> Shape:
         options = self._options
@@ -56,10 +60,9 @@ class Grower:
         if self._penalties.are_on:  # Each split changes the gains of the next.
             foresight = 0.0
         elif by_gain and options.max_leaves:
-            foresight = _LOCAL_FORESIGHT if self._runner.is_local else _REMOTE_FORESIGHT
-        return Shape(
-            by_gain, min(options.max_depth or UNLIMITED, UNLIMITED), (options.max_leaves or UNLIMITED) - 1, foresight
-        )
+            foresight = _RESIDENT_FORESIGHT if self._runner.resident else _DISTANT_FORESIGHT
+        max_depth, max_leaves = min(options.max_depth or UNLIMITED, UNLIMITED), options.max_leaves or UNLIMITED
+        return Shape(by_gain, max_depth, max_leaves - 1, foresight)
 
     def grow(self, start: RoundStart, extremes: Extremes) -> Grown:
         frontier, criteria = self._frontier, self._criteria(extremes)
@@ -68,10 +71,8 @@ class Grower:
         while len(pairs):
             if self._rules.confidence:
                 self._sum_squares(start, pairs[pairs >= 0], criteria.scale, extremes)
-            for found in self._strategy.search(growing, pairs):
-                frontier.accept(found)
             n_splits = frontier.n_splits
-            pairs = frontier.expand(criteria)
+            pairs = self._strategy.advance(growing, pairs)
             self._penalties.count_splits(frontier.splits.table[n_splits:])
         return harvest(frontier, criteria, self._runner.plan.layout, self._thresholds)
 

@@ -11,7 +11,7 @@ from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.nodes import GROWING_NODE, SUM_FIELDS
 from daskboost.growth.pool import Pool
 from daskboost.growth.search import Found
-from daskboost.growth.strategy import Batch, RequestLimits, Searcher, Strategy
+from daskboost.growth.strategy import Batch, RequestLimits, Searcher, Stepwise
 from daskboost.options import Options, is_default
 from daskboost.shards.site import Visit
 
@@ -32,7 +32,7 @@ def usable(array: np.ndarray) -> np.ndarray:
     return np.require(array, requirements=("C", "A", "W"))
 
 
-class LocalStrategy(Strategy):
+class LocalStrategy(Stepwise):
     """The driver's side of a strategy whose participants search."""
 
     def _request(self, batch: Batch, pool_depth: int) -> tuple[Setup, Batch]:

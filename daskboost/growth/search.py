@@ -9,7 +9,7 @@ from daskboost.growth.categorical import Categorical
 from daskboost.growth.nodes import CANDIDATE, clear_candidate, set_units, units_of
 from daskboost.growth.numeric import WORKSPACE_ROWS
 from daskboost.growth.scoring import Criteria, baseline_of, score_column
-from daskboost.jit import helper, kernel
+from daskboost.jit import helper, kernel, subroutine
 from daskboost.options import Options
 from daskboost.shards.cells import WIDE, Scale, add_to_cell, minus, plus, read_cell, sum_of_cells
 from daskboost.threads import run_in_threads
@@ -20,7 +20,7 @@ BUILT, DERIVED, BUILT_SLOT, PARENT_SLOT, KEEPS_DERIVED = range(5)
 TASK_FIELDS = 5
 
 _LEAST_SHARED_CELLS = 12_000  # A smaller search is done before another thread has woken.
-_NO_GAINS = np.empty((0, 0, 0))
+NO_GAINS = np.empty((0, 0, 0))
 
 
 class Kept(NamedTuple):
@@ -69,7 +69,7 @@ class SplitSearch:
         criteria: Criteria,
         is_allowed: np.ndarray,
         kept: Kept = NOTHING_KEPT,
-        column_gains: np.ndarray = _NO_GAINS,
+        column_gains: np.ndarray = NO_GAINS,
     ) -> Found:
         """Search `columns`, whose cells start at `places` in `parts`: the histograms of the tasks' built nodes.
 
@@ -127,7 +127,7 @@ def _subtract(parent: np.ndarray, child: np.ndarray, in_place: bool, spare: np.n
             spare[i] = parent[i] - child[i]
 
 
-@helper
+@subroutine
 def search_task(
     nodes: np.ndarray,
     tasks: np.ndarray,

@@ -20,7 +20,7 @@ from daskboost.shards.partition import Splits
 from daskboost.shards.plan import Plan
 
 _CACHED_BYTES = 8 * 2**20  # A result of this size is still in the processor's cache when it is searched.
-_WORTH_LISTING = 0.7  # Reading a list of columns costs more for each than reading them all.
+WORTH_LISTING = 0.7  # Reading a list of columns costs more for each than reading them all.
 
 
 class Growing(NamedTuple):
@@ -51,18 +51,31 @@ class Strategy(ABC):
         self.runner, self.options, self.frontier, self.choice = runner, options, frontier, choice
 
     @abstractmethod
-    def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:
-        """Candidates for the open nodes among these siblings. It also gives roots their sums."""
-
-    def _batch(self, growing: Growing, pairs: np.ndarray) -> "Batch":
-        frontier, n_nodes = self.frontier, self.frontier.n_nodes
-        return Batch(growing, frontier.splits, frontier.nodes[:n_nodes], frontier.best[:n_nodes], pairs)
+    def advance(self, growing: Growing, pairs: np.ndarray) -> np.ndarray:
+        """Search these siblings and split some nodes, once or more. Returns the next siblings, as `Frontier.expand`."""
 
     def _pool_slots(self) -> int:
         # A tree that guesses ahead can have more leaves at once than it ends with.
         shape, n_rows = self.frontier.shape, self.runner.datasets[0].n_rows
         most_leaves = min(2 * shape.max_splits, 2 ** min(shape.max_depth - 1, 30), n_rows, 2**14)
         return self.options.histogram_pool_size or self.frontier.n_trees * most_leaves
+
+
+class Stepwise(Strategy):
+    """A strategy that asks the shards about one batch at a time."""
+
+    def advance(self, growing: Growing, pairs: np.ndarray) -> np.ndarray:
+        for found in self.search(growing, pairs):
+            self.frontier.accept(found)
+        return self.frontier.expand(growing.criteria)
+
+    @abstractmethod
+    def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:
+        """Candidates for the open nodes among these siblings. It also gives roots their sums."""
+
+    def _batch(self, growing: Growing, pairs: np.ndarray) -> "Batch":
+        frontier, n_nodes = self.frontier, self.frontier.n_nodes
+        return Batch(growing, frontier.splits, frontier.nodes[:n_nodes], frontier.best[:n_nodes], pairs)
 
 
 class Batch(NamedTuple):
@@ -115,7 +128,7 @@ class Searcher:
     def _column_groups(self, columns: np.ndarray, max_cells: int) -> list[tuple[np.ndarray, Selection]]:
         """The columns to search and those to build, in as many groups as it takes for one node's to fit a request."""
         fits = self._everything.n_cells <= max_cells
-        if self._is_sparse or (fits and len(columns) > _WORTH_LISTING * len(self._everything.columns)):
+        if self._is_sparse or (fits and len(columns) > WORTH_LISTING * len(self._everything.columns)):
             return [(columns, self._everything)]
         group_of = Selection.of(self._layout, columns).places[1:] // max(max_cells, 1)
         edges = [0, *(np.flatnonzero(np.diff(group_of)) + 1), len(columns)]
@@ -123,7 +136,7 @@ class Searcher:
         return [(group, Selection.of(self._layout, group)) for group in groups]
 
 
-class DataParallel(Strategy):
+class DataParallel(Stepwise):
     """Each participant sums its rows, and the driver searches the merged histograms. One process is one of them."""
 
     def __init__(self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice) -> None:

@@ -36,6 +36,8 @@ class ThreadRunner(Runner):
                 raise TrainingInterrupted(str(error)) from error
             spans = sorted(span for span in self.site.shards if span.data_set == data_set)
             self._visits.append(Visit(self.site, spans, self.journal, self._buffers, self.n_threads))
+        if self.name == ThreadRunner.name:
+            self.resident = self._visits[0].resident
 
     def _load(self, data_set: int, on_progress: OnProgress) -> None:
         def keep(blocks: list[Block]) -> None:
@@ -59,6 +61,7 @@ class ThreadRunner(Runner):
         return step.run(self._visits[step.data_set])
 
     def close(self) -> None:
+        self.resident = None
         self._visits.clear()
         self._buffers.clear()
         self.site.close()

@@ -9,6 +9,7 @@ from daskboost.data.dataset import Dataset
 from daskboost.memory import Budget
 from daskboost.options import Options
 from daskboost.shards.plan import Plan
+from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step
 from daskboost.threads import resolve_threads
 
@@ -36,6 +37,7 @@ class Runner(ABC):
     is_local: bool
     request_bytes: int  # The largest histogram result that one step may ask for.
     n_participants = 1
+    resident: list[Shard] | None = None  # The training shards, if the driver may use them directly and none is paged.
 
     def __init__(self, datasets: Sequence[Dataset], plan: Plan, options: Options, n_workers: int) -> None:
         self.datasets, self.plan, self.options = datasets, plan, options

@@ -27,6 +27,7 @@ _TILE_CELLS = 2**14
 _STRIDE = 256 + 8  # Words per uint8 column. Not a power of two, or all columns' low codes would share cache sets.
 _ROWS_AHEAD = 16
 _RUN_ROWS = PACKED_ROWS - 1023  # A word that holds up to 1023 rows has room for this many more.
+_YES, _NO = np.True_, np.False_  # Constants to LLVM, whereas Numba would translate a callee anew for each literal.
 _CELLS_PER_FLUSH = 3  # Packing pays once each word is updated about this often.
 
 
@@ -176,14 +177,14 @@ def build_dense(
                 for first in range(0, len(rows), _RUN_ROWS):
                     run = rows[first : first + _RUN_ROWS]
                     if consecutive:
-                        _add_rows(codes, run, pairs, weights, tile, tile_places, scale, True, True, words)
+                        _add_rows(codes, run, pairs, weights, tile, tile_places, scale, _YES, _YES, words)
                     else:
-                        _add_rows(codes, run, pairs, weights, tile, tile_places, scale, True, False, words)
+                        _add_rows(codes, run, pairs, weights, tile, tile_places, scale, _YES, _NO, words)
                     _flush(codes, tile_places, scale, first + _RUN_ROWS < len(rows), words, cells)
             elif consecutive:
-                _add_rows(codes, rows, pairs, weights, tile, tile_places, scale, False, True, cells)
+                _add_rows(codes, rows, pairs, weights, tile, tile_places, scale, _NO, _YES, cells)
             else:
-                _add_rows(codes, rows, pairs, weights, tile, tile_places, scale, False, False, cells)
+                _add_rows(codes, rows, pairs, weights, tile, tile_places, scale, _NO, _NO, cells)
             start = stop
         if places[0] == 0:
             total = len(cells) // lanes - 1

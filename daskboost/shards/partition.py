@@ -50,22 +50,25 @@ class Partition:
     """
 
     def __init__(self, roots: np.ndarray) -> None:
-        self.ranges = np.empty((2 * len(roots) + 126, 2), np.int64)
-        self.ranges[: len(roots)] = roots
+        self.ranges = roots
         self._n_roots = len(roots)
-        self._applied = 0
+        self.n_applied = 0
+
+    def reserve(self, n_nodes: int) -> None:
+        if n_nodes > len(self.ranges):
+            ranges, self.ranges = self.ranges, np.empty((2 * n_nodes, 2), np.int64)
+            self.ranges[: len(ranges)] = ranges
 
     def apply(self, splits: Splits, columns: Columns, index: SparseIndex | None, order: np.ndarray) -> None:
         n_splits = len(splits.table)
-        if n_splits <= self._applied:
+        if n_splits <= self.n_applied:
             return
-        if self._n_roots + 2 * n_splits > len(self.ranges):
-            self.ranges = np.resize(self.ranges, (self._n_roots + 4 * n_splits, 2))
+        self.reserve(self._n_roots + 2 * n_splits)
         space = scratch.for_rows(len(order) // self._n_roots)
-        _apply(
-            splits.table[self._applied :],
+        apply_splits(
+            splits.table[self.n_applied :],
             splits.right_codes,
-            self._n_roots + 2 * self._applied,
+            self._n_roots + 2 * self.n_applied,
             columns,
             index,
             order,
@@ -74,7 +77,7 @@ class Partition:
             space.goes_right,
             space.column,
         )
-        self._applied = n_splits
+        self.n_applied = n_splits
 
 
 def whole_partition(order: np.ndarray, n_outputs: int) -> Partition:
@@ -189,7 +192,7 @@ def _spread(entry_rows: np.ndarray, entry_codes: np.ndarray, rows: np.ndarray, m
 
 
 @kernel
-def _apply(
+def apply_splits(
     table: np.ndarray,
     right_codes: np.ndarray,
     first_child: int,

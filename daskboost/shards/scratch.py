@@ -25,3 +25,9 @@ class _Scratch(threading.local):
 
 
 scratch = _Scratch()
+
+
+def aligned_bytes(n_bytes: int) -> np.ndarray:
+    """Zeros that start on a cache line, so that no cell straddles two."""
+    padded = np.zeros(n_bytes + 63, np.uint8)
+    return padded[-padded.ctypes.data % 64 :][:n_bytes]

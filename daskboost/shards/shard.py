@@ -100,7 +100,8 @@ class Shard:
             if scale.packed_gradient_shift:
                 pack_rows(self.pairs, self.first_row, scale)
             self._rooted = start.number
-        self.split(self._partitions[0], splits)
+        if len(splits.table):
+            self.split(self._partitions[0], splits)
         return self._partitions[0]
 
     def _sample(self, number: int) -> list[Partition]:
@@ -128,11 +129,13 @@ class Shard:
         arrays, index = self.arrays, None
         if self.is_sparse:
             index = SparseIndex(arrays["column_starts"], arrays["column_rows"], self.plan.layout.absent_codes)
-        if "by_column" in arrays:
-            columns = Columns(arrays["by_column"].reshape(-1), 1, self.n_rows)
-        else:
-            columns = Columns(arrays["codes"].reshape(-1), arrays["codes"].shape[1], 1)
-        partition.apply(splits, columns, index, arrays["order"])
+        partition.apply(splits, self.columns, index, arrays["order"])
+
+    @property
+    def columns(self) -> Columns:
+        if "by_column" in self.arrays:
+            return Columns(self.arrays["by_column"].reshape(-1), 1, self.n_rows)
+        return Columns(self.arrays["codes"].reshape(-1), self.arrays["codes"].shape[1], 1)
 
 
 def _fixed_arrays(block: Block, plan: Plan, paged: bool) -> dict[str, np.ndarray]:

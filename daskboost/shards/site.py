@@ -15,6 +15,7 @@ from daskboost.data.block import Block
 from daskboost.memory import Budget, stays_in_file_cache
 from daskboost.shards.paging import Page, ScratchFile
 from daskboost.shards.plan import Plan
+from daskboost.shards.scratch import aligned_bytes
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import TRAINING_SET
 from daskboost.threads import run_in_threads
@@ -230,7 +231,5 @@ class Visit:
         """Scratch bytes aligned to a cache line: zero when first made or grown, else as the last step left them."""
         kept = self._buffers.get((self._voter, name))
         if kept is None or len(kept) < n_bytes:
-            padded = np.zeros(n_bytes + 63, np.uint8)
-            start = -padded.ctypes.data % 64
-            kept = self._buffers[self._voter, name] = padded[start : start + n_bytes]
+            kept = self._buffers[self._voter, name] = aligned_bytes(n_bytes)
         return kept[:n_bytes]

@@ -56,6 +56,7 @@ def test_pool_size_memory_and_threads_never_change_the_model(setting):
         {"histogram_pool_size": 2},
         {"histogram_pool_size": 5, "n_jobs": 3},
         {"n_jobs": 7},
+        {"runner": "graph"},
         {"memory_limit": "2MB"},
         {"memory_limit": "300kB"},  # Not one whole histogram fits.
     ]:
@@ -86,15 +87,15 @@ def test_each_class_gets_the_tree_of_its_own_gradients():
 
 
 def test_leaf_wise_growth_takes_few_exchanges(monkeypatch):
-    from daskboost.runners.local import ThreadRunner
+    from daskboost.runners.graph import LocalGraphRunner
 
-    steps, run = [], ThreadRunner.run
-    monkeypatch.setattr(ThreadRunner, "run", lambda runner, step: steps.append(step) or run(runner, step))
+    steps, run = [], LocalGraphRunner.run
+    monkeypatch.setattr(LocalGraphRunner, "run", lambda runner, step: steps.append(step) or run(runner, step))
     X, y = coarse_table(4, n_rows=30_000)
     options = PLAIN | {"grow_policy": "lossguide", "max_depth": 0, "max_leaves": 255}
-    model = daskboost.train(X, y, n_estimators=1, **options)
+    model = daskboost.train(X, y, n_estimators=1, runner="graph", **options)
     assert len(model.rounds[0].trees[0].nodes) == 2 * 255 - 1
-    assert len(steps) < 45
+    assert 8 < len(steps) < 45
 
 
 def test_rows_of_weight_zero_are_as_good_as_absent():

@@ -102,7 +102,7 @@ class ExactBuilder:
     def _follow_splits(self, entries: np.ndarray, first: int, stop: int) -> np.ndarray:
         """Take the rows past the level from `first` to `stop`. Returns the least rank right of each of its splits."""
         frontier, next_ranks = self._frontier, np.zeros(stop, np.int64)
-        tree = frontier.nodes[:stop], frontier.best, frontier.right_codes, first
+        tree = frontier.nodes[:stop], frontier.best, frontier.trees.right_codes, first
         spaces = self._is_listed, np.empty(stop, np.uint32), next_ranks
         follow_splits(
             self._columns.table, entries, self._search.grouped, *tree, *spaces, self._row_nodes, self._goes_right

@@ -1,0 +1,148 @@
+"""Data-parallel growth for dense rows that are all in this process's memory.
+
+There a step can take microseconds, less than it costs Python to describe it and wake a thread. So the threads stay
+in one kernel for a whole round. The trees are the same as by any other way.
+"""
+
+import numpy as np
+
+from daskboost.board import new_board, reopen
+from daskboost.growth import crew_kernel
+from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.crew_kernel import N_APPLIED, N_COUNTERS, Histograms, Own, Shared, grow_together
+from daskboost.growth.frontier import UNLIMITED, Frontier
+from daskboost.growth.nodes import CANDIDATE
+from daskboost.growth.pool import Pool
+from daskboost.growth.search import NO_GAINS, TASK_FIELDS, SplitSearch
+from daskboost.growth.strategy import WORTH_LISTING, Growing, Strategy
+from daskboost.options import Options
+from daskboost.runners.runner import Runner
+from daskboost.shards.cells import WIDE
+from daskboost.shards.histogram_kernels import TILE_COLUMNS
+from daskboost.shards.histograms import Selection
+from daskboost.shards.partition import Partition
+from daskboost.shards.scratch import aligned_bytes, scratch
+from daskboost.shards.shard import Shard
+from daskboost.threads import run_in_threads
+
+# Sizes in cell updates. A round needs this many for each thread to repay waking it.
+_UPDATES_PER_THREAD = 15_000
+# A node with this many for each cell is summed by shard, since a part for each thread then costs little.
+_LARGE_NODE = 12
+# A node with fewer than this for each cell is quicker to sum again than to store, fetch and subtract.
+_WORTH_KEEPING = 1.5
+_ROWS_TO_PREPARE_TOGETHER = 40_000
+
+
+class Crew(Strategy):
+    def __init__(
+        self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice, pauses: bool
+    ) -> None:
+        """With `pauses`, `advance` returns after every step."""
+        super().__init__(runner, options, frontier, choice)
+        assert runner.resident
+        self._shards, self._layout, self._n_rows = runner.resident, runner.plan.layout, runner.datasets[0].n_rows
+        self._most_steps = 1 if pauses else UNLIMITED
+        self._everything = Selection.of(self._layout, None)
+        n_cells, n_columns = self._everything.n_cells, len(self._everything.columns)
+        self._rows_per_update = n_cells / n_columns
+        self._n_threads = max(
+            1, min(runner.n_threads, frontier.n_trees * self._n_rows * n_columns // _UPDATES_PER_THREAD)
+        )
+        limits = runner.histogram_bytes, self._pool_slots(), frontier.shape.max_depth
+        self._pool = Pool(n_cells, n_columns, *limits, least_rows=int(_WORTH_KEEPING * self._rows_per_update))
+        self._search = SplitSearch(self._layout, False, options, self._n_threads)
+        run_cells = int(np.sort(np.diff(self._layout.offsets))[-TILE_COLUMNS:].sum()) + 1
+        self._cells = [_aligned(run_cells * len(WIDE)) for _ in range(self._n_threads)]
+        self._run_places = np.empty((self._n_threads, 2 * TILE_COLUMNS), np.int64)
+        self._parts = np.empty(0, np.int64)
+        self._table = np.array([_row_of(shard) for shard in self._shards], np.int64)
+        self._shared = self._make_shared(64)
+
+    def _make_shared(self, n_tasks: int) -> Shared:
+        n_threads, n_columns = self._n_threads, len(self._everything.columns)
+        most_runs = max(-(-n_columns // TILE_COLUMNS), n_threads)
+        return Shared(
+            new_board(max(len(self._shards), most_runs * n_tasks)),
+            np.zeros(N_COUNTERS, np.int64),
+            self._table,
+            self._shards[0].arrays["codes"],
+            np.empty((n_tasks, TASK_FIELDS), np.int32),
+            np.empty(n_tasks, np.int32),
+            np.empty(n_tasks, np.int32),
+            np.zeros(n_threads, np.bool_),
+            np.empty((n_threads, n_tasks, 2), CANDIDATE),
+            np.empty((n_threads, n_tasks, 2, self._search.most_right_codes), np.uint16),
+            np.empty((n_tasks if self.choice.restricts_nodes else 0, 2, n_columns), np.bool_),
+            np.zeros(n_columns, np.bool_),
+            NO_GAINS,
+        )
+
+    def advance(self, growing: Growing, pairs: np.ndarray) -> np.ndarray:
+        frontier, criteria = self.frontier, growing.criteria
+        if pairs[0, 1] < 0:
+            self._pool.empty(len(criteria.scale.lanes))
+        if 2 * len(pairs) > len(self._shared.tasks):
+            self._shared = self._make_shared(4 * len(pairs))
+        frontier.make_room(2 * len(pairs) * self._search.most_right_codes)
+        partitions, shared = self._partitions(growing), self._shared
+        shared.counters[:4] = frontier.n_splits, frontier.n_right_codes, len(pairs), frontier.n_splits
+        choice = self.choice.for_nodes(growing.start.number, growing.columns)
+        common = (
+            *(self._most_steps, frontier.trees, frontier.n_trees, frontier.shape, criteria, self._layout),
+            *(self._pool.keeping, self._pool.kept, choice, shared, self._histograms(growing)),
+        )
+        most_rows = int(self._table[:, crew_kernel.N_ROWS].max())
+
+        def work(thread: int) -> None:
+            space, (spare, numeric, categorical) = scratch.for_rows(most_rows), self._search.spaces[thread]
+            buffers = spare, numeric, self._cells[thread], self._run_places[thread]
+            own = Own(space.words, space.rows, space.goes_right, space.column, *buffers)
+            grow_together(thread, *common, own, categorical)
+
+        reopen(shared.board)
+        run_in_threads(work, range(self._n_threads), self._n_threads)
+        frontier.n_splits, frontier.n_right_codes, n_pairs, _ = shared.counters[:4].tolist()
+        for partition in partitions:
+            partition.n_applied = int(shared.counters[N_APPLIED])
+        return frontier.trees.pairs[:n_pairs]
+
+    def _partitions(self, growing: Growing) -> list[Partition]:
+        """Each shard's partition, with every split so far applied and room for all the nodes that may follow."""
+        journal, splits, scale = self.runner.journal, self.frontier.splits, growing.criteria.scale
+        n_threads = self._n_threads if self._n_rows * self.frontier.n_trees > _ROWS_TO_PREPARE_TOGETHER else 1
+        partitions = run_in_threads(
+            lambda shard: shard.grow(journal, growing.start, splits, scale), self._shards, n_threads
+        )
+        for row, partition in zip(self._table, partitions, strict=True):
+            partition.reserve(len(self.frontier.nodes))
+            row[crew_kernel.RANGES] = partition.ranges.ctypes.data
+        return partitions
+
+    def _histograms(self, growing: Growing) -> Histograms:
+        selection, searched = self._everything, growing.columns
+        if len(searched) <= WORTH_LISTING * len(selection.columns):
+            selection = Selection.of(self._layout, searched)
+        elif len(searched) < len(selection.columns):
+            searched = np.full(len(selection.columns), -1)
+            searched[growing.columns] = growing.columns
+        size, least_rows = selection.n_cells * len(growing.criteria.scale.lanes), _LARGE_NODE * self._rows_per_update
+        n_large = min(self.frontier.n_trees * int(self._n_rows // least_rows), self.runner.request_bytes // (8 * size))
+        if 2 * len(self._shards) <= self._n_threads:  # Too few shards to occupy the threads.
+            n_large = 0
+        if len(self._parts) < self._n_threads * n_large * size:
+            self._parts = _aligned(self._n_threads * n_large * size)
+        parts = self._parts[: self._n_threads * n_large * size].reshape(self._n_threads, n_large, size)
+        return Histograms(*selection, searched, parts, int(least_rows), self._n_rows)
+
+
+def _aligned(size: int) -> np.ndarray:
+    return aligned_bytes(8 * size).view(np.int64)
+
+
+def _row_of(shard: Shard) -> list[int]:
+    """A shard's row of the kernel's table. Its arrays stay where they are for as long as it is resident."""
+    columns = shard.columns
+    arrays = shard.arrays["codes"], columns.codes, shard.pairs, shard.weights, shard.arrays["order"]
+    sizes = shard.n_rows, len(shard.weights), columns.row_stride, columns.column_stride
+    return [*sizes, *(array.ctypes.data for array in arrays), 0]

@@ -1,0 +1,248 @@
+"""The kernel in which a process's threads grow a round's trees together, without returning to Python.
+
+It is the grower's loop over the same pieces. Each step has two phases. ROWS has an item for each shard: apply the new
+splits, and sum the large nodes into the thread's own part. SEARCH has one for each task and run of columns: a small
+node is summed there and then, in a buffer that stays in the cache. Between steps thread 0 chooses the splits.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from daskboost.board import close, finish_item, post, take, wait_for_items, wait_for_phase
+from daskboost.data.block import BinLayout
+from daskboost.growth.categorical import Categorical
+from daskboost.growth.constraints import NodeChoice, allow_columns
+from daskboost.growth.frontier import Shape, Trees, accept_candidates, expand_trees, has_room
+from daskboost.growth.nodes import clear_candidate
+from daskboost.growth.pool import Keeping, assign_slots
+from daskboost.growth.scoring import Criteria
+from daskboost.growth.search import BUILT, Kept, search_task, take_total
+from daskboost.intrinsics import array_at
+from daskboost.jit import helper, kernel, subroutine
+from daskboost.shards.cells import Scale
+from daskboost.shards.histogram_kernels import TILE_COLUMNS, build_dense
+from daskboost.shards.partition import Columns, apply_splits
+
+# The columns of the table of shards: sizes, then the addresses of arrays. A tuple of arrays would be a new type, and
+# a new compilation, for every number of shards.
+N_ROWS, N_WEIGHTS, ROW_STRIDE, COLUMN_STRIDE, CODES, BY_COLUMN, GRADIENTS, WEIGHTS, ORDER, RANGES = range(10)
+
+# The counters. The first four pass between Python and the kernel; the others describe the phase.
+N_SPLITS, N_RIGHT_CODES, N_PAIRS, N_APPLIED, _STAGE, _N_TASKS, _N_LARGE, _N_RUNS = range(8)
+N_COUNTERS = 8
+_BETWEEN_STEPS, _ROWS, _SEARCH = range(3)
+
+_apply_splits, _build_dense, _assign_slots, _allow_columns, _accept_candidates, _expand_trees = map(
+    subroutine, (apply_splits, build_dense, assign_slots, allow_columns, accept_candidates, expand_trees)
+)
+
+
+class Shared(NamedTuple):
+    """What the threads have in common. Arrays by task have room for more than a step has."""
+
+    board: np.ndarray
+    counters: np.ndarray
+    shards: np.ndarray  # int64 (n_shards, 10)
+    some_codes: np.ndarray  # any shard's, for their type and width
+    tasks: np.ndarray
+    large_nodes: np.ndarray  # int32: those that are summed by shard
+    positions: np.ndarray  # each task's place among them, or -1
+    has_part: np.ndarray  # by thread: whether it has begun its part in this step
+    candidates: np.ndarray  # (n_threads, n_tasks, 2)
+    candidate_codes: np.ndarray
+    is_allowed: np.ndarray
+    is_wanted: np.ndarray
+    no_gains: np.ndarray
+
+
+class Histograms(NamedTuple):
+    """This round's layout of cells."""
+
+    columns: np.ndarray  # as in a Selection
+    places: np.ndarray
+    searched: np.ndarray  # `columns`, with -1 for those that the round may not use
+    parts: np.ndarray  # int64 (n_threads, most large nodes, n_cells * lanes)
+    least_large_rows: int
+    n_rows: int
+
+
+class Own(NamedTuple):
+    """One thread's workspace."""
+
+    words: np.ndarray
+    rows: np.ndarray
+    goes_right: np.ndarray
+    column: np.ndarray
+    spare: np.ndarray
+    numeric: np.ndarray
+    cells: np.ndarray  # int64: one small node's histogram, of one run of columns
+    places: np.ndarray  # where those columns start in it
+
+
+@helper
+def _order_and_ranges(shard: np.ndarray, trees: Trees, n_trees: int, own: Own) -> tuple[np.ndarray, np.ndarray]:
+    order = array_at(own.rows, shard[ORDER], (n_trees * shard[N_ROWS],))
+    return order, array_at(shard, shard[RANGES], (len(trees.nodes), 2))
+
+
+@helper
+def _partition(shard: np.ndarray, trees: Trees, n_trees: int, shared: Shared, own: Own) -> None:
+    first, last = shared.counters[N_APPLIED], shared.counters[N_SPLITS]
+    codes = array_at(shared.some_codes, shard[BY_COLUMN], (shard[N_ROWS] * shared.some_codes.shape[1],))
+    columns = Columns(codes, shard[ROW_STRIDE], shard[COLUMN_STRIDE])
+    order, ranges = _order_and_ranges(shard, trees, n_trees, own)
+    # fmt: off
+    _apply_splits(trees.table[first:last], trees.right_codes, n_trees + 2 * first, columns, None, order, ranges,
+                 own.rows, own.goes_right, own.column)
+    # fmt: on
+
+
+@helper
+def _build(
+    shard: np.ndarray,
+    trees: Trees,
+    n_trees: int,
+    shared: Shared,
+    nodes: np.ndarray,
+    columns: np.ndarray,
+    places: np.ndarray,
+    scale: Scale,
+    clear: bool,
+    own: Own,
+    out: np.ndarray,
+) -> None:
+    codes = array_at(shared.some_codes, shard[CODES], (shard[N_ROWS], shared.some_codes.shape[1]))
+    gradients = array_at(shard, shard[GRADIENTS], (n_trees, shard[N_ROWS]))
+    weights = array_at(trees.keys, shard[WEIGHTS], (shard[N_WEIGHTS],))
+    order, ranges = _order_and_ranges(shard, trees, n_trees, own)
+    _build_dense(codes, gradients, weights, order, ranges, nodes, columns, places, scale, clear, own.words, out)
+
+
+@helper
+def _plan_step(trees: Trees, n_tasks: int, shared: Shared, histograms: Histograms) -> None:
+    """Decide which nodes are large, and into how many runs the columns are cut."""
+    n_threads, n_columns, n_large = len(shared.candidates), len(histograms.columns), 0
+    for t in range(n_tasks):
+        node = trees.nodes[shared.tasks[t, BUILT]]
+        n_rows = histograms.n_rows if node.parent < 0 else node.count
+        shared.positions[t] = -1
+        if n_rows >= histograms.least_large_rows and n_large < histograms.parts.shape[1]:
+            shared.positions[t], shared.large_nodes[n_large] = n_large, shared.tasks[t, BUILT]
+            n_large += 1
+        for thread in range(n_threads):
+            clear_candidate(shared.candidates[thread, t, 0])
+            clear_candidate(shared.candidates[thread, t, 1])
+    for thread in range(n_threads):
+        shared.has_part[thread] = False
+    n_fours = (n_columns + 3) // 4
+    n_runs = max(
+        (n_columns + TILE_COLUMNS - 1) // TILE_COLUMNS, min(n_threads, n_fours) if n_tasks < 4 * n_threads else 1
+    )
+    shared.counters[_N_TASKS], shared.counters[_N_LARGE], shared.counters[_N_RUNS] = n_tasks, n_large, n_runs
+
+
+@helper
+def _clear_unused_parts(shared: Shared, parts: np.ndarray) -> None:
+    for thread in range(len(parts)):
+        if not shared.has_part[thread]:
+            cells = parts[thread, : shared.counters[_N_LARGE]].reshape(-1)
+            for i in range(len(cells)):
+                cells[i] = 0
+
+
+@kernel
+def grow_together(
+    thread: int,
+    most_steps: int,
+    trees: Trees,
+    n_trees: int,
+    shape: Shape,
+    criteria: Criteria,
+    layout: BinLayout,
+    keeping: Keeping,
+    kept: Kept,
+    choice: NodeChoice | None,
+    shared: Shared,
+    histograms: Histograms,
+    own: Own,
+    categorical: Categorical | None,
+) -> None:
+    """Search the pairs and go on from there, until the trees are grown, `most_steps` are done or an array is full."""
+    board, counters, tasks, scale = shared.board, shared.counters, shared.tasks, criteria.scale
+    n_threads, n_columns, phase, n_seen = len(shared.candidates), len(histograms.columns), 0, 0
+    while True:
+        item, n_seen = take(board, thread, n_threads, n_seen)
+        if item >= 0:
+            # Both phases build histograms, and share one call so that it is compiled once.
+            first_shard, last_shard, clear = item, item + 1, not shared.has_part[thread]
+            nodes, start, stop = shared.large_nodes[: counters[_N_LARGE]], 0, n_columns
+            places, parts, part, position = histograms.places, histograms.parts, thread, 0
+            t = item % counters[_N_TASKS]
+            if counters[_STAGE] == _ROWS:
+                _partition(shared.shards[item], trees, n_trees, shared, own)
+                shared.has_part[thread] = True
+            else:
+                run, n_fours = item // counters[_N_TASKS], (n_columns + 3) // 4
+                start = n_fours * run // counters[_N_RUNS] * 4
+                stop = min(n_fours * (run + 1) // counters[_N_RUNS] * 4, n_columns)
+                first_shard, last_shard, position, places = 0, 0, shared.positions[t], places[start:]
+                if position < 0:
+                    for j in range(stop - start + 1):
+                        own.places[j] = places[j] - places[0]
+                    size = (own.places[stop - start] + 1) * len(scale.lanes)
+                    last_shard, clear, nodes = (
+                        len(shared.shards),
+                        True,
+                        tasks.reshape(-1)[t * tasks.shape[1] + BUILT :][:1],
+                    )
+                    places, parts, part, position = own.places, own.cells[:size].reshape(1, 1, size), 0, 0
+            columns = histograms.columns[start:stop]
+            for shard in range(first_shard, last_shard):
+                given = shared.shards[shard]
+                _build(given, trees, n_trees, shared, nodes, columns, places, scale, clear, own, parts[part])
+                clear = False
+            if counters[_STAGE] == _SEARCH:
+                if trees.nodes[tasks[t, BUILT]].parent < 0:  # Every run writes the same sums.
+                    take_total(trees.nodes[tasks[t, BUILT]], parts, position, scale)
+                # fmt: off
+                search_task(trees.nodes, tasks, t, parts, position, histograms.searched[start:stop], places, layout,
+                            False, criteria, shared.is_allowed, kept, own.spare, own.numeric, categorical,
+                            shared.candidates[thread], shared.candidate_codes[thread], shared.no_gains)
+                # fmt: on
+            finish_item(board)
+            continue
+
+        n_seen = 0
+        if thread:
+            phase = wait_for_phase(board, phase)
+            if phase < 0:
+                return
+            continue
+
+        wait_for_items(board)
+        if counters[_STAGE] == _ROWS:
+            _clear_unused_parts(shared, histograms.parts)
+            counters[_STAGE], counters[N_APPLIED] = _SEARCH, counters[N_SPLITS]
+            post(board, counters[_N_RUNS] * counters[_N_TASKS])
+            continue
+        if counters[_STAGE] == _SEARCH:
+            found = tasks[: counters[_N_TASKS]]
+            counters[N_RIGHT_CODES] = _accept_candidates(
+                found, shared.candidates, shared.candidate_codes, trees.best, trees.right_codes, counters[N_RIGHT_CODES]
+            )
+            counters[N_SPLITS], counters[N_PAIRS] = _expand_trees(trees, n_trees, counters[N_SPLITS], shape, criteria)
+            counters[_STAGE], most_steps = _BETWEEN_STEPS, most_steps - 1
+
+        pairs = trees.pairs[: counters[N_PAIRS]]
+        n_codes = counters[N_RIGHT_CODES] + 2 * len(pairs) * shared.candidate_codes.shape[3]
+        fits = 2 * len(pairs) <= len(tasks) and has_room(trees, n_trees, counters[N_SPLITS], n_codes)
+        if not (len(pairs) and most_steps and fits):
+            close(board)
+            return
+        n_tasks = _assign_slots(trees.nodes, trees.best, pairs, keeping, kept.is_splittable, tasks, shared.is_wanted)
+        if choice is not None:
+            _allow_columns(trees.nodes, tasks[:n_tasks], choice, shared.is_allowed)
+        _plan_step(trees, n_tasks, shared, histograms)
+        counters[_STAGE] = _ROWS
+        post(board, len(shared.shards))
