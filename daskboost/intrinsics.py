@@ -104,6 +104,15 @@ def _atomic_update(operation: str) -> Any:
     return intrinsic(update)
 
 
+def _trailing_zeros(_: Any, word: Any) -> Any:
+    """The place of the lowest bit that is set in a 64-bit word, which must not be zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(1))
+
+    return types.int64(word), generate
+
+
 def _reinterpret(source: Any, target: Any) -> Any:
     def cast(_: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -125,6 +134,7 @@ yield_processor: Any = types.ExternalFunction(
     "SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32()
 )
 load_four: Any = intrinsic(_load_four)
+trailing_zeros: Any = intrinsic(_trailing_zeros)
 bits_of_float64: Any = _reinterpret(types.float64, types.int64)
 float64_of_bits: Any = _reinterpret(types.int64, types.float64)
 bits_of_float32: Any = _reinterpret(types.float32, types.int32)

@@ -51,7 +51,7 @@ class Crew(Strategy):
         )
         limits = runner.histogram_bytes, self._pool_slots(), frontier.shape.max_depth
         self._pool = Pool(n_cells, n_columns, *limits, least_rows=int(_WORTH_KEEPING * self._rows_per_update))
-        self._search = SplitSearch(self._layout, False, options, self._n_threads)
+        self._search = SplitSearch(self._layout, options, self._n_threads)
         run_cells = int(np.sort(np.diff(self._layout.offsets))[-TILE_COLUMNS:].sum()) + 1
         self._cells = [_aligned(run_cells * len(WIDE)) for _ in range(self._n_threads)]
         self._run_places = np.empty((self._n_threads, 2 * TILE_COLUMNS), np.int64)

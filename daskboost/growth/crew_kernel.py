@@ -207,7 +207,7 @@ def grow_together(
                     take_total(trees.nodes[tasks[t, BUILT]], parts, position, scale)
                 # fmt: off
                 search_task(trees.nodes, tasks, t, parts, position, histograms.searched[start:stop], places, layout,
-                            False, criteria, shared.is_allowed, kept, own.spare, own.numeric, categorical,
+                            criteria, shared.is_allowed, kept, own.spare, own.numeric, categorical,
                             shared.candidates[thread], shared.candidate_codes[thread], shared.no_gains)
                 # fmt: on
             finish_item(board)

@@ -43,10 +43,11 @@ class SearchOwnColumns(Step):
     def run(self, visit: Visit) -> _Searched:
         growing, pairs = self.batch.growing, self.batch.pairs
         with local_search(visit, self.setup, growing.start.number, len(growing.criteria.scale.lanes)) as search:
-            columns = share_of(search.columns, visit.plan.layout, visit.participant, visit.n_participants)
-            if not len(columns):
+            if search.share is None:
+                search.share = share_of(search.columns, visit.plan.layout, visit.participant, visit.n_participants)
+            if not len(search.share):
                 return _Searched([], search.nodes[:0])
-            found = search.search(visit, self.batch, columns, self.setup.limits)
+            found = search.search(visit, self.batch, search.share, self.setup.limits)
             return _Searched(found, search.nodes[: np.count_nonzero(pairs[:, 1] < 0)])
 
     def merge(self, results: list[_Searched]) -> _Searched:

@@ -11,6 +11,7 @@ from daskboost.growth.harvest import harvest, routing_of
 from daskboost.growth.penalties import Penalties
 from daskboost.growth.precision import choose_scale, factor, row_bits
 from daskboost.growth.scoring import Criteria
+from daskboost.growth.sparse.strategy import SparseDataParallel
 from daskboost.growth.strategy import DataParallel, Growing, Strategy
 from daskboost.growth.voting import Voting
 from daskboost.losses.links import Link
@@ -49,7 +50,9 @@ class Grower:
             return FeatureParallel(*given)
         if self._runner.n_voters > 1:  # A lone voter has nobody to outvote.
             return Voting(*given)
-        if self._runner.resident and not self._data.is_sparse:
+        if self._data.is_sparse:
+            return SparseDataParallel(*given)
+        if self._runner.resident:
             return Crew(*given, pauses=self._penalties.are_on or self._rules.confidence > 0)
         return DataParallel(*given)
 

@@ -1,6 +1,6 @@
 """Searching splits where the rows are, for the strategies that do not send whole histograms to the driver."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,8 +11,12 @@ from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.nodes import GROWING_NODE, SUM_FIELDS
 from daskboost.growth.pool import Pool
 from daskboost.growth.search import Found
-from daskboost.growth.strategy import Batch, RequestLimits, Searcher, Stepwise
+from daskboost.growth.sparse.pool import ListPool
+from daskboost.growth.sparse.strategy import SparseSearcher
+from daskboost.growth.strategy import Batch, OnGains, RequestLimits, Searcher, Stepwise
 from daskboost.options import Options, is_default
+from daskboost.shards.cells import Scale
+from daskboost.shards.histograms import Selection
 from daskboost.shards.site import Visit
 
 _NO_COLUMNS = np.empty(0, np.int64)
@@ -38,7 +42,10 @@ class LocalStrategy(Stepwise):
     def _request(self, batch: Batch, pool_depth: int) -> tuple[Setup, Batch]:
         """A step's arguments. Workers draw the round's columns themselves, which is cheaper than sending them."""
         setup = Setup(self._options_to_send, self._pool_slots(), pool_depth, RequestLimits.of(self.runner, True))
-        return setup, batch._replace(growing=batch.growing._replace(columns=_NO_COLUMNS))
+        criteria = batch.growing.criteria
+        if not self.options.monotone_constraints:
+            criteria = criteria._replace(monotone=criteria.monotone[:0])
+        return setup, batch._replace(growing=batch.growing._replace(columns=_NO_COLUMNS, criteria=criteria))
 
     @cached_property
     def _options_to_send(self) -> dict[str, Any]:
@@ -53,20 +60,28 @@ class LocalSearch:
     def __init__(self, visit: Visit, setup: Setup, n_bytes: int) -> None:
         options, layout = Options(**setup.options), visit.plan.layout
         self._choice = ColumnChoice(options, len(layout.absent_codes))
-        self._pool = Pool(
-            int(layout.offsets[-1]), len(layout.absent_codes), n_bytes, setup.pool_slots, setup.pool_depth
-        )
-        self._searcher = Searcher(visit.plan, options, self._choice, self._pool, visit.n_threads)
+        self._unconstrained = np.zeros(len(layout.absent_codes), np.int8)  # It is not sent, being long if sparse.
+        limits = n_bytes, setup.pool_slots, setup.pool_depth
+        self._searcher: Searcher | SparseSearcher
+        if visit.plan.is_sparse:
+            self._searcher = SparseSearcher(visit.plan, options, self._choice, ListPool(visit.n_threads, *limits))
+        else:
+            pool = Pool(int(layout.offsets[-1]), len(layout.absent_codes), *limits)
+            self._searcher = Searcher(visit.plan, options, self._choice, pool, visit.n_threads)
         self._occasion: tuple[int, ...] = ()
         self.columns = _NO_COLUMNS  # the round's
+        self.share: np.ndarray | None = None  # of those, if one has been worked out for this participant
         self.nodes = np.zeros(0, GROWING_NODE)  # the driver's, with the sums and slots of this participant
 
     def begin(self, visit: Visit, number: int, lanes: int) -> None:
         """Forget the histograms of another round, or of another share of the work."""
         occasion = number, visit.participant, visit.n_participants
         if occasion != self._occasion:
-            self._pool.empty(lanes)
-            self._occasion, self.columns, self.nodes = occasion, self._choice.of_round(number), self.nodes[:0]
+            self._searcher.pool.empty(lanes)
+            columns = self._choice.of_round(number)
+            if columns is not self.columns or occasion[1:] != self._occasion[1:]:
+                self.share = None
+            self._occasion, self.columns, self.nodes = occasion, columns, self.nodes[:0]
 
     def search(
         self,
@@ -74,21 +89,22 @@ class LocalSearch:
         batch: Batch,
         columns: np.ndarray,
         limits: RequestLimits,
-        on_gains: Callable[[np.ndarray, np.ndarray], None] | None = None,
+        on_gains: OnGains | None = None,
     ) -> list[Found]:
         """As `Searcher.search`, over the visited rows."""
         known, self.nodes = self.nodes, batch.nodes.copy()
         for name in (*SUM_FIELDS, "slot"):
             self.nodes[name][: len(known)] = known[name]
         criteria = batch.growing.criteria
-        criteria = criteria._replace(monotone=usable(criteria.monotone), penalties=usable(criteria.penalties))
+        monotone = usable(criteria.monotone) if len(criteria.monotone) else self._unconstrained
+        criteria = criteria._replace(monotone=monotone, penalties=usable(criteria.penalties))
         growing = batch.growing._replace(columns=self.columns, criteria=criteria)
         batch = Batch(growing, batch.splits, self.nodes, usable(batch.best), usable(batch.pairs))
         return list(self._searcher.search(batch, columns, lambda step: step.run(visit), limits, on_gains))
 
-    def cells_of(self, node: int) -> np.ndarray | None:
-        """A searched node's histogram of all columns, if it is still here."""
-        return self._pool.cells_of(self.nodes, node) if node < len(self.nodes) else None
+    def add_columns(self, node: int, selection: Selection, scale: Scale, out: np.ndarray) -> bool:
+        """Add a searched node's histogram to one of some columns, if it is still here."""
+        return node < len(self.nodes) and self._searcher.add_columns(self.nodes, node, selection, scale, out)
 
 
 @contextmanager

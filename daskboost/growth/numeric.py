@@ -10,7 +10,7 @@ from daskboost.growth.gain import Rules, plain_gain, split_gain, with_entropy_bo
 from daskboost.growth.nodes import Units, newton_sums, real_sums, set_units, units_of
 from daskboost.intrinsics import bits_of_float64, float64_of_bits
 from daskboost.jit import helper
-from daskboost.shards.cells import Scale, minus, of_lanes, plus, read_cell, read_lanes
+from daskboost.shards.cells import Scale, has_rows, minus, of_lanes, plus, read_cell, read_lanes
 
 # The workspace is int64. Rows 0 to 3 hold each lane's running sum over the bins that have rows. The last two hold the
 # bits of each threshold's gain, with missing values going right and going left.
@@ -28,7 +28,7 @@ def _accumulate(cells: np.ndarray, scale: Scale, space: np.ndarray) -> int:
         space[0, n_bins], space[1, n_bins] = total[0], total[1]
         if len(scale.lanes) == 4:
             space[2, n_bins], space[3, n_bins] = total[2], total[3]
-        n_bins += uint64((lanes[1] if len(scale.lanes) == 2 else lanes[2]) != 0)  # The lane that holds the count.
+        n_bins += uint64(has_rows(lanes, scale))
     return np.int64(n_bins)
 
 
@@ -66,7 +66,15 @@ def _fill_gains(
 
 
 @helper
-def _is_too_small(side: Units, least_hessian: int, rules: Rules) -> bool:
+def least_hessian_of(hessians_are_positive: bool, rules: Rules, scale: Scale) -> int:
+    """The units of hessian below which a side is too small, and so is every part of it."""
+    if not hessians_are_positive:
+        return -(2**63)
+    return max(1, np.int64(np.ceil(min(rules.min_child_weight * scale.hessian_factor, 2.0**62))))
+
+
+@helper
+def is_too_small(side: Units, least_hessian: int, rules: Rules) -> bool:
     return (side[2] < rules.min_child_samples) | (side[1] < least_hessian)
 
 
@@ -86,17 +94,16 @@ def numeric_gain(
     n_bins = _accumulate(cells, scale, space)
     missing, total = read_cell(cells, MISSING_CODE, scale), units_of(node)
     # While sums only grow, the thresholds that meet the minimums are one run, and need no test of their own.
-    least_hessian = -(2**63)
-    if hessians_are_positive:
-        resolution = 1 + (total[1] >> 51)  # A lighter side could round to nothing when taken from the total.
-        least_hessian = max(resolution, np.int64(np.ceil(min(rules.min_child_weight * scale.hessian_factor, 2.0**62))))
+    least_hessian = least_hessian_of(hessians_are_positive, rules, scale)
+    if hessians_are_positive:  # A lighter side could round to nothing when taken from the total.
+        least_hessian = max(least_hessian, 1 + (total[1] >> 51))
     best, is_splittable, best_side, best_end = 0.0, False, 0, 0
     for missing_left in range(2 if missing[2] else 1):
         extra = missing if missing_left else minus(missing, missing)
         low, high, rest = 0, n_bins, minus(total, extra)
-        while low < high and _is_too_small(plus(_up_to(space, low, scale), extra), least_hessian, rules):
+        while low < high and is_too_small(plus(_up_to(space, low, scale), extra), least_hessian, rules):
             low += 1
-        while low < high and _is_too_small(minus(rest, _up_to(space, high - 1, scale)), least_hessian, rules):
+        while low < high and is_too_small(minus(rest, _up_to(space, high - 1, scale)), least_hessian, rules):
             high -= 1
         if low == high:
             continue

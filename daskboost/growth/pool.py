@@ -10,7 +10,7 @@ import numpy as np
 from daskboost.growth.search import BUILT, BUILT_SLOT, DERIVED, KEEPS_DERIVED, PARENT_SLOT, TASK_FIELDS, Kept
 from daskboost.jit import helper, kernel
 
-_FREE = -1
+FREE = -1
 
 
 class Keeping(NamedTuple):
@@ -38,7 +38,7 @@ class Pool:
                 np.empty((n_slots, lanes * self._n_bins), np.int64), np.empty((n_slots, self._n_columns), np.bool_)
             )
             self._lanes, self.keeping = lanes, self.keeping._replace(owners=np.empty(n_slots, np.int32))
-        self.keeping.owners.fill(_FREE)
+        self.keeping.owners.fill(FREE)
 
     def assign(self, nodes: np.ndarray, best: np.ndarray, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tasks that search these siblings, and whether any of them may be able to split each column."""
@@ -48,10 +48,12 @@ class Pool:
 
     def cells_of(self, nodes: np.ndarray, node: int) -> np.ndarray | None:
         """The histogram of a node that was worth keeping, as (n_bins, lanes), unless it has no slot."""
+        slot = self.slot_of(nodes, node)
+        return self.kept.cells[slot].reshape(-1, self._lanes) if slot >= 0 else None
+
+    def slot_of(self, nodes: np.ndarray, node: int) -> int:
         slot = nodes["slot"][node]
-        return (
-            self.kept.cells[slot].reshape(-1, self._lanes) if slot >= 0 and self.keeping.owners[slot] == node else None
-        )
+        return slot if slot >= 0 and self.keeping.owners[slot] == node else -1
 
 
 @helper
@@ -85,8 +87,8 @@ def assign_slots(
     first_new = pairs[0, 0] if pairs[0, 1] < 0 else min(pairs[0, 0], pairs[0, 1])
     for slot in range(len(owners)):
         owner = owners[slot]
-        if owner != _FREE and (best[owner].feature < 0 or 0 <= nodes[owner].left < first_new):
-            owners[slot] = _FREE
+        if owner != FREE and (best[owner].feature < 0 or 0 <= nodes[owner].left < first_new):
+            owners[slot] = FREE
     n_tasks, next_free, may_evict = 0, 0, True
     for pair in range(len(pairs)):
         parent, parent_slot = nodes[pairs[pair, 0]].parent, -1
@@ -99,7 +101,7 @@ def assign_slots(
                 continue
             slot = -1
             if _is_worth_keeping(nodes[built], keeping):
-                while next_free < len(owners) and owners[next_free] != _FREE:
+                while next_free < len(owners) and owners[next_free] != FREE:
                     next_free += 1
                 if next_free < len(owners):
                     slot = next_free

@@ -11,7 +11,7 @@ from daskboost.growth.numeric import WORKSPACE_ROWS
 from daskboost.growth.scoring import Criteria, baseline_of, score_column
 from daskboost.jit import helper, kernel, subroutine
 from daskboost.options import Options
-from daskboost.shards.cells import WIDE, Scale, add_to_cell, minus, plus, read_cell, sum_of_cells
+from daskboost.shards.cells import WIDE, Scale, minus, plus, read_cell
 from daskboost.threads import run_in_threads
 
 # The columns of a task table. A task has one node built from its rows, and may have its sibling, DERIVED from the
@@ -44,8 +44,8 @@ class Found(NamedTuple):
 class SplitSearch:
     """Searches histograms on a few threads, and owns their workspaces."""
 
-    def __init__(self, layout: BinLayout, is_sparse: bool, options: Options, n_threads: int) -> None:
-        self._layout, self._is_sparse, self._n_threads = layout, is_sparse, n_threads
+    def __init__(self, layout: BinLayout, options: Options, n_threads: int) -> None:
+        self._layout, self._n_threads = layout, n_threads
         sizes = np.diff(layout.offsets)
         n_codes, n_category_codes = int(sizes.max()), int(sizes.max(where=layout.is_categorical, initial=0))
         self.spaces = [
@@ -79,12 +79,12 @@ class SplitSearch:
         n_shares = self._n_threads if len(tasks) * parts.shape[2] > 2 * _LEAST_SHARED_CELLS else 1
         candidates = np.empty((n_shares, len(tasks), 2), CANDIDATE)
         right_codes = np.empty((n_shares, len(tasks), 2, self.most_right_codes), np.uint16)
-        given = nodes, tasks, parts, columns, places, self._layout, self._is_sparse, criteria, is_allowed, kept
+        given = nodes, tasks, parts, columns, places, self._layout, criteria, is_allowed, kept
 
         def search(share: int) -> None:
             _search(*given, *self.spaces[share], share, candidates, right_codes, column_gains)
 
-        _take_totals(nodes, tasks, parts, criteria.scale)
+        take_totals(nodes, tasks, parts, criteria.scale)
         run_in_threads(search, range(n_shares), n_shares)
         return Found(tasks, candidates, right_codes)
 
@@ -98,7 +98,7 @@ def take_total(node: Any, parts: np.ndarray, position: int, scale: Scale) -> Non
 
 
 @kernel
-def _take_totals(nodes: np.ndarray, tasks: np.ndarray, parts: np.ndarray, scale: Scale) -> None:
+def take_totals(nodes: np.ndarray, tasks: np.ndarray, parts: np.ndarray, scale: Scale) -> None:
     for task in range(len(tasks)):
         built = nodes[tasks[task, BUILT]]
         take_total(built, parts, task, scale)
@@ -137,7 +137,6 @@ def search_task(
     columns: np.ndarray,
     places: np.ndarray,
     layout: BinLayout,
-    is_sparse: bool,
     criteria: Criteria,
     is_allowed: np.ndarray,
     kept: Kept,
@@ -163,12 +162,9 @@ def search_task(
         n_codes = layout.offsets[column + 1] - layout.offsets[column]
         start, size = layout.offsets[column] * lanes, n_codes * lanes
         built = parts[0, position, places[j] * lanes :][:size]
-        if built_slot >= 0 or len(parts) > 1 or is_sparse:
+        if built_slot >= 0 or len(parts) > 1:
             built = kept.cells[built_slot, start : start + size] if built_slot >= 0 else spare[0, :size]
             _gather(parts, position, places[j] * lanes, built)
-        if is_sparse:
-            absent = minus(units_of(nodes[task[BUILT]]), sum_of_cells(built, 0, n_codes, scale))
-            add_to_cell(built, layout.absent_codes[column], absent, scale)
         derived = spare[1, :size]
         if n_sides == 2:
             parent = kept.cells[parent_slot, start : start + size]
@@ -197,7 +193,6 @@ def _search(
     columns: np.ndarray,
     places: np.ndarray,
     layout: BinLayout,
-    is_sparse: bool,
     criteria: Criteria,
     is_allowed: np.ndarray,
     kept: Kept,
@@ -217,6 +212,6 @@ def _search(
         run = (share + t) % n_shares  # Runs differ in cost, so they take turns.
         start, stop = len(columns) * run // n_shares, len(columns) * (run + 1) // n_shares
         # fmt: off
-        search_task(nodes, tasks, t, parts, t, columns[start:stop], places[start:], layout, is_sparse, criteria,
+        search_task(nodes, tasks, t, parts, t, columns[start:stop], places[start:], layout, criteria,
                     is_allowed, kept, spare, numeric, categorical, own, own_codes, column_gains)
         # fmt: on

@@ -14,6 +14,7 @@ from daskboost.growth.scoring import Criteria
 from daskboost.growth.search import BUILT, Found, SplitSearch
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
+from daskboost.shards.cells import Scale
 from daskboost.shards.histograms import BuildHistograms, Selection
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.partition import Splits
@@ -21,6 +22,9 @@ from daskboost.shards.plan import Plan
 
 _CACHED_BYTES = 8 * 2**20  # A result of this size is still in the processor's cache when it is searched.
 WORTH_LISTING = 0.7  # Reading a list of columns costs more for each than reading them all.
+
+# Is given tasks, gains of shape (n_tasks, 2, any), and the columns that they belong to, which broadcast to that.
+OnGains = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 
 
 class Growing(NamedTuple):
@@ -36,12 +40,14 @@ class RequestLimits(NamedTuple):
 
     most: int
     preferred: int
+    row_bytes: int  # of the binned data, on average
 
     @classmethod
     def of(cls, runner: Runner, is_local: bool) -> "RequestLimits":
         """Where they are searched as they are built, more requests cost little, unless they pass over larger data."""
-        most = runner.request_bytes
-        return cls(most, min(most, max(_CACHED_BYTES, runner.datasets[0].binned_bytes // 4)) if is_local else most)
+        most, data = runner.request_bytes, runner.datasets[0]
+        preferred = min(most, max(_CACHED_BYTES, data.binned_bytes // 4)) if is_local else most
+        return cls(most, preferred, data.binned_bytes // data.n_rows)
 
 
 class Strategy(ABC):
@@ -92,8 +98,8 @@ class Searcher:
     """Has a batch's histograms built, a request at a time, and searches them. It serves the driver or a worker."""
 
     def __init__(self, plan: Plan, options: Options, choice: ColumnChoice, pool: Pool, n_threads: int) -> None:
-        self._layout, self._is_sparse, self._choice, self.pool = plan.layout, plan.is_sparse, choice, pool
-        self._search = SplitSearch(self._layout, self._is_sparse, options, n_threads)
+        self._layout, self._choice, self.pool = plan.layout, choice, pool
+        self._search = SplitSearch(self._layout, options, n_threads)
         self._everything = Selection.of(self._layout, None)
 
     def search(
@@ -102,9 +108,9 @@ class Searcher:
         columns: np.ndarray,
         run: Callable[[BuildHistograms], Any],
         limits: RequestLimits,
-        on_gains: Callable[[np.ndarray, np.ndarray], None] | None = None,
+        on_gains: OnGains | None = None,
     ) -> Iterator[Found]:
-        """Search `columns`, which are some of the round's. `on_gains` is shown tasks and their `column_gains`."""
+        """Search `columns`, which are some of the round's."""
         growing, nodes, scale = batch.growing, batch.nodes, batch.growing.criteria.scale
         tasks, is_wanted = self.pool.assign(nodes, batch.best, batch.pairs)
         cell_bytes = 8 * len(scale.lanes)
@@ -123,12 +129,21 @@ class Searcher:
                 else:
                     gains = np.zeros((len(some), 2, len(is_wanted)))
                     yield self._search(*given, gains)
-                    on_gains(some, gains)
+                    on_gains(some, gains, self._everything.columns)
+
+    def add_columns(self, nodes: np.ndarray, node: int, selection: Selection, scale: Scale, out: np.ndarray) -> bool:
+        """Add a node's histogram to one of some columns, if it has been kept."""
+        kept = self.pool.cells_of(nodes, node)
+        if kept is not None:
+            own = selection.take(kept, self._layout.offsets[selection.columns])
+            out[:-1] += own
+            out[-1] += own[: selection.places[1]].sum(axis=0)  # Any one column holds every row.
+        return kept is not None
 
     def _column_groups(self, columns: np.ndarray, max_cells: int) -> list[tuple[np.ndarray, Selection]]:
         """The columns to search and those to build, in as many groups as it takes for one node's to fit a request."""
         fits = self._everything.n_cells <= max_cells
-        if self._is_sparse or (fits and len(columns) > WORTH_LISTING * len(self._everything.columns)):
+        if fits and len(columns) > WORTH_LISTING * len(self._everything.columns):
             return [(columns, self._everything)]
         group_of = Selection.of(self._layout, columns).places[1:] // max(max_cells, 1)
         edges = [0, *(np.flatnonzero(np.diff(group_of)) + 1), len(columns)]

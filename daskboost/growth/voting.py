@@ -16,6 +16,7 @@ from daskboost.growth.frontier import UNLIMITED, Frontier
 from daskboost.growth.local_search import LocalStrategy, Setup, local_search
 from daskboost.growth.scoring import Criteria
 from daskboost.growth.search import BUILT, TASK_FIELDS, Found, SplitSearch
+from daskboost.growth.sparse.strategy import add_from_rows
 from daskboost.growth.strategy import Batch, Growing
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
@@ -24,6 +25,7 @@ from daskboost.shards.histograms import BuildHistograms, HistogramStep, Selectio
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.partition import Splits
 from daskboost.shards.site import Visit
+from daskboost.shards.sparse_histograms import BuildCellLists, bins_spanned
 from daskboost.shards.step import Step
 
 NOMINATION = np.dtype([("node", np.int32), ("column", np.int32), ("worth", np.float64)])
@@ -39,7 +41,7 @@ class Voting(LocalStrategy):
     def __init__(self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice) -> None:
         super().__init__(runner, options, frontier, choice)
         self._layout = runner.plan.layout
-        self._search = SplitSearch(self._layout, runner.plan.is_sparse, options, runner.n_threads)
+        self._search = SplitSearch(self._layout, options, runner.n_threads)
 
     def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:
         voters_view = growing._replace(criteria=_for_voters(growing.criteria, self.runner.n_voters))
@@ -120,12 +122,12 @@ class Nominate(Step):
     def _of_voter(self, voter: Visit) -> np.ndarray:
         nominations, growing = [], self.batch.growing
 
-        def nominate(tasks: np.ndarray, gains: np.ndarray) -> None:
-            gains = gains.reshape(2 * len(tasks), -1)
-            place = max(0, gains.shape[1] - self.top_k)
-            rows, columns = np.nonzero((gains > 0) & (gains >= np.partition(gains, place)[:, place, None]))
-            some = np.empty(len(rows), NOMINATION)
-            some["node"], some["column"], some["worth"] = tasks[rows // 2, rows % 2], columns, gains[rows, columns]
+        def nominate(tasks: np.ndarray, gains: np.ndarray, columns: np.ndarray) -> None:
+            place = max(0, gains.shape[2] - self.top_k)
+            chosen = np.nonzero((gains > 0) & (gains >= np.partition(gains, place)[:, :, place, None]))
+            some = np.empty(len(chosen[0]), NOMINATION)
+            some["node"], some["worth"] = tasks[chosen[:2]], gains[chosen]
+            some["column"] = np.broadcast_to(columns, gains.shape)[chosen]
             nominations.append(some)
 
         with local_search(voter, self.setup, growing.start.number, len(growing.criteria.scale.lanes)) as search:
@@ -160,17 +162,14 @@ class SumElected(HistogramStep):
         cells = np.zeros((sum(Selection.of(layout, columns).n_cells for _, columns in self.elected), lanes), np.int64)
         wanted = [(node, *part) for (node, _), part in zip(self.elected, self.divide(cells, layout), strict=True)]
         for voter in visit.voters().values():
-            missing = []
             with local_search(voter, self.setup, self.start.number, lanes) as search:
-                for node, selection, out in wanted:
-                    kept = search.cells_of(node)
-                    if kept is None:
-                        missing.append((node, selection, out))
-                    else:
-                        own = _columns_of(kept, layout.offsets[selection.columns], selection)
-                        out[:-1] += own
-                        out[-1] += own[: selection.places[1]].sum(axis=0)  # Any one column holds every row.
-            if missing:
+                missing = [one for one in wanted if not search.add_columns(one[0], one[1], self.scale, one[2])]
+            if voter.plan.is_sparse:
+                for node, selection, out in missing:
+                    span = bins_spanned(layout, selection.columns)
+                    step = BuildCellLists(self.start, self.splits, np.array([node], np.int32), span, self.scale)
+                    add_from_rows(step, voter, selection, out)
+            elif missing:
                 self._add_from_rows(voter, missing)
         return cells.reshape(1, 1, -1)
 
@@ -178,8 +177,8 @@ class SumElected(HistogramStep):
         """For nodes that the voter had no room to keep, or searched on another worker."""
         layout, lanes = voter.plan.layout, len(self.scale.lanes)
 
-        def columns_for(some: list[tuple[int, Selection, np.ndarray]]) -> np.ndarray | None:
-            return None if voter.plan.is_sparse else np.unique(np.concatenate([s.columns for _, s, _ in some]))
+        def columns_for(some: list[tuple[int, Selection, np.ndarray]]) -> np.ndarray:
+            return np.unique(np.concatenate([s.columns for _, s, _ in some]))
 
         n_at_once = max(
             1, self.setup.limits.preferred // (8 * lanes * Selection.of(layout, columns_for(wanted)).n_cells)
@@ -190,13 +189,5 @@ class SumElected(HistogramStep):
             built = Selection.of(layout, columns)
             for part in BuildHistograms(self.start, self.splits, nodes, columns, self.scale).run(voter):
                 for cells, (_, selection, out) in zip(part.reshape(len(some), -1, lanes), some, strict=True):
-                    out[:-1] += _columns_of(
-                        cells, built.places[built.columns.searchsorted(selection.columns)], selection
-                    )
+                    out[:-1] += selection.take(cells, built.places[built.columns.searchsorted(selection.columns)])
                     out[-1] += cells[-1]
-
-
-def _columns_of(cells: np.ndarray, starts: np.ndarray, selection: Selection) -> np.ndarray:
-    """The cells of the selected columns, which begin at `starts` in a larger histogram."""
-    places = selection.places
-    return cells.take(np.repeat(starts - places[:-1], np.diff(places)) + np.arange(places[-1]), axis=0)

@@ -19,6 +19,7 @@ from daskboost.intrinsics import add_lanes, bits_of_float64, float32_of_bits, fl
 from daskboost.jit import helper, kernel
 
 NARROW, WIDE = (0, 0), (0, 0, 0, 0)  # Only the length counts. As part of a type, it specialises the kernels.
+NO_SUMS = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
 
 PACKED_COUNT_BITS = 12
 PACKED_ROWS = 2**PACKED_COUNT_BITS - 1
@@ -72,6 +73,19 @@ def read_lanes(cells: np.ndarray, index: int, scale: Scale) -> tuple[int, int, i
     """A cell as it is stored. A narrow one comes twice."""
     start, last = np.uint64(index) * np.uint64(len(scale.lanes)), np.uint64(len(scale.lanes) - 1)
     return cells[start], cells[start + np.uint64(1)], cells[start + last - np.uint64(1)], cells[start + last]
+
+
+@helper
+def write_lanes(cells: np.ndarray, index: int, lanes: tuple[int, int, int, int], scale: Scale) -> None:
+    start = np.uint64(index) * np.uint64(len(scale.lanes))
+    cells[start], cells[start + np.uint64(1)] = lanes[0], lanes[1]
+    if len(scale.lanes) == 4:
+        cells[start + np.uint64(2)], cells[start + np.uint64(3)] = lanes[2], lanes[3]
+
+
+@helper
+def has_rows(lanes: tuple[int, int, int, int], scale: Scale) -> bool:
+    return (lanes[1] if len(scale.lanes) == 2 else lanes[2]) != 0  # The lane that holds the count.
 
 
 @helper

@@ -25,13 +25,16 @@ def _transpose(codes: np.ndarray, out: np.ndarray) -> None:
                 target[i] = source[uint64(i * width)]
 
 
+def columns_of_bins(layout: BinLayout) -> np.ndarray:
+    return np.repeat(np.arange(len(layout.absent_codes), dtype=np.uint32), np.diff(layout.offsets))
+
+
 def sparse_by_column(codes: SparseCodes, layout: BinLayout) -> dict[str, np.ndarray]:
     """The CSC form, with each code XORed with its column's absent code, so that absent entries read as 0."""
     n_columns = len(layout.absent_codes)
-    column_of_bin = np.repeat(np.arange(n_columns, dtype=np.uint32), np.diff(layout.offsets))
     starts = np.zeros(n_columns + 2, np.int64)
     rows, by_column = np.empty(len(codes.bins), np.uint32), np.empty(len(codes.bins), np.uint16)
-    _sort_by_column(codes, layout, column_of_bin, starts, rows, by_column)
+    _sort_by_column(codes, layout, columns_of_bins(layout), starts, rows, by_column)
     return {"column_starts": starts, "column_rows": rows, "by_column": by_column}
 
 

@@ -32,7 +32,7 @@ _CELLS_PER_FLUSH = 3  # Packing pays once each word is updated about this often.
 
 
 @helper
-def _row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: Scale) -> tuple:
+def row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: Scale) -> tuple:
     if scale.packed_gradient_shift:
         return unpack(pairs[row], scale)
     gradient, hessian = split_pair(pairs[row])
@@ -75,7 +75,7 @@ def _add_rows(
         prefetch(flat, ahead * width + last)
         prefetch(pairs, ahead)
         row = uint64(rows[i])
-        sums, word, start = _row_sums(pairs, weights, row, scale), pairs[row], row * width
+        sums, word, start = row_sums(pairs, weights, row, scale), pairs[row], row * width
         for four in range(TILE_COLUMNS // 4):  # A constant bound, so that it unrolls and strides become constants.
             if four == n_fours:
                 break
@@ -132,7 +132,7 @@ def _clear(values: np.ndarray) -> None:
 
 
 @helper
-def _node_rows(order: np.ndarray, ranges: np.ndarray, node: int, gradients: np.ndarray) -> tuple:
+def node_rows(order: np.ndarray, ranges: np.ndarray, node: int, gradients: np.ndarray) -> tuple:
     """A node's rows, and the gradient pairs of its tree."""
     n_rows = gradients.shape[1]
     output = ranges[node, 0] // n_rows
@@ -162,7 +162,7 @@ def build_dense(
     n_tiles = (n_columns + TILE_COLUMNS - 1) // TILE_COLUMNS
     tile_width = ((n_columns + n_tiles - 1) // n_tiles + 3) // 4 * 4
     for position in range(len(nodes)):
-        rows, pairs = _node_rows(order, ranges, nodes[position], gradients)
+        rows, pairs = node_rows(order, ranges, nodes[position], gradients)
         cells = out[position]
         start = 0
         while start < n_columns:
@@ -193,38 +193,6 @@ def build_dense(
 
 
 @kernel
-def build_sparse(
-    starts: np.ndarray,
-    bins: np.ndarray,
-    gradients: np.ndarray,
-    weights: np.ndarray,
-    order: np.ndarray,
-    ranges: np.ndarray,
-    nodes: np.ndarray,
-    scale: Scale,
-    clear: bool,
-    out: np.ndarray,
-) -> None:
-    """Add each node's stored entries to its histogram. The search derives the absent ones from the total."""
-    for position in range(len(nodes)):
-        rows, pairs = _node_rows(order, ranges, nodes[position], gradients)
-        cells = out[position]
-        if clear:
-            _clear(cells)
-        for i in range(len(rows)):
-            prefetch(starts, rows[uint64(min(i + _ROWS_AHEAD, len(rows) - 1))])
-            ahead = uint64(rows[uint64(min(i + _ROWS_AHEAD // 4, len(rows) - 1))])
-            prefetch(pairs, ahead)
-            for line in range(starts[ahead], starts[ahead + uint64(1)] + 15, 16):
-                prefetch(bins, line)
-            row = uint64(rows[i])
-            sums = _row_sums(pairs, weights, row, scale)
-            add_to_cell(cells, len(cells) // len(scale.lanes) - 1, sums, scale)
-            for entry in range(starts[row], starts[row + uint64(1)]):
-                add_to_cell(cells, bins[uint64(entry)], sums, scale)
-
-
-@kernel
 def sum_squared_gradients(
     gradients: np.ndarray,
     weights: np.ndarray,
@@ -236,7 +204,7 @@ def sum_squared_gradients(
     out: np.ndarray,
 ) -> None:
     for position in range(len(nodes)):
-        rows, pairs = _node_rows(order, ranges, nodes[position], gradients)
+        rows, pairs = node_rows(order, ranges, nodes[position], gradients)
         for row in rows:
-            gradient = _row_sums(pairs, weights, uint64(row), scale)[0] / scale.gradient_factor
+            gradient = row_sums(pairs, weights, uint64(row), scale)[0] / scale.gradient_factor
             out[position] += to_units(gradient * gradient * factor)

@@ -8,7 +8,7 @@ import numpy as np
 
 from daskboost.data.block import BinLayout
 from daskboost.shards.cells import Scale
-from daskboost.shards.histogram_kernels import build_dense, build_sparse
+from daskboost.shards.histogram_kernels import build_dense
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.partition import Splits
 from daskboost.shards.scratch import scratch
@@ -38,6 +38,11 @@ class Selection(NamedTuple):
     @property
     def n_cells(self) -> int:
         return int(self.places[-1]) + 1
+
+    def take(self, cells: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """These columns' cells, which begin at `starts` in a larger histogram of shape (n_cells, lanes)."""
+        places = self.places
+        return cells.take(np.repeat(starts - places[:-1], np.diff(places)) + np.arange(places[-1]), axis=0)
 
 
 class _Nonzero(NamedTuple):
@@ -84,7 +89,7 @@ class HistogramStep(Step):
 class BuildHistograms(HistogramStep):
     """Apply the splits that shards have not seen, and in the same pass sum the rows of `nodes`.
 
-    `as_parts` reads the result. Sparse data always gives every column.
+    `as_parts` reads the result.
     """
 
     start: RoundStart
@@ -138,12 +143,12 @@ class BuildHistograms(HistogramStep):
             for position, (shard, ranges) in enumerate(zip(shards, all_ranges, strict=True)):
                 self._add(shard, ranges, self.nodes[nodes], columns, position == 0, parts[0, nodes])
 
-        run_in_threads(add, self._pieces(selection, n_threads, visit.plan.is_sparse), n_threads)
+        run_in_threads(add, self._pieces(selection, n_threads), n_threads)
         return parts
 
-    def _pieces(self, selection: Selection, n_threads: int, is_sparse: bool) -> list[tuple[slice, Selection]]:
+    def _pieces(self, selection: Selection, n_threads: int) -> list[tuple[slice, Selection]]:
         n_columns, n_nodes = len(selection.columns), len(self.nodes)
-        n_column_sets = 1 if is_sparse else max(1, min(n_threads, n_columns // _LEAST_COLUMNS))
+        n_column_sets = max(1, min(n_threads, n_columns // _LEAST_COLUMNS))
         n_node_sets = min(n_nodes, -(-n_threads // n_column_sets))
         column_edges = [n_columns * i // n_column_sets // 4 * 4 for i in range(n_column_sets)] + [n_columns]
         return [
@@ -160,7 +165,4 @@ class BuildHistograms(HistogramStep):
     ) -> None:
         arrays = shard.arrays
         rows = shard.pairs, shard.weights, arrays["order"], ranges, nodes
-        if shard.plan.is_sparse:
-            build_sparse(arrays["row_starts"], arrays["codes"], *rows, self.scale, clear, out)
-        else:
-            build_dense(arrays["codes"], *rows, *selection, self.scale, clear, scratch.words, out)
+        build_dense(arrays["codes"], *rows, *selection, self.scale, clear, scratch.words, out)

@@ -15,6 +15,7 @@ NODE, FEATURE, CUT, MISSING_LEFT, CODES_START, CODES_STOP = range(6)
 SPLIT_FIELDS = 6
 
 _ENTRIES_PER_SEARCH = 16  # A binary search for one row costs about as much as marking this many entries.
+_ROWS_PER_ERASURE = 32  # Clearing this many neighbours costs about as much as erasing one entry.
 
 
 class Splits(NamedTuple):
@@ -179,6 +180,10 @@ def _divide(
 def _spread(entry_rows: np.ndarray, entry_codes: np.ndarray, rows: np.ndarray, mask: int, column: np.ndarray) -> None:
     """Write a sparse column's codes for `rows` into the dense `column`; or with a mask of 0, erase them."""
     if len(entry_rows) < _ENTRIES_PER_SEARCH * len(rows):
+        if mask == 0 and len(entry_rows) and entry_rows[-1] < _ROWS_PER_ERASURE * len(entry_rows):
+            for row in range(entry_rows[-1] + 1):
+                column[uint64(row)] = 0
+            return
         for entry in range(len(entry_rows)):
             column[entry_rows[entry]] = entry_codes[entry] & mask
         return

@@ -1,0 +1,87 @@
+"""Ruling out a sparse numeric column, by a test of its listed cells that is far cheaper than scoring them.
+
+With a and b the two sides' denominators, lambda included, and W = a + b, the sides' scores add up to at most
+
+    G^2 / W + (G_a - a G / W)^2 W / (a b)
+
+since alpha, clipping and constraints only lower them. One side of any threshold holds stored entries alone, so the
+test needs no absent cell. It may pass a column in vain, and never fails one that could reach the gain.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from daskboost.growth.gain import Rules
+from daskboost.growth.nodes import Units, real_sums, units_of
+from daskboost.growth.numeric import is_too_small
+from daskboost.jit import helper
+from daskboost.shards.cell_lists import first_from
+from daskboost.shards.cells import NO_SUMS, Scale, has_rows, of_lanes, plus, read_lanes
+
+# Margins for the rounding of the true gain: one for all sides, and one for those that are tiny beside the node.
+_GAIN_MARGIN, _PRODUCT_MARGIN = 1e-9, 1e-12
+
+Bar = tuple[float, float, float, float]
+
+
+@helper
+def bar_for(gain: float, node: Any, own_score: float, rules: Rules, scale: Scale) -> Bar:
+    """What a side must clear to give the node this gain: G / W, W, and a factor and a margin for a b."""
+    gradient, _, denominator = real_sums(units_of(node), scale, rules)
+    both = denominator + 2 * rules.reg_lambda
+    pooled = gradient * gradient / both
+    needed = gain + own_score - pooled - rules.entropy_bonus * node.count * math.log(2.0)
+    needed -= _GAIN_MARGIN * (gain + abs(own_score) + pooled)
+    return gradient / both, both, max(needed, 0.0) / both, _PRODUCT_MARGIN * both * both
+
+
+@helper
+def _clears(side: Units, bar: Bar, least_hessian: int, rules: Rules, scale: Scale) -> bool:
+    gradient, _, denominator = real_sums(side, scale, rules)
+    mean, both, factor, margin = bar
+    own = denominator + rules.reg_lambda
+    excess = gradient - mean * own
+    if excess * excess < factor * (own * (both - own) - margin):
+        return False
+    return not is_too_small(side, least_hessian, rules)
+
+
+@helper
+def may_clear(
+    bins: np.ndarray,
+    cells: np.ndarray,
+    start: int,
+    stop: int,
+    missing_bin: int,
+    absent_bin: int,
+    bar: Bar,
+    least_hessian: int,
+    rules: Rules,
+    scale: Scale,
+) -> bool:
+    """Whether any threshold of the column that is listed from `start` to `stop` may clear the bar."""
+    extra = NO_SUMS
+    if bins[np.uint64(start)] == missing_bin:
+        extra, start = read_lanes(cells, start, scale), start + 1
+        if _clears(of_lanes(extra, scale), bar, least_hessian, rules, scale):
+            return True
+    above = start
+    if start < stop and bins[np.uint64(start)] < absent_bin:
+        above = first_from(bins, start, stop, absent_bin)
+    below = stop if absent_bin == missing_bin and stop - start > 1 else above
+    while True:  # With the missing cell, if there is one, and then without.
+        side = extra
+        for i in range(start, below):
+            side = plus(side, read_lanes(cells, i, scale))
+            if _clears(of_lanes(side, scale), bar, least_hessian, rules, scale):
+                return True
+        side = extra
+        for i in range(stop - 1, above - 1, -1):
+            side = plus(side, read_lanes(cells, i, scale))
+            if _clears(of_lanes(side, scale), bar, least_hessian, rules, scale):
+                return True
+        if not has_rows(extra, scale):
+            return False
+        extra = NO_SUMS
