@@ -175,7 +175,7 @@ def first_from(bins: np.ndarray, start: int, stop: int, least: int) -> int:
 
 
 @helper
-def _times(lanes: tuple[int, int, int, int], flag: bool) -> tuple[int, int, int, int]:
+def _times(lanes: tuple[int, int, int, int], flag: bool) -> tuple:
     mask = -np.int64(flag)
     return lanes[0] & mask, lanes[1] & mask, lanes[2] & mask, lanes[3] & mask
 
