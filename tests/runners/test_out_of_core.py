@@ -78,20 +78,23 @@ def test_wide_deep_trees_on_a_cluster_do_not_depend_on_the_histogram_pool(client
 
 
 PEAK = """
+import sys
 import dask.array as da
 import daskboost
 
-for n_rows in 1_500_000, 6_000_000:
-    X = da.random.default_rng(0).random((n_rows, 20), chunks=(50_000, 20), dtype="float32")
-    daskboost.train(X, X[:, 0] + X[:, 1], n_estimators=1, max_depth=3, memory_limit="32MB", n_jobs=2)
-    print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+X = da.random.default_rng(0).random((int(sys.argv[1]), 20), chunks=(50_000, 20), dtype="float32")
+daskboost.train(X, X[:, 0] + X[:, 1], n_estimators=1, max_depth=3, memory_limit="32MB", n_jobs=2)
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 
 
 @on_linux
 def test_peak_memory_does_not_grow_with_the_rows():
-    small, large = map(int, subprocess.check_output([sys.executable, "-c", PEAK]).split())
-    assert large < 1.1 * small
+    def peak(n_rows):
+        return int(subprocess.check_output([sys.executable, "-c", PEAK, str(n_rows)]))
+
+    peak(6_000_000)  # Compiling kernels takes memory of its own.
+    assert peak(6_000_000) < 1.1 * peak(1_500_000)
 
 
 def test_a_store_three_times_the_workers_memory_trains_with_default_options(tmp_path):
