@@ -96,3 +96,11 @@ def test_a_million_columns_take_bounded_memory_and_predict_as_the_used_ones_do(o
         np.testing.assert_array_equal(model.predict(wide), expected)
     else:  # Draws and spare places in an election go by the columns' numbers.
         assert np.var(model.predict(wide) - y) < 1.1 * np.var(expected - y)
+
+
+@pytest.mark.parametrize("how", [{"parallelism": "feature"}, {"parallelism": "voting", "n_voters": 2, "top_k": 40}])
+def test_workers_that_search_keep_to_monotone_constraints(how):
+    X, y = table(1)
+    options = PLAIN | {"n_estimators": 3, "max_depth": 6, "monotone_constraints": {0: 1, 3: -1}}
+    expected = daskboost.train(X, y, **options).to_bytes()
+    assert daskboost.train(scipy.sparse.csr_array(X), y, **options, **how).to_bytes() == expected
