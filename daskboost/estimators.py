@@ -105,9 +105,7 @@ class _Estimator(Options, BaseEstimator):
 
     def _fit(self, arguments: Arguments, continues: bool) -> Self:
         if continues:
-            # Draws are keyed on the rounds of one call, so with one seed every call would sample the same columns.
-            seed = checked_options(_options_in(arguments)).seed ^ self.model_.n_rounds
-            arguments = arguments | {"init_model": self.model_, "random_state": seed}
+            arguments = arguments | {"init_model": self.model_}
         self.model_: Model = train(**arguments)
         self.n_features_in_ = self.model_.schema.n_columns
         self.__dict__.pop("feature_names_in_", None)

@@ -18,7 +18,8 @@ from numba.core.caching import FunctionCache
 from numba.core.compiler import Compiler
 
 _PACKAGE = Path(__file__).parent
-_OWN_IMPORT = re.compile(r"^from daskboost\.([\w.]+) import", re.MULTILINE)
+_OWN_IMPORT = re.compile(r"^from daskboost\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
+_njit: Any = numba.njit  # Its type stubs lack the flags that are passed here.
 _FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -27,22 +28,22 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     Reference counting is off, which shortens compilation and keeps atomic operations out of inner loops.
     """
-    return _cached(numba.njit(function, _nrt=False, **_FLAGS))
+    return _cached(_njit(function, _nrt=False, **_FLAGS))
 
 
 def allocating_kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that creates or returns arrays. A `helper` that it calls must not return an array."""
-    return _cached(numba.njit(function, **_FLAGS))
+    return _cached(_njit(function, **_FLAGS))
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call, and inline it there."""
-    return numba.njit(function, forceinline=True, **_LINKED_FLAGS)
+    return _njit(function, forceinline=True, **_LINKED_FLAGS)
 
 
 def subroutine(function: Any) -> Any:
     """Like `helper`, but called rather than inlined. Given a kernel, it spares compiling that one's entry point."""
-    return numba.njit(getattr(function, "py_func", function), **_LINKED_FLAGS)
+    return _njit(getattr(function, "py_func", function), **_LINKED_FLAGS)
 
 
 class _ForLinking(Compiler):
@@ -104,13 +105,17 @@ class _CompiledFiles:
 def _read(path: Path) -> tuple[bytes, list[Path]]:
     """The digest of one source file, and the package's modules that it imports."""
     text = path.read_text(encoding="utf-8")
-    modules = [_PACKAGE / f"{name.replace('.', '/')}.py" for name in _OWN_IMPORT.findall(text)]
+    modules = []
+    for origin, imported in _OWN_IMPORT.findall(text):
+        place = _PACKAGE / origin.replace(".", "/")
+        names = re.findall(r"\w+", imported) if place.is_dir() else ()
+        modules += [place.with_suffix(".py"), *(place / f"{name}.py" for name in names)]
     return hashlib.sha256(text.encode()).digest(), [module for module in modules if module.exists()]
 
 
 @functools.cache
 def _digest_with_imports(path: Path) -> str:
-    """A digest of `path` and all it reaches by ``from daskboost.x.y import name``, the one form that we use."""
+    """A digest of `path` and all it reaches by ``from daskboost.x import y``, where y is a name or a module."""
     reached = [path]
     for source in reached:
         reached.extend(module for module in _read(source)[1] if module not in reached)

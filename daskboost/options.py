@@ -330,7 +330,7 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, numbers.Real):
-        return int(float(value)) if abs(value) < 2**53 and value % 1 == 0 else np.asarray(value).item()
+        return int(float(value)) if -(2**53) < float(value) < 2**53 and value % 1 == 0 else np.asarray(value).item()
     if is_dataclass(value):
         return {"name": type(value).__name__} | {name: _plain(item) for name, item in vars(value).items()}
     if np.iterable(value):

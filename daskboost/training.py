@@ -12,6 +12,7 @@ from daskboost.boosting.stopping import check_validation
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs import is_lazy
 from daskboost.growth.exact.data import gather_raw
+from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
 from daskboost.model.files import load
 from daskboost.model.model import Model
@@ -98,9 +99,12 @@ def train(
 
 
 def checked_options(options: dict[str, Any]) -> Options:
+    """Misspelt names of objectives and metrics are refused here too, before any data is read."""
     checked = Options.checked(options)
     if not callable(checked.objective):
-        objective_from({"name": checked.objective})  # A misspelt name is refused before any data is read.
+        objective_from({"name": checked.objective})
+    if checked.eval_metric is not None:
+        listed_metrics(checked.eval_metric)
     return checked
 
 
@@ -141,9 +145,8 @@ def as_dataset(
     display.begin("Reading", "row")
     arguments = {"options": options, "client": client, "reference": reference, "initial": initial}
     arguments |= {"sample_weight": sample_weight, "base_margin": base_margin, "qid": qid}
-    if options.tree_method == "exact":
-        return gather_raw(X, y, **arguments)
-    return Dataset.streamed(X, y, **arguments, on_progress=display.advance)
+    read = gather_raw if options.tree_method == "exact" else Dataset.streamed
+    return read(X, y, **arguments, on_progress=display.advance)
 
 
 def _checked_dataset(given: Given, reference: Dataset | None, options: Options, initial: Model | None) -> Dataset:

@@ -86,7 +86,7 @@ def cv(
     with Display(checked.verbose) as display, contextlib.ExitStack() as open_folds:
         data = _binned(given, checked, client, display)
         objective, checked = prepare([data], checked, None)
-        metrics = make_metrics(checked.eval_metric, objective, checked)
+        metrics = make_metrics(checked.eval_metric, objective)
         with_training = return_train_score or any(rule.needs_training for rule in stopping_rules(checked))
         folds = Folds.deal(each_block_of(data, checked, client), n_folds, _count_classes(data, objective), checked.seed)
         display.begin("Loading folds", "row", n_folds * data.n_rows * (1 + data.summary.has_weights))

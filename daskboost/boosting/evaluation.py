@@ -37,7 +37,7 @@ class Evaluation:
 
     def __init__(self, runner: Runner, options: Options) -> None:
         self._runner, self._options, self._rules = runner, options, stopping_rules(options)
-        self._metrics = make_metrics(options.eval_metric, runner.plan.objective, options)
+        self._metrics = make_metrics(options.eval_metric, runner.plan.objective)
         self._valid = {f"valid_{i - 1}": i for i in range(1, len(runner.datasets))}
         wants_training = any(rule.needs_training for rule in self._rules) or (options.eval_metric and not self._valid)
         self._recorded = ({TRAIN: TRAINING_SET} if wants_training else {}) | self._valid

@@ -31,7 +31,8 @@ def fit(datasets: Sequence[Dataset], options: Options, client: Any, initial: Mod
     objective, options = prepare(datasets, options, initial)
     checkpoint = Checkpoint(datasets, options, initial, objective.n_outputs) if options.checkpoint_dir else None
     options = checkpoint.options if checkpoint else options
-    display.begin("Binning", "row", sum(data.n_rows for data in datasets))
+    phase = "Loading" if options.tree_method == "exact" else "Binning"
+    display.begin(phase, "row", sum(data.n_rows for data in datasets))
     with open_booster(datasets, objective, options, client, initial, display) as booster:
         for record in checkpoint.records if checkpoint else ():
             booster.restore(record)
@@ -52,7 +53,7 @@ def prepare(datasets: Sequence[Dataset], options: Options, initial: Model | None
     if initial and initial.n_outputs > 1 and options.num_class is None:
         options = replace(options, num_class=initial.n_outputs)
     objective = make_objective(options, datasets[0].summary)
-    make_metrics(options.eval_metric, objective, options)
+    make_metrics(options.eval_metric, objective)
     for position, data in enumerate(datasets):
         objective.check_labels(data.summary, f"eval_set[{position - 1}]'s y" if position else "y")
         if data.summary.base_margin_outputs not in (0, objective.n_outputs):
@@ -86,6 +87,10 @@ def open_booster(
     display: Display,
 ) -> Iterator[Booster]:
     """A booster whose shards are loaded, and are freed on leaving."""
+    earlier, users_seed = initial.rounds if initial else [], options.random_state
+    if earlier:  # Draws are keyed on the round within a fit, so under one seed each continuation would repeat them.
+        seed = np.random.SeedSequence([options.seed, len(earlier)]).generate_state(1).item()
+        options = replace(options, random_state=seed)
     optimizer, data = make_optimizer(options), datasets[0]
     sampling = options.seed, float(options.subsample), options.filter_zero_gradients
     plan = Plan(data.binning.layout, data.is_sparse, objective, optimizer.descent, *sampling)
@@ -93,9 +98,8 @@ def open_booster(
     with open_runner(datasets, plan, options, None if is_exact else client, display.advance) as runner:
         if options.parallelism == "voting":
             options = replace(options, n_voters=runner.n_voters)
-        earlier = initial.rounds if initial else []
         builder = ExactBuilder(runner, options) if is_exact else Grower(runner, options, earlier)
-        yield Booster(runner, builder, optimizer, options, initial)
+        yield Booster(runner, builder, optimizer, replace(options, random_state=users_seed), initial)
 
 
 def _boost(booster: Booster, checkpoint: Checkpoint | None, display: Display) -> None:

@@ -36,7 +36,14 @@ class Display:
 
             delay = max(0.0, self._shows_from - time.monotonic())
             self._bar = tqdm(
-                desc=phase, unit=unit, total=total, initial=done, delay=delay, leave=False, unit_scale=unit == "row"
+                desc=phase,
+                unit=unit,
+                unit_scale=unit == "row",
+                total=total,
+                initial=done,
+                delay=delay,
+                miniters=1,  # Otherwise a burst of quick updates makes it skip the slow ones that follow.
+                leave=False,
             )
 
     def advance(self, count: int) -> None:

@@ -26,11 +26,15 @@ def cut_between(low: float, high: float) -> float:
         middle = _clip(low, _LARGEST) / 2 + _clip(high, _LARGEST) / 2
         return middle if low <= middle < high else _clip(low, _LARGEST)
     above = np.float32(_clip(low, _LARGEST_32) / 2 + _clip(high, _LARGEST_32) / 2)
-    if above <= low_32:
-        above = high_32
-    below = np.nextafter(above, np.float32(-np.inf))
-    tie = (_clip(np.float64(below), _INFINITY_32) + _clip(np.float64(above), _INFINITY_32)) / 2
-    return tie if np.float32(tie) == below else np.nextafter(tie, -np.inf)
+    return cut_below(high_32 if above <= low_32 else above)
+
+
+@helper
+def cut_below(limit: np.float32) -> float:
+    """The cut such that ``x <= cut`` just when ``float32(x) < limit``."""
+    previous = np.nextafter(limit, np.float32(-np.inf))
+    tie = (_clip(np.float64(previous), _INFINITY_32) + _clip(np.float64(limit), _INFINITY_32)) / 2
+    return tie if np.float32(tie) < limit else np.nextafter(tie, -np.inf)
 
 
 @kernel

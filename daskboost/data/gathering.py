@@ -56,10 +56,11 @@ def gather(
     qid: Any = None,
     reference: Any = None,
     initial: Any = None,
+    on_progress: Callable[[int], None] | None = None,
 ) -> Gathered:
     """Load all rows, unless they would take more than `max_bytes` at what the caller needs per entry and per row.
 
-    `reference` is anything with a `schema` to reuse, and `initial` is as in `Dataset.streamed`.
+    `reference` is anything with a `schema` to reuse, and the last two are as in `Dataset.streamed`.
     """
     executor = Executor.of(options, client)
     source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
@@ -77,7 +78,7 @@ def gather(
 
     check_size(0 if source.is_lazy and is_sparse(source.example) else source.entries_per_row * source.n_rows)
     max_categories = options.max_categories if reference is None else 0
-    found = survey(source, Questions(schema, source.n_rows, 0, max_categories, source.is_lazy), executor)
+    found = survey(source, Questions(schema, source.n_rows, 0, max_categories, source.is_lazy), executor, on_progress)
     check_size(found.n_entries)
     values, targets = zip(*_load(source, found.schema, initial, executor), strict=True)
     matrix = concatenate(list(values))

@@ -70,12 +70,20 @@ _PARAMETERS = {
 }
 
 
-def make_metrics(eval_metric: Any, objective: "Objective", options: Options | None = None) -> list[Metric]:
-    """The metrics that the option `eval_metric` asks for, in order and with distinct names."""
-    wanted = objective.default_metric if eval_metric is None else eval_metric
-    wanted = wanted if isinstance(wanted, list | tuple) else [wanted]
+def listed_metrics(eval_metric: Any) -> list[Any]:
+    """The option `eval_metric` as a list, once it is seen to hold only functions and known names."""
+    wanted = list(eval_metric) if isinstance(eval_metric, list | tuple) else [eval_metric]
     if not wanted or not all(isinstance(item, str) or callable(item) for item in wanted):
         raise ValueError(f"eval_metric must be a name, a function or a list of them, but is {eval_metric!r}.")
+    for item in wanted:
+        if isinstance(item, str):
+            _parse(item, None)
+    return wanted
+
+
+def make_metrics(eval_metric: Any, objective: "Objective") -> list[Metric]:
+    """The metrics that the option `eval_metric` asks for, in order and with distinct names."""
+    wanted = listed_metrics(objective.default_metric if eval_metric is None else eval_metric)
     metrics: dict[str, Metric] = {}
     for position, item in enumerate(wanted):
         metric = CustomMetric.of(item, objective.response) if callable(item) else metric_named(item, objective)
@@ -105,7 +113,7 @@ def metric_named(name: str, objective: "Objective") -> Metric:
     return metric if labels.covers(objective.labels) else replace(metric, labels=labels)
 
 
-def _parse(name: str, objective: "Objective") -> tuple[str, tuple[float, ...]]:
+def _parse(name: str, objective: "Objective | None") -> tuple[str, tuple[float, ...]]:
     family, at, text = (name.removesuffix("-") if name.startswith("ndcg") else name).partition("@")
     if family not in METRIC_NAMES:
         nearest = difflib.get_close_matches(family, METRIC_NAMES, n=1, cutoff=0.0)[0]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-_DOWN = np.float32(-np.inf)
-_OVERFLOW = 2.0**128  # Rounding treats infinity as the float32 that would come after the largest.
+from daskboost.data.cuts import cut_below
+from daskboost.jit import kernel
 
 
 def to_float32(values: np.ndarray) -> np.ndarray:
@@ -14,17 +14,18 @@ def to_float32(values: np.ndarray) -> np.ndarray:
 def round_down(thresholds: np.ndarray) -> np.ndarray:
     """The largest float32 at or below each threshold: it parts float32 values as the threshold does."""
     nearest = to_float32(thresholds)
-    return np.where(nearest > thresholds, _previous(nearest), nearest)
+    with np.errstate(over="ignore"):
+        return np.where(nearest > thresholds, np.nextafter(nearest, np.float32(-np.inf)), nearest)
 
 
 def largest_below(limits: np.ndarray) -> np.ndarray:
-    """For float32 `limits`, the thresholds such that ``x <= threshold`` just when ``float32(x) < limit``."""
-    midpoints = (
-        _previous(limits).astype(np.float64).clip(min=-_OVERFLOW) + limits.astype(np.float64).clip(max=_OVERFLOW)
-    ) / 2
-    return np.where(to_float32(midpoints) < limits, midpoints, np.nextafter(midpoints, -np.inf))
+    """`cut_below` for a vector of float32 `limits`."""
+    thresholds = np.empty(len(limits))
+    _fill_cuts_below(limits, thresholds)
+    return thresholds
 
 
-def _previous(values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return np.nextafter(values, _DOWN)
+@kernel
+def _fill_cuts_below(limits: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(limits)):
+        out[i] = cut_below(limits[i])
