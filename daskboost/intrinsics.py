@@ -57,6 +57,35 @@ def _load_four(_: Any, array: Any, index: Any) -> Any:
     return types.UniTuple(types.uint64, 4)(array, index), generate
 
 
+def _deal_eight(_: Any, source: Any, index: Any, order: Any, front: Any, back: Any, back_index: Any) -> Any:
+    """Permute eight uint32 from ``source[index]`` on, by three bits of `order` for each.
+
+    They are written from ``source[front]`` on, and in reverse from ``back[back_index]`` on.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kind = ir.VectorType(_INT32, 8)
+
+        def address(array: int, position: int) -> Any:
+            data = context.make_array(signature.args[array])(context, builder, arguments[array]).data
+            return builder.bitcast(builder.gep(data, [arguments[position]]), kind.as_pointer())
+
+        values, orders = (
+            builder.load(address(0, 1), align=4),
+            builder.insert_element(kind(None), arguments[2], _INT32(0)),
+        )
+        orders = builder.shuffle_vector(orders, orders, kind(None))
+        places = builder.and_(builder.lshr(orders, kind(list(range(0, 24, 3)))), kind([7] * 8))
+        dealt = kind(None)
+        for lane in map(_INT32, range(8)):  # LLVM knows this pattern as one permutation.
+            value = builder.extract_element(values, builder.extract_element(places, lane))
+            dealt = builder.insert_element(dealt, value, lane)
+        builder.store(dealt, address(0, 3), align=4)
+        builder.store(builder.shuffle_vector(dealt, dealt, kind(list(range(7, -1, -1)))), address(4, 5), align=4)
+
+    return types.void(source, types.int64, types.int32, types.int64, back, types.int64), generate
+
+
 def _holds_bytes(_: Any, array: Any) -> Any:
     """Whether the elements are single bytes, as a constant. ``array.itemsize`` is not one to the compiler."""
 
@@ -125,6 +154,7 @@ def _reinterpret(source: Any, target: Any) -> Any:
 
 prefetch: Any = intrinsic(_prefetch)
 add_lanes: Any = intrinsic(_add_lanes)
+deal_eight: Any = intrinsic(_deal_eight)
 holds_bytes: Any = intrinsic(_holds_bytes)
 array_at: Any = intrinsic(_array_at)
 atomic_load: Any = intrinsic(_atomic_load)

@@ -56,6 +56,8 @@ class _ForLinking(Compiler):
         library._finalize_final_module = lambda: setattr(library, "_finalized", True)
         self.state.flags.no_compile = True
         result = super().compile_extra(function)
+        if not self.state.flags.forceinline:
+            library.get_function(result.fndesc.llvm_func_name).add_function_attribute("noinline")
         identity = library.__sizeof__  # Numba knows a function by its entry point, any built-in. None is ever called.
         context.insert_user_function(identity, result.fndesc, [library])
         return result._replace(entry_point=identity)

@@ -12,7 +12,7 @@ import numpy as np
 # In a categorical column code 1 is any level that the schema does not list, and level i has code i + 2.
 MISSING_CODE, UNLISTED_CODE, FIRST_LEVEL_CODE = 0, 1, 2
 
-MAX_BLOCK_ROWS = 2**18  # Only a single longer query makes a longer block.
+MAX_BLOCK_ROWS = 2**17  # Only a single longer query makes a longer block.
 
 
 class BinLayout(NamedTuple):

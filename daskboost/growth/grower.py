@@ -9,12 +9,11 @@ from daskboost.growth.feature_parallel import FeatureParallel
 from daskboost.growth.frontier import UNLIMITED, Frontier, Shape
 from daskboost.growth.harvest import harvest, routing_of
 from daskboost.growth.penalties import Penalties
-from daskboost.growth.precision import choose_scale, factor, row_bits
+from daskboost.growth.precision import allows_coarse_rows, choose_scale, factor, row_bits
 from daskboost.growth.scoring import Criteria
 from daskboost.growth.sparse.strategy import SparseDataParallel
 from daskboost.growth.strategy import DataParallel, Growing, Strategy
 from daskboost.growth.voting import Voting
-from daskboost.losses.links import Link
 from daskboost.model.tree import Round
 from daskboost.options import Options
 from daskboost.randomness import NODE_COLUMNS, stream
@@ -35,6 +34,7 @@ class Grower:
         self._runner, self._options, self._data = runner, options, runner.datasets[0]
         n_columns = self._data.schema.n_columns
         self._rules = rules_of(options)
+        self._may_be_coarse = allows_coarse_rows(runner.plan.objective, self._data.n_rows, n_columns)
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
         self._thresholds = self._data.binning.representatives()
         self._choice = ColumnChoice(options, n_columns)
@@ -89,7 +89,7 @@ class Grower:
             extremes,
             self._data.n_rows,
             least_denominator=rules.reg_lambda + rules.min_child_weight,
-            gradients_are_bounded=self._runner.plan.objective.link in (Link.LOGIT, Link.SOFTMAX),
+            may_be_coarse=self._may_be_coarse,
             summed_weight=summary.max_weight if rules.first_order and summary.has_weights else 0.0,
         )
         return Criteria(rules, scale, self._monotone, self._penalties.values, extremes.least_hessian >= 0)

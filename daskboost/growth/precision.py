@@ -2,13 +2,15 @@
 
 import math
 
+from daskboost.losses.links import Link
+from daskboost.losses.objectives import LambdaMart, Objective
 from daskboost.shards.cells import MOST_ROW_BITS, NARROW, NARROW_SUM_BITS, PACKED_COUNT_BITS, WIDE, WIDE_SUM_BITS, Scale
 from daskboost.shards.steps import Extremes
 
 # Packed words give a row these bits. With a constant hessian the count stands for it, and the gradient has the rest.
 _PACKED_GRADIENT_BITS, _PACKED_HESSIAN_BITS = 14, 13
 _PACKED_GRADIENT_ONLY_BITS = 63 - 2 * PACKED_COUNT_BITS
-_LEAST_PACKED_ROWS = 50_000  # Smaller fits gain little from packing, and keep all bits.
+_LEAST_PACKED_ROWS, _LEAST_PACKED_UPDATES = 10_000, 1_000_000  # Smaller fits gain little, and keep all bits.
 
 # How many bits below the least denominator of a leaf value one unit of hessian has to lie.
 _PACKED_MARGIN_BITS, _FINE_MARGIN_BITS = 11, 16
@@ -17,13 +19,20 @@ _PACKED_MARGIN_BITS, _FINE_MARGIN_BITS = 11, 16
 _LEAST_GRADIENT_BITS, _LEAST_HESSIAN_BITS = 29, 20
 
 
+def allows_coarse_rows(objective: Objective, n_rows: int, n_columns: int) -> bool:
+    """Whether rows may be rounded to fit packed words. That takes margins with no unit, to judge the error by."""
+    has_no_unit = objective.link is not Link.IDENTITY or isinstance(objective, LambdaMart)
+    is_large = n_rows >= _LEAST_PACKED_ROWS and n_rows * n_columns * objective.n_outputs >= _LEAST_PACKED_UPDATES
+    return has_no_unit and is_large
+
+
 def choose_scale(
-    extremes: Extremes, n_rows: int, least_denominator: float, gradients_are_bounded: bool, summed_weight: float
+    extremes: Extremes, n_rows: int, least_denominator: float, may_be_coarse: bool, summed_weight: float
 ) -> Scale:
     """The cheapest format whose rounding is far below the sampling noise of any leaf.
 
-    `least_denominator` is what the options guarantee of H + lambda. `gradients_are_bounded` says that no row's can
-    dwarf the others', as in classification. `summed_weight` is the largest weight if weights are summed, else 0.
+    `least_denominator` is what the options guarantee of H + lambda. `summed_weight` is the largest weight if weights
+    are summed, else 0.
     """
     gradient, hessian, least_hessian = extremes
     count_bits = n_rows.bit_length()
@@ -41,7 +50,7 @@ def choose_scale(
         )
         gradient_factor = factor(gradient, min(bits, _PACKED_GRADIENT_ONLY_BITS))
         return Scale(gradient_factor, 1 / hessian, 0.0, count_bits, PACKED_COUNT_BITS, lanes)
-    if gradients_are_bounded and n_rows >= _LEAST_PACKED_ROWS:
+    if may_be_coarse:
         gradient_factor = factor(gradient, _PACKED_GRADIENT_BITS)
         hessian_factor = factor(hessian, _PACKED_HESSIAN_BITS)
         if min(gradient_factor, hessian_factor) * denominator >= 2**_PACKED_MARGIN_BITS:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64
 
+from daskboost.intrinsics import deal_eight
 from daskboost.jit import helper, kernel
 from daskboost.randomness import uniform
 from daskboost.shards.scratch import scratch
@@ -16,6 +17,16 @@ SPLIT_FIELDS = 6
 
 _ENTRIES_PER_SEARCH = 16  # A binary search for one row costs about as much as marking this many entries.
 _ROWS_PER_ERASURE = 32  # Clearing this many neighbours costs about as much as erasing one entry.
+
+
+def _deal_of(sides: int) -> tuple[int, int]:
+    """For eight rows whose bits in `sides` say "right": the order that `deal_eight` needs, and how many those are."""
+    right = [row for row in range(8) if sides >> row & 1]
+    order = [row for row in range(8) if row not in right] + right[::-1]
+    return sum(row << 3 * place for place, row in enumerate(order)), len(right)
+
+
+_DEALS = np.array([_deal_of(sides) for sides in range(256)], np.int32)
 
 
 class Splits(NamedTuple):
@@ -151,6 +162,11 @@ def _copy(source: np.ndarray, target: np.ndarray) -> None:
 
 
 @helper
+def _code(column: np.ndarray, row: int, stride: int, flip: int) -> int:
+    return uint64(column[uint64(row) * uint64(stride)]) ^ uint64(flip)
+
+
+@helper
 def _divide(
     rows: np.ndarray,
     column: np.ndarray,
@@ -165,15 +181,24 @@ def _divide(
     # Subtracting 1 wraps the missing code, 0, around to the far right.
     shift = uint64(1 - split[MISSING_LEFT])
     last_left = uint64(split[CUT]) - shift
-    n_right = uint64(0)
-    for i in range(len(rows)):
-        row = rows[i]
-        code = uint64(column[uint64(row) * uint64(stride)]) ^ uint64(flip)
-        rows[uint64(i) - n_right] = spare[n_right] = row
-        n_right += uint64(goes_right[code]) if is_categorical else uint64(code - shift > last_left)
-    n_left = len(rows) - np.int64(n_right)
-    _copy(spare, rows[n_left:])
-    return n_left
+    n_right, n_in_eights = 0, len(rows) // 8 * 8
+    for start in range(0, n_in_eights, 8):
+        sides = uint64(0)
+        if is_categorical:
+            for i in range(7, -1, -1):
+                sides += sides + uint64(goes_right[_code(column, rows[uint64(start + i)], stride, flip)])
+        else:
+            for i in range(7, -1, -1):
+                sides += sides + uint64(_code(column, rows[uint64(start + i)], stride, flip) - shift > last_left)
+        deal_eight(rows, start, _DEALS[sides, 0], start - n_right, spare, n_right)
+        n_right += _DEALS[sides, 1]
+    for i in range(n_in_eights, len(rows)):
+        row = rows[uint64(i)]
+        code = _code(column, row, stride, flip)
+        rows[uint64(i - n_right)] = spare[uint64(n_right)] = row
+        n_right += goes_right[code] != 0 if is_categorical else code - shift > last_left
+    _copy(spare, rows[len(rows) - n_right :])
+    return len(rows) - n_right
 
 
 @helper
@@ -219,7 +244,10 @@ def apply_splits(
                 goes_right[right_codes[position]] = 1
             if index is None:
                 column = columns.codes[feature * columns.column_stride :]
-                middle += _divide(rows, column, columns.row_stride, 0, split, goes_right, spare)
+                if columns.row_stride == 1:  # Spelled apart, to lose the multiplication.
+                    middle += _divide(rows, column, np.int64(1), 0, split, goes_right, spare)
+                else:
+                    middle += _divide(rows, column, columns.row_stride, 0, split, goes_right, spare)
             if index is not None:
                 entry_rows = index.rows[index.starts[feature] : index.starts[feature + 1]]
                 entry_codes = columns.codes[index.starts[feature] :]
