@@ -62,10 +62,17 @@ def to_float(units: int, scale: Scale) -> float:
 @helper
 def add_to_cell(cells: np.ndarray, index: int, sums: tuple[int, int, int, int], scale: Scale) -> None:
     start = np.uint64(index) * np.uint64(len(scale.lanes))
+    lanes = lanes_of(sums, scale)
     if len(scale.lanes) == 2:
-        add_lanes(cells, start, (sums[0], (sums[1] << scale.count_bits) + sums[2]))
+        add_lanes(cells, start, (lanes[0], lanes[1]))
     else:
-        add_lanes(cells, start, sums)
+        add_lanes(cells, start, lanes)
+
+
+@helper
+def lanes_of(sums: tuple[int, int, int, int], scale: Scale) -> tuple[int, int, int, int]:
+    """Sums as a cell stores them. A narrow cell has the first two."""
+    return (sums[0], (sums[1] << scale.count_bits) + sums[2], sums[2], sums[3]) if len(scale.lanes) == 2 else sums
 
 
 @helper

@@ -14,6 +14,7 @@ from daskboost.shards.cells import (
     PACKED_ROWS,
     Scale,
     add_to_cell,
+    lanes_of,
     minus,
     read_cell,
     split_pair,
@@ -121,7 +122,9 @@ def _flush(
             continue
         target = cells[places[j] * len(scale.lanes) :]
         for code in range(len(source)):
-            add_to_cell(target, code, unpack(source[code], scale), scale)
+            lanes = lanes_of(unpack(source[code], scale), scale)
+            for lane in range(len(scale.lanes)):  # Unlike `add_to_cell`, this vectorises across cells.
+                target[len(scale.lanes) * code + lane] += lanes[lane]
             source[code] = 0
 
 
