@@ -69,33 +69,34 @@ def _add_rows(
     """
     width, n_fours = uint64(codes.shape[1]), len(columns) // 4
     first, origin = columns[0], places[0] if packed else 0
-    flat, last = codes.reshape(-1)[first:], uint64(columns[len(columns) - 1] - first)
+    flat, last = codes.reshape(-1), columns[len(columns) - 1]
     for i in range(len(rows)):
         ahead = uint64(rows[uint64(min(i + _ROWS_AHEAD, len(rows) - 1))])
-        prefetch(flat, ahead * width)
-        prefetch(flat, ahead * width + last)
+        prefetch(flat, ahead * width + uint64(first))
+        prefetch(flat, ahead * width + uint64(last))
         prefetch(pairs, ahead)
         row = uint64(rows[i])
         sums, word, start = row_sums(pairs, weights, row, scale), pairs[row], row * width
+        line = flat[np.int64(start) :]
         for four in range(TILE_COLUMNS // 4):  # A constant bound, so that it unrolls and strides become constants.
             if four == n_fours:
                 break
             j = 4 * four
             if consecutive:
-                found = load_four(flat, start + uint64(j))
+                found = load_four(line, first + j)
             else:
                 found = (
-                    uint64(flat[start + uint64(columns[j] - first)]),
-                    uint64(flat[start + uint64(columns[j + 1] - first)]),
-                    uint64(flat[start + uint64(columns[j + 2] - first)]),
-                    uint64(flat[start + uint64(columns[j + 3] - first)]),
+                    uint64(line[uint64(columns[j])]),
+                    uint64(line[uint64(columns[j + 1])]),
+                    uint64(line[uint64(columns[j + 2])]),
+                    uint64(line[uint64(columns[j + 3])]),
                 )
             at = (places[j], places[j + 1], places[j + 2], places[j + 3])
             for k in range(4):
                 place = (j + k) * _STRIDE if packed and holds_bytes(codes) else at[k] - origin
                 _update(uint64(place) + found[k], sums, word, scale, packed, out)
         for j in range(4 * n_fours, len(columns)):
-            code = uint64(flat[start + uint64(j if consecutive else columns[uint64(j)] - first)])
+            code = uint64(line[uint64(first + j if consecutive else columns[uint64(j)])])
             place = j * _STRIDE if packed and holds_bytes(codes) else places[uint64(j)] - origin
             _update(uint64(place) + code, sums, word, scale, packed, out)
 

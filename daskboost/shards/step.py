@@ -28,7 +28,7 @@ class Step(ABC):
         """The result for the visited shards. It may live in the visit's buffers, until the next step."""
 
     def export(self, result: Any) -> Any:
-        """A compact result that owns its memory, for merging or sending. The driver accepts either form."""
+        """A compact result for merging or sending, which may still use the buffers. The driver accepts either form."""
         return result
 
     @abstractmethod

@@ -19,6 +19,8 @@ from daskboost.shards.shard import Shard
 from daskboost.shards.site import Visit
 from daskboost.shards.step import Step
 
+_LEAST_SHARED_MARGINS = 12_000  # Fewer are dealt with before another thread has woken.
+
 
 class ShardStep(Step):
     """A step with a small result for each shard."""
@@ -27,6 +29,8 @@ class ShardStep(Step):
     combine: Callable[[Any, Any], Any]
 
     def run(self, visit: Visit) -> Any:
+        if visit.resident and visit.n_rows * visit.plan.n_outputs < _LEAST_SHARED_MARGINS:
+            return self.merge([self.on_shard(shard, visit.journal) for shard in visit.resident])
         return self.merge(visit.map(lambda shard, _: self.on_shard(shard, visit.journal)))
 
     def merge(self, results: list[Any]) -> Any:
