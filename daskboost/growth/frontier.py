@@ -15,7 +15,6 @@ from daskboost.growth.heap import pop, push
 from daskboost.growth.nodes import (
     CANDIDATE,
     GROWING_NODE,
-    Units,
     clear_candidate,
     outranks,
     real_sums,
@@ -26,7 +25,7 @@ from daskboost.growth.scoring import Criteria
 from daskboost.growth.search import Found
 from daskboost.jit import helper, kernel
 from daskboost.randomness import mix
-from daskboost.shards.cells import Scale, minus
+from daskboost.shards.cells import Scale, Units, minus
 from daskboost.shards.partition import CODES_START, CODES_STOP, CUT, FEATURE, MISSING_LEFT, NODE, SPLIT_FIELDS, Splits
 
 UNLIMITED = 2**30

@@ -6,7 +6,7 @@ import numpy as np
 
 from daskboost.growth.gain import Rules, Sums
 from daskboost.jit import helper
-from daskboost.shards.cells import Scale, to_float
+from daskboost.shards.cells import Scale, Units, to_float
 
 SUM_FIELDS = "gradient", "hessian", "count", "weight"
 _SUMS = [(name, np.int64) for name in SUM_FIELDS]
@@ -43,8 +43,6 @@ CANDIDATE = np.dtype(
     ],
     align=True,
 )
-
-Units = tuple[int, int, int, int]
 
 
 @helper

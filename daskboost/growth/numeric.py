@@ -7,10 +7,10 @@ from numpy import uint64
 
 from daskboost.data.block import MISSING_CODE
 from daskboost.growth.gain import Rules, plain_gain, split_gain, with_entropy_bonus
-from daskboost.growth.nodes import Units, newton_sums, real_sums, set_units, units_of
+from daskboost.growth.nodes import newton_sums, real_sums, set_units, units_of
 from daskboost.intrinsics import bits_of_float64, float64_of_bits
 from daskboost.jit import helper
-from daskboost.shards.cells import Scale, has_rows, minus, of_lanes, plus, read_cell, read_lanes
+from daskboost.shards.cells import Scale, Units, has_rows, minus, of_lanes, plus, read_cell, read_lanes
 
 # The workspace is int64. Rows 0 to 3 hold each lane's running sum over the bins that have rows. The last two hold the
 # bits of each threshold's gain, with missing values going right and going left.
@@ -18,7 +18,7 @@ _GAINS, WORKSPACE_ROWS = 4, 6
 
 
 @helper
-def _accumulate(cells: np.ndarray, scale: Scale, space: np.ndarray) -> int:
+def _accumulate(cells: np.ndarray, scale: Scale, space: np.ndarray) -> np.int64:
     """Returns the number of bins that have rows."""
     total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     n_bins = uint64(0)
@@ -53,7 +53,7 @@ def _fill_gains(
 ) -> float:
     """Score the thresholds from `low` on, with `extra` on the left too. Returns the best, or 0."""
     total, bounds = real_sums(units_of(node), scale, rules), (node.lower, node.upper)
-    top = np.int64(0)  # Positive floats order as their bits do, and only an integer maximum vectorises.
+    top: Any = np.int64(0)  # Positive floats order as their bits do, and only an integer maximum vectorises.
     for i in range(len(gains)):
         left = plus(_up_to(space, low + i, scale), extra)
         if plain:
@@ -66,7 +66,7 @@ def _fill_gains(
 
 
 @helper
-def least_hessian_of(hessians_are_positive: bool, rules: Rules, scale: Scale) -> int:
+def least_hessian_of(hessians_are_positive: bool, rules: Rules, scale: Scale) -> Any:
     """The units of hessian below which a side is too small, and so is every part of it."""
     if not hessians_are_positive:
         return -(2**63)

@@ -6,12 +6,12 @@ Integer addition commutes, and that is what makes a model independent of how row
     wide,   4 x int64:  gradient | hessian | count | weight
 
 A node's histogram is its columns' cells one after another, then one cell for the node's total.
-When the precision allows it, rows are first added up `PACKED_ROWS` at a time in single words, without loss: those
-take half the cache, which made an update 35% cheaper.
+When the precision allows it, rows are first added up in single words, and those are moved into cells, without loss,
+before one holds more than `PACKED_ROWS`. Words take half the cache, which makes an update 35% cheaper.
 """
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from daskboost.jit import helper, kernel
 
 NARROW, WIDE = (0, 0), (0, 0, 0, 0)  # Only the length counts. As part of a type, it specialises the kernels.
 NO_SUMS = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
+
+Units = tuple[Any, Any, Any, Any]  # int64: gradient, hessian, count and weight
 
 PACKED_COUNT_BITS = 12
 PACKED_ROWS = 2**PACKED_COUNT_BITS - 1
@@ -60,7 +62,7 @@ def to_float(units: int, scale: Scale) -> float:
 
 
 @helper
-def add_to_cell(cells: np.ndarray, index: int, sums: tuple[int, int, int, int], scale: Scale) -> None:
+def add_to_cell(cells: np.ndarray, index: int, sums: Units, scale: Scale) -> None:
     start = np.uint64(index) * np.uint64(len(scale.lanes))
     lanes = lanes_of(sums, scale)
     if len(scale.lanes) == 2:
@@ -70,20 +72,20 @@ def add_to_cell(cells: np.ndarray, index: int, sums: tuple[int, int, int, int], 
 
 
 @helper
-def lanes_of(sums: tuple[int, int, int, int], scale: Scale) -> tuple[int, int, int, int]:
+def lanes_of(sums: Units, scale: Scale) -> Units:
     """Sums as a cell stores them. A narrow cell has the first two."""
     return (sums[0], (sums[1] << scale.count_bits) + sums[2], sums[2], sums[3]) if len(scale.lanes) == 2 else sums
 
 
 @helper
-def read_lanes(cells: np.ndarray, index: int, scale: Scale) -> tuple[int, int, int, int]:
+def read_lanes(cells: np.ndarray, index: int, scale: Scale) -> Units:
     """A cell as it is stored. A narrow one comes twice."""
     start, last = np.uint64(index) * np.uint64(len(scale.lanes)), np.uint64(len(scale.lanes) - 1)
     return cells[start], cells[start + np.uint64(1)], cells[start + last - np.uint64(1)], cells[start + last]
 
 
 @helper
-def write_lanes(cells: np.ndarray, index: int, lanes: tuple[int, int, int, int], scale: Scale) -> None:
+def write_lanes(cells: np.ndarray, index: int, lanes: Units, scale: Scale) -> None:
     start = np.uint64(index) * np.uint64(len(scale.lanes))
     cells[start], cells[start + np.uint64(1)] = lanes[0], lanes[1]
     if len(scale.lanes) == 4:
@@ -91,35 +93,34 @@ def write_lanes(cells: np.ndarray, index: int, lanes: tuple[int, int, int, int],
 
 
 @helper
-def has_rows(lanes: tuple[int, int, int, int], scale: Scale) -> bool:
+def has_rows(lanes: Units, scale: Scale) -> bool:
     return (lanes[1] if len(scale.lanes) == 2 else lanes[2]) != 0  # The lane that holds the count.
 
 
 @helper
-def of_lanes(lanes: tuple[int, int, int, int], scale: Scale) -> tuple[int, int, int, int]:
-    """(gradient, hessian, count, weight), in units."""
+def of_lanes(lanes: Units, scale: Scale) -> Units:
     if len(scale.lanes) == 2:
         return lanes[0], lanes[1] >> scale.count_bits, lanes[1] & ((1 << scale.count_bits) - 1), np.int64(0)
     return lanes
 
 
 @helper
-def read_cell(cells: np.ndarray, index: int, scale: Scale) -> tuple[int, int, int, int]:
+def read_cell(cells: np.ndarray, index: int, scale: Scale) -> Units:
     return of_lanes(read_lanes(cells, index, scale), scale)
 
 
 @helper
-def plus(a: tuple[int, int, int, int], b: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+def plus(a: Units, b: Units) -> Units:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
 
 
 @helper
-def minus(a: tuple[int, int, int, int], b: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+def minus(a: Units, b: Units) -> Units:
     return a[0] - b[0], a[1] - b[1], a[2] - b[2], a[3] - b[3]
 
 
 @helper
-def sum_of_cells(cells: np.ndarray, start: int, stop: int, scale: Scale) -> tuple[int, int, int, int]:
+def sum_of_cells(cells: np.ndarray, start: int, stop: int, scale: Scale) -> Units:
     total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     for index in range(start, stop):
         total = plus(total, read_cell(cells, index, scale))
@@ -157,7 +158,7 @@ def split_pair(pair: int) -> tuple[float, float]:
 
 
 @helper
-def unpack(word: int, scale: Scale) -> tuple[int, int, int, int]:
+def unpack(word: int, scale: Scale) -> Units:
     shift = scale.packed_gradient_shift
     hessian = (word & ((1 << shift) - 1)) >> (PACKED_COUNT_BITS * (shift > PACKED_COUNT_BITS))
     return word >> shift, hessian, word & PACKED_ROWS, np.int64(0)

@@ -44,7 +44,7 @@ def row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: Scale) -> 
 
 
 @helper
-def _word_place(codes: np.ndarray, places: np.ndarray, j: int) -> int:
+def _word_place(codes: np.ndarray, places: np.ndarray, j: int) -> np.uint64:
     """Where the words of a tile's column j start. A fixed stride needs no look-up, and is 25% faster."""
     return uint64(j) * uint64(_STRIDE) if holds_bytes(codes) else uint64(places[j] - places[0])
 

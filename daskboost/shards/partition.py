@@ -162,7 +162,7 @@ def _copy(source: np.ndarray, target: np.ndarray) -> None:
 
 
 @helper
-def _code(column: np.ndarray, row: int, stride: int, flip: int) -> int:
+def _code(column: np.ndarray, row: int, stride: int, flip: int) -> np.uint64:
     return uint64(column[uint64(row) * uint64(stride)]) ^ uint64(flip)
 
 

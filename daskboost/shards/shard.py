@@ -145,7 +145,9 @@ def _fixed_arrays(block: Block, plan: Plan, paged: bool) -> dict[str, np.ndarray
     else:
         given.update(codes=block.codes)
     # Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again.
-    arrays = {name: np.require(array, requirements="CAW") for name, array in given.items() if array is not None}
+    arrays = {
+        name: np.require(array, requirements=("C", "A", "W")) for name, array in given.items() if array is not None
+    }
     if isinstance(block.codes, SparseCodes):
         arrays.update(sparse_by_column(SparseCodes(arrays["row_starts"], arrays["codes"]), plan.layout))
     elif not paged:
@@ -155,7 +157,7 @@ def _fixed_arrays(block: Block, plan: Plan, paged: bool) -> dict[str, np.ndarray
 
 def _row_state(block: Block, data_set: int, plan: Plan) -> dict[str, np.ndarray]:
     shape = (plan.n_outputs, block.n_rows)
-    arrays = {name: np.zeros(shape) for name in ("margins", *plan.descent.state)}
+    arrays: dict[str, np.ndarray] = {name: np.zeros(shape) for name in ("margins", *plan.descent.state)}
     if block.base_margin is not None:
         arrays["margins"] += block.base_margin
     arrays["order"] = np.zeros(plan.n_outputs * block.n_rows, np.uint32)

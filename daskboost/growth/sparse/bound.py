@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from daskboost.growth.gain import Rules
-from daskboost.growth.nodes import Units, real_sums, units_of
+from daskboost.growth.nodes import real_sums, units_of
 from daskboost.growth.numeric import is_too_small
 from daskboost.jit import helper
 from daskboost.shards.cell_lists import first_from
-from daskboost.shards.cells import NO_SUMS, Scale, has_rows, of_lanes, plus, read_lanes
+from daskboost.shards.cells import NO_SUMS, Scale, Units, has_rows, of_lanes, plus, read_lanes
 
 # Margins for the rounding of the true gain: one for all sides, and one for those that are tiny beside the node.
 _GAIN_MARGIN, _PRODUCT_MARGIN = 1e-9, 1e-12

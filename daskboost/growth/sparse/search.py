@@ -11,7 +11,7 @@ from numpy import uint64
 from daskboost.data.block import BinLayout
 from daskboost.growth.categorical import Categorical
 from daskboost.growth.heap import pop, push
-from daskboost.growth.nodes import Units, clear_candidate, units_of
+from daskboost.growth.nodes import clear_candidate, units_of
 from daskboost.growth.numeric import is_too_small, least_hessian_of
 from daskboost.growth.scoring import Criteria, baseline_of, score_column
 from daskboost.growth.search import BUILT_SLOT, PARENT_SLOT
@@ -23,6 +23,7 @@ from daskboost.shards.cell_lists import CellLists, add_runs, copy_run, first_fro
 from daskboost.shards.cells import (
     NO_SUMS,
     Scale,
+    Units,
     add_to_cell,
     has_rows,
     minus,
