@@ -80,6 +80,7 @@ def _when(name: str, *values: Any) -> Needs:
 HIST, EXACT = _when("tree_method", "hist"), _when("tree_method", "exact")
 RANKING, VOTING = _when("objective", "rank:ndcg"), _when("parallelism", "voting")
 BUNDLING, TOLERANT = _when("cat_bundling", "aggregate", "adjacent"), _when("pruning", "tolerant")
+SORTED = Needs("cat_split='sorted'", lambda options: options.cat_split != "shrunk")
 LINE_SEARCH = Needs("line_search=True or an optimizer that implies it", lambda options: options.searches_line)
 FIXED_STEP = Needs("optimizer='gradient' and line_search=False", lambda options: not options.searches_line)
 
@@ -144,6 +145,9 @@ class Options:
     reg_lambda: Any = option(TREES, None, NON_NEGATIVE,
         "The L2 penalty on leaf values. None: see [defaults](defaults.md).")
     reg_alpha: float = option(TREES, 0.0, NON_NEGATIVE, "The L1 penalty on leaf values.")
+    split_shrinkage: Any = option(TREES, None, NON_NEGATIVE,
+        "How much to shorten the steps of splits that barely stand out from noise; 0 is off. "
+        "None: see [defaults](defaults.md).", _when("gain", "newton"))
     max_delta_step: Any = option(TREES, None, NON_NEGATIVE,
         "Clip leaf values before the learning rate, in the gain too; 0 is off. None: 0.7 for Poisson, else 0.")
     max_tree_output: Any = option(TREES, None, POSITIVE, "Clip leaf values after the learning rate or line search.")
@@ -162,8 +166,9 @@ class Options:
     subsample: float = option(SAMPLING, 1.0, FRACTION, "The chance that a row takes part in a round.")
     colsample_bytree: float = option(SAMPLING, 1.0, FRACTION, "The share of columns that a tree may use.")
     colsample_bylevel: float = option(SAMPLING, 1.0, FRACTION, "The share of the tree's columns that a level may use.")
-    colsample_bynode: float = option(SAMPLING, 1.0, FRACTION,
-        "The share of the level's columns that a node may use.", HIST)
+    colsample_bynode: Any = option(SAMPLING, None, FRACTION,
+        "The share of the level's columns that a node may use. None: see [defaults](defaults.md).",
+        Needs(HIST.text, lambda options: HIST.holds(options) or options.colsample_bynode == 1))
     random_state: Any = option(SAMPLING, None, integer(0, 2**63 - 1), "The seed of every random draw. None: 0.")
 
     max_bin: int = option(BINNING, 256, integer(2, 65_535),
@@ -174,15 +179,21 @@ class Options:
     max_categories: int = option(BINNING, 16_384, integer(1, 65_534),
         "The most levels kept for a column; rarer ones are treated as unseen.")
 
-    max_cat_threshold: int = option(CATEGORIES, 64, integer(1), "The most categories that one split sends right.")
-    max_cat_to_onehot: int = option(CATEGORIES, 4, integer(1),
-        "Columns with fewer levels than this are split one level against the rest.")
-    max_cat_groups: int = option(CATEGORIES, 64, integer(1),
-        "Try about this many splits, evenly spaced by rows, of the ordered categories.", _when("cat_bundling", "none"))
-    cat_bias: float = option(CATEGORIES, 0.0, NON_NEGATIVE,
-        "Added to each category's hessian when ordering them, which draws rare ones to the middle.")
-    cat_bundling: str = option(CATEGORIES, "none", one_of("none", "aggregate", "adjacent"),
-        "Move small categories one by one, all as one, or in runs of neighbouring codes.")
+    cat_split: Any = option(CATEGORIES, None, one_of("shrunk", "sorted"),
+        "Allow for the noise in each category's mean, or sort by the means as they are, as FastTree does. "
+        "None: 'sorted' if any of its options is given, else 'shrunk'.")
+    max_cat_threshold: Any = option(CATEGORIES, None, integer(1),
+        "The most categories that one split sends right. None: 64.", SORTED)
+    max_cat_to_onehot: Any = option(CATEGORIES, None, integer(1),
+        "Columns with fewer levels than this are split one level against the rest. None: 4.", SORTED)
+    max_cat_groups: Any = option(CATEGORIES, None, integer(1),
+        "Try about this many splits, evenly spaced by rows, of the ordered categories. None: 64.",
+        Needs("cat_split='sorted' and cat_bundling='none'",
+              lambda options: SORTED.holds(options) and not BUNDLING.holds(options)))
+    cat_bias: Any = option(CATEGORIES, None, NON_NEGATIVE,
+        "Added to each category's hessian when ordering them, which draws rare ones to the middle. None: 0.", SORTED)
+    cat_bundling: Any = option(CATEGORIES, None, one_of("none", "aggregate", "adjacent"),
+        "Move small categories one by one, all as one, or in runs of neighbouring codes. None: 'none'.", SORTED)
     min_cat_samples: int = option(CATEGORIES, 100, integer(0),
         "A category with fewer rows in the node is small.", BUNDLING)
     min_cat_fraction: float = option(CATEGORIES, 0.001, UNIT,

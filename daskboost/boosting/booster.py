@@ -15,6 +15,7 @@ from daskboost.model.model import Model
 from daskboost.model.tree import Round
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
+from daskboost.shards.dispersion import stride_for, variance_before_trees
 from daskboost.shards.journal import FinishedRound, Origin, RoundStart
 from daskboost.shards.step import TRAINING_SET
 from daskboost.shards.steps import Extremes, TakeGradients
@@ -40,6 +41,11 @@ class Booster:
         self.records: list[Record] = []
         self._builder, self._optimizer, self._objective = builder, optimizer, runner.plan.objective
         self._rounds: list[Round] = []
+        shrinks = options.split_shrinkage or (options.cat_split == "shrunk" and runner.plan.layout.is_categorical.any())
+        self._stride = stride_for(runner.datasets[0].n_rows) if shrinks else 0
+        self._first_variance = 0.0
+        if options.split_shrinkage:
+            self._first_variance = variance_before_trees(self._objective, reducer(runner, TRAINING_SET), self._stride)
         self._base_margin = self._find_base_margin()
         # A given base_margin takes the place of the model's own, which rows scored by an initial model already have.
         is_given = np.array([[data.summary.base_margin_outputs > 0] for data in runner.datasets])
@@ -78,12 +84,14 @@ class Booster:
         return self.records[-1].measured
 
     def _take_gradients(self, start: RoundStart) -> Extremes:
-        extremes = self.runner.run(TakeGradients(start))
+        extremes = self.runner.run(TakeGradients(start, self._stride))
         if not math.isfinite(extremes.largest_gradient + extremes.largest_hessian):
             raise ValueError(
                 f"The gradients of round {start.number + 1} overflow float32. Scale y or sample_weight down, "
                 "or if training has diverged, lower learning_rate or set max_delta_step."
             )
+        if self._first_variance > extremes.moments.variance:
+            return extremes._replace(unexplained=extremes.moments.variance / self._first_variance)
         return extremes
 
     def restore(self, record: Record) -> None:

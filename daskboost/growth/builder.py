@@ -45,4 +45,11 @@ def rules_of(options: Options) -> Rules:
         _ENTROPY_UNIT * options.entropy_coefficient,
         NormalDist().inv_cdf((1 + options.gain_confidence_level) / 2) ** 2,
         float(options.softmax_temperature),
+        float(options.split_shrinkage),
     )
+
+
+def rules_of_round(rules: Rules, extremes: Extremes) -> Rules:
+    """The more of the labels the model explains, the likelier it is that a weak split is real."""
+    shrinkage = rules.split_shrinkage * math.sqrt(extremes.unexplained)
+    return rules._replace(split_shrinkage=shrinkage, dispersion=extremes.moments.dispersion)

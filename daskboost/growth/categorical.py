@@ -1,164 +1,42 @@
-"""The best set of one column's categories in one node.
-
-Categories, or bundles of them, are *units*. They are ordered by their Newton step and moved right one at a time, from
-either end. All the rest stay left, with levels that training never saw. Missing values are a category like any other.
-"""
+"""The best set of one column's categories in one node, by either method. Only the one in use is compiled."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.data.block import MISSING_CODE, UNLISTED_CODE
-from daskboost.growth.gain import Rules, score, split_gain, with_entropy_bonus
-from daskboost.growth.heap import pop, push
-from daskboost.growth.nodes import Units, real_sums, set_units, units_of
+from daskboost.data.block import MISSING_CODE
+from daskboost.growth.gain import Rules
+from daskboost.growth.shrunk_categories import Shrunk, record_shrunk, shrunk_gain
+from daskboost.growth.sorted_categories import Sorted, record_sorted, sorted_gain
 from daskboost.jit import helper
 from daskboost.options import Options
-from daskboost.shards.cells import Scale, minus, plus, read_cell
-
-_NO_BUNDLES, _AGGREGATE, _ADJACENT = range(3)
-_SMALL_NODE_ROWS = 100  # Up to this many rows are too few to order categories by.
-_N_CODES = 4  # The column of `Categorical.units` that follows the sums.
+from daskboost.shards.cells import Scale
 
 
 class Categorical(NamedTuple):
-    """The options of the categorical search, and one thread's workspace."""
+    """One thread's workspace, for one of the methods."""
 
-    max_moved: int
-    max_to_onehot: int
-    max_groups: int
-    bias: float
-    bundling: int
-    min_samples: int
-    min_fraction: float
-    units: np.ndarray  # int64 (n_codes, 5): sums, then the number of codes
-    unit_of_code: np.ndarray  # int32, -1 for none
-    moved: np.ndarray  # int32 (2, n_codes): the units in the order that they were moved, from each end
-    keys: np.ndarray  # with `items`, a heap
-    items: np.ndarray
+    shrunk: Shrunk | None
+    by_order: Sorted | None
+    n_codes: int
 
     @classmethod
     def of(cls, options: Options, n_codes: int) -> "Categorical":
-        return cls(
-            options.max_cat_threshold,
-            options.max_cat_to_onehot,
-            options.max_cat_groups,
-            float(options.cat_bias),
-            ("none", "aggregate", "adjacent").index(options.cat_bundling),
-            options.min_cat_samples,
-            float(options.min_cat_fraction),
-            np.empty((n_codes + 1, 5), np.int64),
-            np.empty(n_codes, np.int32),
-            np.empty((2, n_codes), np.int32),
-            np.empty(n_codes),
-            np.empty(n_codes, np.int64),
-        )
+        """`options` must be resolved."""
+        if options.cat_split == "sorted":
+            return cls(None, Sorted.of(options, n_codes), n_codes)
+        return cls(Shrunk.of(n_codes), None, n_codes)
 
     def most_right_codes(self) -> int:
-        n_codes = len(self.unit_of_code)
-        return n_codes if self.bundling else min(n_codes, self.max_moved)
-
-
-@helper
-def _sums_of(units: np.ndarray, unit: int) -> Units:
-    return units[unit, 0], units[unit, 1], units[unit, 2], units[unit, 3]
-
-
-@helper
-def _set(units: np.ndarray, unit: int, sums: Units, n_codes: int) -> None:
-    units[unit, 0], units[unit, 1], units[unit, 2], units[unit, 3] = sums
-    units[unit, _N_CODES] = n_codes
-
-
-@helper
-def _form_units(cells: np.ndarray, n_rows: int, bundling: int, rules: Rules, scale: Scale, space: Categorical) -> int:
-    """Fill `units` and `unit_of_code`. Returns the number of units."""
-    units, unit_of_code = space.units, space.unit_of_code
-    n_codes = len(cells) // len(scale.lanes)
-    least = max(space.min_samples, space.min_fraction * n_rows) if bundling else rules.min_child_samples
-    nothing = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
-    pending, n_pending, first_pending, n_units = nothing, 0, 0, 0
-    is_pending = -2
-    for code in range(n_codes + 1):
-        target = -1  # The unit that the pending small categories join now.
-        if code == n_codes:
-            if bundling == _AGGREGATE and n_pending:
-                target = n_units
-        else:
-            unit_of_code[code] = -1
-            cell = read_cell(cells, code, scale)
-            if cell[2] == 0 or code == UNLISTED_CODE:
-                continue
-            if cell[2] >= least:
-                _set(units, n_units, cell, 1)
-                unit_of_code[code] = n_units
-                n_units += 1
-                if bundling == _ADJACENT and n_pending:
-                    target = max(n_units - 2, 0)
-            elif bundling:
-                unit_of_code[code] = is_pending
-                pending, n_pending = plus(pending, cell), n_pending + 1
-                if bundling == _ADJACENT and pending[2] >= least:
-                    target = n_units
-        if target == n_units:
-            _set(units, target, nothing, 0)
-            n_units += 1
-        if target >= 0:
-            _set(units, target, plus(_sums_of(units, target), pending), units[target, _N_CODES] + n_pending)
-            for earlier in range(first_pending, min(code + 1, n_codes)):
-                if unit_of_code[earlier] == is_pending:
-                    unit_of_code[earlier] = target
-            pending, n_pending, first_pending = nothing, 0, code
-    return n_units
-
-
-@helper
-def _gain_of(right: Units, node: Any, least_gain: float, rules: Rules, scale: Scale) -> float:
-    if min(right[2], node.count - right[2]) < rules.min_child_samples:
-        return -np.inf
-    total, bounds = real_sums(units_of(node), scale, rules), (node.lower, node.upper)
-    sums, parent_score = real_sums(right, scale, rules), score(total, bounds, rules)
-    gain = split_gain(sums, total, parent_score, bounds, 0, rules, rules.is_plain)
-    return with_entropy_bonus(gain, least_gain, right[2], node.count, rules) if rules.entropy_bonus > 0 else gain
+        return self.by_order.most_right_codes() if self.by_order else self.n_codes
 
 
 @helper
 def categorical_gain(
     cells: np.ndarray, node: Any, least_gain: float, rules: Rules, scale: Scale, space: Categorical
 ) -> tuple[float, int, int]:
-    """The best gain, and the end and the number of the units in `moved` that give it."""
-    n_levels = len(cells) // len(scale.lanes) - 2
-    one_against_rest = node.count <= _SMALL_NODE_ROWS or n_levels < space.max_to_onehot
-    n_units = _form_units(cells, node.count, _NO_BUNDLES if one_against_rest else space.bundling, rules, scale, space)
-    best, best_end, best_length = 0.0, 0, 0
-    if one_against_rest:
-        for unit in range(n_units):
-            gain = _gain_of(_sums_of(space.units, unit), node, least_gain, rules, scale)
-            if gain > best:
-                best, best_length, space.moved[0, 0] = gain, 1, unit
-        return best, 0, best_length
-
-    for end in range(2):
-        for unit in range(n_units):
-            gradient, _, denominator = real_sums(_sums_of(space.units, unit), scale, rules)
-            step = -gradient / (denominator + space.bias) if denominator + space.bias > 0 else 0.0
-            push(space.keys, space.items, unit, -step if end else step, unit)
-        right, n_moved = (np.int64(0), np.int64(0), np.int64(0), np.int64(0)), 0
-        quota, groups_left, rows_at_last_try = node.count // space.max_groups, space.max_groups - 1, 0
-        for position in range(n_units):
-            if n_moved >= space.max_moved:
-                break
-            unit = space.moved[end, position] = pop(space.keys, space.items, n_units - position)
-            right, n_moved = plus(right, _sums_of(space.units, unit)), n_moved + space.units[unit, _N_CODES]
-            if space.bundling == _NO_BUNDLES:
-                if right[2] < rules.min_child_samples or right[2] - rows_at_last_try < quota:
-                    continue
-                rows_at_last_try, groups_left = right[2], groups_left - 1
-                quota = (node.count - right[2]) // groups_left if groups_left > 0 else 0
-            gain = _gain_of(right, node, least_gain, rules, scale)
-            if gain > best:
-                best, best_end, best_length = gain, end, position + 1
-    return best, best_end, best_length
+    """The best gain; from which end of their order categories move right for it, and how far."""
+    return _gain(cells, node, least_gain, rules, scale, space.shrunk, space.by_order)
 
 
 @helper
@@ -166,15 +44,43 @@ def record_categorical(
     n_codes: int, node: Any, end: int, length: int, space: Categorical, out: Any, right_codes: np.ndarray
 ) -> None:
     """Describe the split for which `categorical_gain` has just returned."""
-    left = units_of(node)
-    for position in range(length):
-        unit = space.moved[end, position]
-        left = minus(left, _sums_of(space.units, unit))
-        space.units[unit, _N_CODES] = -1  # Marks it as moved.
-    set_units(out, left)
-    out.cut, out.n_codes = -1, 0
-    for code in range(n_codes):
-        if space.unit_of_code[code] >= 0 and space.units[space.unit_of_code[code], _N_CODES] < 0:
-            right_codes[out.n_codes] = code
-            out.n_codes += 1
-    out.missing_left = right_codes[0] != MISSING_CODE
+    _record(n_codes, node, end, length, space.shrunk, space.by_order, out, right_codes)
+    out.cut, out.missing_left = -1, right_codes[0] != MISSING_CODE
+
+
+# Numba drops a branch on None only where it tests an argument.
+
+
+@helper
+def _gain(
+    cells: np.ndarray,
+    node: Any,
+    least_gain: float,
+    rules: Rules,
+    scale: Scale,
+    shrunk: Shrunk | None,
+    by_order: Sorted | None,
+) -> tuple[float, int, int]:
+    found = 0.0, 0, 0
+    if shrunk is not None:
+        found = shrunk_gain(cells, node, least_gain, rules, scale, shrunk)
+    if by_order is not None:
+        found = sorted_gain(cells, node, least_gain, rules, scale, by_order)
+    return found
+
+
+@helper
+def _record(
+    n_codes: int,
+    node: Any,
+    end: int,
+    length: int,
+    shrunk: Shrunk | None,
+    by_order: Sorted | None,
+    out: Any,
+    right_codes: np.ndarray,
+) -> None:
+    if shrunk is not None:
+        record_shrunk(node, end, length, shrunk, out, right_codes)
+    if by_order is not None:
+        record_sorted(n_codes, node, end, length, by_order, out, right_codes)

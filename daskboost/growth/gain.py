@@ -32,6 +32,8 @@ class Rules(NamedTuple):
     entropy_bonus: float
     confidence: float  # z squared
     temperature: float
+    split_shrinkage: float
+    dispersion: float = 0.0  # this round's, if anything is shrunk by it: what a fixed split gains from noise
 
 
 @helper

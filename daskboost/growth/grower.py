@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from daskboost.growth.builder import Grown, rules_of
+from daskboost.growth.builder import Grown, rules_of, rules_of_round
 from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.crew import Crew
 from daskboost.growth.feature_parallel import FeatureParallel
@@ -84,7 +84,7 @@ class Grower:
         return routing_of(finished, self._runner.plan.layout, self._thresholds)
 
     def _criteria(self, extremes: Extremes) -> Criteria:
-        rules, summary = self._rules, self._data.summary
+        rules, summary = rules_of_round(self._rules, extremes), self._data.summary
         scale = choose_scale(
             extremes,
             self._data.n_rows,

@@ -8,6 +8,7 @@ from daskboost.growth.frontier import Frontier, value_of
 from daskboost.growth.gain import Rules
 from daskboost.growth.nodes import units_of
 from daskboost.growth.scoring import Criteria
+from daskboost.growth.shrinkage import shrunk_values
 from daskboost.jit import kernel
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.shards import partition
@@ -24,7 +25,7 @@ def harvest(frontier: Frontier, criteria: Criteria, layout: BinLayout, threshold
     categories, ends = np.empty(len(right_codes), np.int32), np.zeros((frontier.n_trees + 1, 2), np.int64)
     if frontier.n_splits:
         given = frontier.nodes, frontier.best, *splits, criteria.rules, criteria.scale, layout.offsets, thresholds
-        _renumber(*given, nodes, origins, categories, ends)
+        _renumber(*given, shrunk_values(frontier, criteria), nodes, origins, categories, ends)
     edges = ends.tolist()
     n_kept = edges[-1][0]
     nodes = nodes[:n_kept] if n_kept == len(nodes) else nodes[:n_kept].copy()
@@ -45,6 +46,7 @@ def _renumber(
     scale: Scale,
     offsets: np.ndarray,
     thresholds: np.ndarray,
+    shrunk: np.ndarray,
     nodes: np.ndarray,
     origins: np.ndarray,
     categories: np.ndarray,
@@ -64,7 +66,8 @@ def _renumber(
             node.feature = node.left = LEAF
             node.cover, node.count = source.hessian * (1 / scale.hessian_factor), source.count
             if source.is_kept or source.parent >= 0:  # A class with no split adds nothing.
-                node.value = value_of(units_of(source), source, rules, scale)
+                step = value_of(units_of(source), source, rules, scale)
+                node.value = shrunk[origins[position]] if len(shrunk) else step
             if source.is_kept:
                 node.feature, node.left, node.gain = split.feature, n_nodes - first_node, split.gain
                 node.missing_left, node.is_categorical = split.missing_left, split.cut < 0

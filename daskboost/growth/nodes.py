@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.growth.gain import Rules, Sums
+from daskboost.growth.gain import Rules, Sums, score, split_gain, with_entropy_bonus
 from daskboost.jit import helper
 from daskboost.shards.cells import Scale, Units, to_float
 
@@ -35,6 +35,7 @@ CANDIDATE = np.dtype(
         *_SUMS,
         ("gain", np.float64),  # after bonus and penalties; 0 if there is no split
         ("rank", np.float64),  # what columns compete on: the gain, plus noise under a softmax temperature
+        ("reliability", np.float64),  # of a categorical split: the share of its step that should hold on new rows
         ("feature", np.int32),
         ("cut", np.int32),
         ("codes_start", np.int32),
@@ -71,6 +72,17 @@ def real_sums(units: Units, scale: Scale, rules: Rules) -> Sums:
             else to_float(units[2], scale)
         )
     return gradient, hessian, denominator
+
+
+@helper
+def gain_of_moving(right: Units, node: Any, least_gain: float, rules: Rules, scale: Scale) -> float:
+    """The gain of sending these rows of a node right, with no monotone direction; -inf if that is not allowed."""
+    if min(right[2], node.count - right[2]) < rules.min_child_samples:
+        return -np.inf
+    total, bounds = real_sums(units_of(node), scale, rules), (node.lower, node.upper)
+    sums, parent_score = real_sums(right, scale, rules), score(total, bounds, rules)
+    gain = split_gain(sums, total, parent_score, bounds, 0, rules, rules.is_plain)
+    return with_entropy_bonus(gain, least_gain, right[2], node.count, rules) if rules.entropy_bonus > 0 else gain
 
 
 @helper

@@ -34,7 +34,7 @@ def choose_scale(
     `least_denominator` is what the options guarantee of H + lambda. `summed_weight` is the largest weight if weights
     are summed, else 0.
     """
-    gradient, hessian, least_hessian = extremes
+    gradient, hessian, least_hessian = extremes[:3]
     count_bits = n_rows.bit_length()
     wide_bits = row_bits(n_rows)
     narrow_gradient_bits = NARROW_SUM_BITS - count_bits

@@ -12,6 +12,7 @@ from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.rows import Rows
 from daskboost.losses.sums import add_totals, exact_sum
 from daskboost.shards.cells import Scale
+from daskboost.shards.dispersion import Moments
 from daskboost.shards.histogram_kernels import sum_squared_gradients
 from daskboost.shards.journal import FinishedRound, RoundStart
 from daskboost.shards.partition import Splits
@@ -57,6 +58,8 @@ class Extremes(NamedTuple):
     largest_gradient: float  # in magnitude
     largest_hessian: float  # in magnitude
     least_hessian: float  # among rows with weight; some negative number if any is negative
+    moments: Moments = Moments()
+    unexplained: float = 1.0  # The booster adds this: the gradients' variance, as a share of that before any tree.
 
 
 @dataclass
@@ -64,17 +67,22 @@ class TakeGradients(ShardStep):
     """Finish the last round, and differentiate the loss for this one."""
 
     start: RoundStart
+    stride: int = 0  # The moments are those of one row in this many, other rows each round; or of none.
 
     def on_shard(self, shard: Shard, journal: list) -> Extremes:
         shard.catch_up(journal, self.start)
         shard.take_gradients(self.start)
         bits = np.empty(3, np.int32)
         _find_extremes(shard.arrays["gradients"].view(np.int32), shard.weights, bits)
-        return Extremes(*bits.view(np.float32).tolist())
+        gradient, hessian, least_hessian = bits.view(np.float32).tolist()
+        if not self.stride:
+            return Extremes(gradient, hessian, least_hessian)
+        sample = shard.arrays["gradients"][:, (self.start.number - shard.first_row) % self.stride :: self.stride]
+        return Extremes(gradient, hessian, least_hessian, Moments.of(sample))
 
     def combine(self, a: Extremes, b: Extremes) -> Extremes:
         largest = [x if x > y or x != x else y for x, y in zip(a[:2], b[:2], strict=True)]
-        return Extremes(largest[0], largest[1], min(a.least_hessian, b.least_hessian))
+        return Extremes(largest[0], largest[1], min(a.least_hessian, b.least_hessian), a.moments.plus(b.moments))
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.builder import Grown, rules_of
+from daskboost.growth.builder import Grown, rules_of, rules_of_round
 from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.exact.data import RawDataset
 from daskboost.growth.exact.rows import CollectPairs, RawRouting, Router
@@ -55,7 +55,7 @@ class ExactBuilder:
     def grow(self, start: RoundStart, extremes: Extremes) -> Grown:
         bits = row_bits(len(self._row_nodes))
         scale = Scale(factor(extremes.largest_gradient, bits), factor(extremes.largest_hessian, bits), 0.0, 0, 0, WIDE)
-        criteria = Criteria(self._rules, scale, self._monotone, np.empty(0), True)
+        criteria = Criteria(rules_of_round(self._rules, extremes), scale, self._monotone, np.empty(0), True)
         features = self._choice.of_round(start.number)
         if features is not self._features:
             self._features, self._shares = features, self._search.deal(features)

@@ -1,0 +1,161 @@
+"""The best set of one column's categories in one node, judged by what it should gain on new rows.
+
+Levels are taken as random effects. With G the sum of a level's gradients, less its share of the node's, and
+W = H (1 - H / the node's H) its weight,
+
+    E[G^2] = dispersion * W + variance * W^2
+
+where the first term is noise, and `variance` is that of the levels' true effects. It is estimated from these moments.
+A level's likeliest effect is then G / (W + dispersion / variance), which is near 0 for a rare level, and for all
+levels of a column of noise. Levels are put in bins by effect, in place of sorting them, and bins move right from either
+end. Levels that the node has not seen stay left, with those of no effect.
+
+A split's *reliability* is the share of the difference between its sides that the likeliest effects account for. Its
+step is multiplied by that, and so its gain by the square.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import uint64
+
+from daskboost.data.block import UNLISTED_CODE
+from daskboost.growth.gain import Rules
+from daskboost.growth.nodes import Units, gain_of_moving, newton_sums, set_units, units_of
+from daskboost.intrinsics import add_lanes
+from daskboost.jit import helper
+from daskboost.shards.cells import Scale, minus, plus, read_cell
+
+_SIDE_BINS = 32  # on each side of the middle one
+_N_BINS = 2 * _SIDE_BINS + 1
+_FREE_LEVELS = 5  # This many overfit no more than a numeric column does, so their noise is not held against them.
+_STEADYING_ROWS = 5  # Levels with fewer rows count for less in the moments, since one outlier rules their sums.
+_LEAST_SIGNAL = 0.01  # The share of the levels' spread that always counts as real, so that learning never stalls.
+
+_LEVEL = np.dtype([("gradient", np.float64), ("weight", np.float64), ("code", np.uint32), ("bin", np.uint32)])
+_LAST_SEARCH = np.dtype([("n_levels", np.int64), ("reliability", np.float64)])
+
+
+class Shrunk(NamedTuple):
+    """One thread's workspace."""
+
+    levels: np.ndarray  # _LEVEL: those that have rows in the node
+    sums: np.ndarray  # int64 (_N_BINS, 4)
+    expected: np.ndarray  # (_N_BINS,): the gradients that the likeliest effects account for
+    last: np.ndarray  # _LAST_SEARCH (1,)
+
+    @classmethod
+    def of(cls, n_codes: int) -> "Shrunk":
+        sums = np.empty((_N_BINS, 4), np.int64)
+        return cls(np.empty(n_codes, _LEVEL), sums, np.empty(_N_BINS), np.empty(1, _LAST_SEARCH))
+
+
+@helper
+def _list_levels(cells: np.ndarray, scale: Scale, levels: np.ndarray) -> int:
+    """Write the codes that have rows, with no branch to mispredict. Returns their number."""
+    n_levels = uint64(0)
+    for code in range(len(cells) // len(scale.lanes)):
+        levels[n_levels].code = code
+        n_levels += uint64((read_cell(cells, code, scale)[2] > 0) & (code != UNLISTED_CODE))
+    return np.int64(n_levels)
+
+
+@helper
+def _fit_prior(cells: np.ndarray, node: Any, rules: Rules, scale: Scale, levels: np.ndarray) -> tuple[float, float]:
+    """Fill in G and W. Returns dispersion / variance, and the typical size of a likeliest effect: 0 if none has any."""
+    node_gradient, node_hessian, _ = newton_sums(units_of(node), scale)
+    per_hessian, steadying = 1 / node_hessian, _STEADYING_ROWS * node_hessian / node.count
+    spread = per_dispersion = per_variance = 0.0
+    for i in range(len(levels)):
+        gradient, hessian, _ = newton_sums(read_cell(cells, levels[i].code, scale), scale)
+        share = hessian * per_hessian
+        gradient, weight = gradient - share * node_gradient, max(hessian * (1 - share), 0.0)
+        levels[i].gradient, levels[i].weight = gradient, weight
+        importance = 1 / (weight + steadying)
+        spread += importance * gradient * gradient
+        per_dispersion += importance * weight
+        per_variance += importance * weight * weight
+    if not (node_hessian > 0 and spread > 0 and per_variance > 0):
+        return 0.0, 0.0
+    noise = rules.dispersion * per_dispersion * max(len(levels) - _FREE_LEVELS, 0) / len(levels)
+    signal = max(spread - noise, _LEAST_SIGNAL * spread)
+    variance = signal / per_variance
+    return (spread - signal) / per_dispersion / variance, math.sqrt(variance * signal / spread)
+
+
+@helper
+def _fill_bins(
+    cells: np.ndarray, levels: np.ndarray, prior_weight: float, typical: float, scale: Scale, space: Shrunk
+) -> float:
+    """Returns the total of `expected`."""
+    sums, total = space.sums.reshape(-1), 0.0
+    for i in range(len(sums)):
+        sums[i] = 0
+    for i in range(_N_BINS):
+        space.expected[i] = 0.0
+    for i in range(len(levels)):
+        level = levels[i]
+        effect = level.gradient / (level.weight + prior_weight) if level.weight > 0 else 0.0
+        position = 0.5 * _N_BINS * (1 + effect / (abs(effect) + typical))  # Bins widen outwards, to hold any effect.
+        level.bin = place = uint64(position if position < _N_BINS else _N_BINS - 1)
+        add_lanes(sums, uint64(4) * place, read_cell(cells, level.code, scale))
+        space.expected[place] += effect * level.weight
+        total += effect * level.weight
+    return total
+
+
+@helper
+def _bin_from(end: int, position: int) -> int:
+    return _N_BINS - 1 - position if end else position
+
+
+@helper
+def _sums_of(sums: np.ndarray, place: int) -> Units:
+    index = uint64(place)
+    return sums[index, 0], sums[index, 1], sums[index, 2], sums[index, 3]
+
+
+@helper
+def shrunk_gain(
+    cells: np.ndarray, node: Any, least_gain: float, rules: Rules, scale: Scale, space: Shrunk
+) -> tuple[float, int, int]:
+    """The best gain, and the end and the number of the bins that give it."""
+    levels, last = space.levels[: _list_levels(cells, scale, space.levels)], space.last[0]
+    prior_weight, typical = _fit_prior(cells, node, rules, scale, levels)
+    best, best_end, best_length = 0.0, 0, 0
+    if not typical > 0:
+        return best, best_end, best_length
+    all_expected = _fill_bins(cells, levels, prior_weight, typical, scale, space)
+    node_gradient, node_hessian, _ = newton_sums(units_of(node), scale)
+    for end in range(2):
+        right, expected = (np.int64(0), np.int64(0), np.int64(0), np.int64(0)), 0.0
+        for position in range(_SIDE_BINS):
+            place = _bin_from(end, position)
+            sums = _sums_of(space.sums, place)
+            if sums[2] == 0:
+                continue
+            right, expected = plus(right, sums), expected + space.expected[place]
+            gain = gain_of_moving(right, node, least_gain, rules, scale)
+            if gain > best:
+                gradient, hessian, _ = newton_sums(right, scale)
+                share = hessian / node_hessian
+                reliability = (expected - share * all_expected) / (gradient - share * node_gradient)
+                reliability = min(max(reliability, 0.0), 1.0) if prior_weight > 0 else 1.0
+                if gain * reliability * reliability > best:
+                    best, best_end, best_length = gain * reliability * reliability, end, position + 1
+                    last.n_levels, last.reliability = len(levels), reliability
+    return best, best_end, best_length
+
+
+@helper
+def record_shrunk(node: Any, end: int, length: int, space: Shrunk, out: Any, right_codes: np.ndarray) -> None:
+    """Describe the split for which `shrunk_gain` has just returned."""
+    left, n_codes = units_of(node), uint64(0)
+    for position in range(length):
+        left = minus(left, _sums_of(space.sums, _bin_from(end, position)))
+    for i in range(space.last[0].n_levels):
+        right_codes[n_codes] = space.levels[i].code
+        n_codes += uint64(_bin_from(end, np.int64(space.levels[i].bin)) < length)
+    set_units(out, left)
+    out.n_codes, out.reliability = n_codes, space.last[0].reliability
