@@ -20,7 +20,7 @@ from daskboost.data.inputs import is_lazy
 from daskboost.losses.links import Link
 from daskboost.model.model import Model
 from daskboost.options import FLAG, Options, check_argument, integer, one_of
-from daskboost.runners.choice import find_client
+from daskboost.runners.choice import find_client, watching
 from daskboost.scores import accuracy, ndcg, r_squared
 from daskboost.training import checked_options, evaluation_sets, train
 
@@ -306,7 +306,9 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
             return Census.of(np.arange(int(X.summary.label_max) + 1))
         if y is None:
             raise ValueError("DaskBoostClassifier requires y to be passed, but the target y is None.")
-        return Census.take(y, Executor.of(options, find_client(options, is_lazy(y))))
+        client = find_client(options, is_lazy(y))
+        with watching(client, options):
+            return Census.take(y, Executor.of(options, client))
 
     def _objective_for(self, n_classes: int) -> Arguments:
         if n_classes < 2:

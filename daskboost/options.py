@@ -11,6 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from dask.utils import parse_bytes
 
+# A smaller number was meant as megabytes or gigabytes, and would page the rows one by one.
+LEAST_MEMORY_LIMIT = 100_000
+
 
 class Range(NamedTuple):
     """The values that an option accepts, in words and as a test."""
@@ -50,7 +53,7 @@ def check_argument(name: str, value: Any, values: Range) -> None:
 
 def _is_size(value: Any) -> bool:
     try:
-        return not isinstance(value, bool) and parse_bytes(value) > 0
+        return not isinstance(value, bool) and parse_bytes(value) >= LEAST_MEMORY_LIMIT
     except (ValueError, TypeError, AttributeError, OverflowError):
         return False
 
@@ -259,7 +262,7 @@ class Options:
     n_jobs: Any = option(EXECUTION, None,
         Range("a positive integer or -1", lambda value: integer(-1).accepts(value) and value != 0),
         "Threads in each process. None or -1: a worker's own threads, one inside a task, else every core.")
-    memory_limit: Any = option(EXECUTION, None, Range("a size such as '2GB', or bytes", _is_size),
+    memory_limit: Any = option(EXECUTION, None, Range("a size such as '2GB', or bytes, from 100 kB", _is_size),
         "What training may hold in each process. None: a share of the worker's or the machine's limit.")
     cache_dir: Any = option(EXECUTION, None, PATH,
         "Where rows past the limit are paged. None: the worker's local directory, or a temporary one.", HIST)

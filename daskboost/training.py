@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from daskboost.losses.objectives import objective_from
 from daskboost.model.files import load
 from daskboost.model.model import Model
 from daskboost.options import Options
-from daskboost.runners.choice import find_client
+from daskboost.runners.choice import find_client, watching
 
 
 class Given(NamedTuple):
@@ -87,14 +88,15 @@ def train(
     sets = [Given(X, y, sample_weight, base_margin, qid), *evaluation_sets(eval_set, extras)]
     check_validation(checked, has_validation=len(sets) > 1)
     initial = _initial_model(init_model)
-    client = find_client(checked, any(given.is_lazy for given in sets))
+    client = client_for(sets, checked)
     with Display(checked.verbose) as display:
-        datasets = [as_dataset(sets[0], None, checked, client, initial, display)]
-        for position, given in enumerate(sets[1:]):
-            try:
-                datasets.append(as_dataset(given, datasets[0], checked, client, initial, display))
-            except ValueError as error:
-                raise ValueError(f"In eval_set[{position}]: {error}") from error
+        with watching(client, checked):
+            datasets = [as_dataset(sets[0], None, checked, client, initial, display)]
+            for position, given in enumerate(sets[1:]):
+                try:
+                    datasets.append(as_dataset(given, datasets[0], checked, client, initial, display))
+                except ValueError as error:
+                    raise ValueError(f"In eval_set[{position}]: {error}") from error
         return fit(datasets, checked, client, initial, display)
 
 
@@ -106,6 +108,19 @@ def checked_options(options: dict[str, Any]) -> Options:
     if checked.eval_metric is not None:
         listed_metrics(checked.eval_metric)
     return checked
+
+
+def client_for(sets: Sequence[Given], options: Options) -> Any:
+    """The cluster to use, or None. By default that is the one that keeps a Dataset, since no other can read it."""
+    keepers = [given.X.client for given in sets if isinstance(given.X, Dataset) and given.X.client is not None]
+    if any(keeper.status in ("closing", "closed") for keeper in keepers):
+        raise ValueError(
+            "The Dataset's rows were kept on a cluster, and are gone since its client was closed. "
+            "Make the Dataset again; with store=path it outlives the cluster."
+        )
+    if keepers and options.client is None:
+        options = replace(options, client=keepers[0])
+    return find_client(options, any(given.is_lazy for given in sets))
 
 
 def evaluation_sets(eval_set: Sequence[Any] | None, extras: dict[str, Sequence[Any] | None]) -> list[Given]:

@@ -23,12 +23,12 @@ from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective
 from daskboost.losses.rows import Rows
 from daskboost.memory import Budget
-from daskboost.options import FLAG, Options, check_argument, integer
-from daskboost.runners.choice import find_client
+from daskboost.options import FLAG, LEAST_MEMORY_LIMIT, Options, check_argument, integer
+from daskboost.runners.choice import watching
 from daskboost.runners.runner import Runner
 from daskboost.shards.step import TRAINING_SET
 from daskboost.threads import resolve_threads, run_in_threads
-from daskboost.training import Given, as_dataset, checked_options
+from daskboost.training import Given, as_dataset, checked_options, client_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,14 +81,16 @@ def cv(
         if getattr(checked, name):
             raise ValueError(f"{name} would be ignored: cv keeps no model. Pass it to train instead.")
     given = Given(X, y, sample_weight, base_margin, qid)
-    client = find_client(checked, given.is_lazy)
+    client = client_for([given], checked)
     checked = _with_shared_memory(checked, client, n_folds + (not isinstance(X, Dataset)))
     with Display(checked.verbose) as display, contextlib.ExitStack() as open_folds:
-        data = _binned(given, checked, client, display)
-        objective, checked = prepare([data], checked, None)
+        with watching(client, checked):
+            data = _binned(given, checked, client, display)
+            objective, checked = prepare([data], checked, None)
+            each_block = each_block_of(data, checked, client)
+            folds = Folds.deal(each_block, n_folds, _count_classes(data, objective), checked.seed)
         metrics = make_metrics(checked.eval_metric, objective)
         with_training = return_train_score or any(rule.needs_training for rule in stopping_rules(checked))
-        folds = Folds.deal(each_block_of(data, checked, client), n_folds, _count_classes(data, objective), checked.seed)
         display.begin("Loading folds", "row", n_folds * data.n_rows * (1 + data.summary.has_weights))
         n_at_once, checked = _with_shared_threads(checked, client, n_folds)
         boosters = []
@@ -104,7 +106,7 @@ def _with_shared_memory(options: Options, client: Any, n_shares: int) -> Options
     """Options for one of several fits. On a cluster a default limit stays: each worker checks it as it is spent."""
     if options.memory_limit is None and client is not None:
         return options
-    return replace(options, memory_limit=max(Budget.of(options.memory_limit).total // n_shares, 1))
+    return replace(options, memory_limit=max(Budget.of(options.memory_limit).total // n_shares, LEAST_MEMORY_LIMIT))
 
 
 def _with_shared_threads(options: Options, client: Any, n_folds: int) -> tuple[int, Options]:

@@ -192,3 +192,15 @@ def test_columns_of_different_groups_add_up_on_a_dense_grid(growth):
 
     assert max(interaction(0, 1), interaction(1, 2)) < 1e-5
     assert interaction(0, 2) > 0.01
+
+
+@pytest.mark.parametrize("memory_limit", [0.5, 4, 512, "8"])
+def test_a_memory_limit_that_lacks_its_unit_is_refused(memory_limit):
+    with pytest.raises(ValueError, match="memory_limit must be a size such as '2GB'"):
+        fit(memory_limit=memory_limit)
+
+
+def test_a_node_whose_hessians_sum_below_zero_is_not_split():
+    with pytest.warns(UserWarning, match="5 of 5 rounds found no split"):
+        model = fit(objective=lambda y, margin: (margin - y, -np.ones_like(y)), min_child_weight=0, base_score=0.0)
+    assert not model.predict(X).any()

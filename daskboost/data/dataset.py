@@ -220,6 +220,11 @@ class Dataset:
         return self._supply.graph is not None
 
     @property
+    def client(self) -> Any:
+        """The `distributed.Client` whose cluster keeps the rows, or None."""
+        return self._supply.client
+
+    @property
     def binned_bytes(self) -> int:
         """About how much memory all blocks take."""
         codes = self._about.n_entries * (4 if self.is_sparse else self.binning.dtype.itemsize)

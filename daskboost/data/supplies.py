@@ -32,6 +32,11 @@ class Supply(ABC):
     allowed_edges: np.ndarray | None  # where a task's rows may begin and end; None: anywhere
     most_rows: float = np.inf  # that are worth joining for one task
 
+    @property
+    def client(self) -> Any:
+        """The client whose futures hold the blocks, or None."""
+        return None
+
     @abstractmethod
     def task(self, start: int, stop: int, max_rows: int) -> Task:
         """A task that gives these rows as a list of blocks."""
@@ -124,6 +129,10 @@ class KeptSupply(Supply):
 
     def __post_init__(self) -> None:
         self.chunk_edges = None if self.graph is None else self.edges
+
+    @property
+    def client(self) -> Any:
+        return getattr(next(iter(self.graph.values())), "client", None) if self.graph else None
 
     def task(self, start: int, stop: int, max_rows: int) -> Task:
         held = [self.holdings[index] for index, _, _ in overlaps(self.edges, start, stop)]

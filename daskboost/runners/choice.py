@@ -3,8 +3,8 @@
 import logging
 import math
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from daskboost.data.dataset import Dataset
@@ -43,6 +43,17 @@ def find_client(options: Options, is_lazy: bool = True) -> Any:
     if client is not None and client.asynchronous:
         raise ValueError("Training blocks, so it cannot use an asynchronous client. Pass a synchronous one.")
     return client
+
+
+@contextmanager
+def watching(client: Any, options: Options) -> Iterator[None]:
+    """Have frozen workers dropped while the data is read, as a runner does once there is one."""
+    with ExitStack() as stack:
+        if client is not None:
+            from daskboost.runners.watch import Watch
+
+            stack.callback(Watch(client, options.worker_timeout).close)
+        yield
 
 
 def open_runner(

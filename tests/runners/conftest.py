@@ -34,4 +34,6 @@ def client(two_processes):
     wait_until(
         lambda: len(scheduler.running) == 2 and not scheduler.tasks, lambda: (scheduler.workers, scheduler.tasks)
     )
+    # A new worker sends no heartbeat while it imports, which a short worker_timeout would take for a freeze.
+    two_processes.run(make_rows, 1)
     return two_processes

@@ -121,6 +121,38 @@ def test_a_frozen_worker_is_given_up(client, rows, expected, runner):
         os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.parametrize("entry", ["train", "cv"])
+def test_a_worker_that_freezes_in_the_first_reading_is_given_up(client, rows, expected, entry, tmp_path, caplog):
+    marker = tmp_path / "pid"
+    caplog.set_level("WARNING", "daskboost")
+
+    def read(chunk):
+        if first_time(marker):
+            marker.write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return chunk
+
+    X, y = chunked(rows, 3000)
+    X, where = X.map_blocks(read, meta=X._meta), {"client": client, "worker_timeout": 2}
+    try:
+        if entry == "train":
+            assert fit(X, y, **where) == expected
+        else:
+            assert daskboost.cv(X, y, n_folds=2, **OPTIONS, **where).equals(daskboost.cv(*rows, n_folds=2, **OPTIONS))
+        assert "has been silent" in caplog.text  # Dask itself would drop it only after five minutes.
+    finally:
+        os.kill(int(marker.read_text()), signal.SIGKILL)
+
+
+def test_a_dataset_trains_on_the_cluster_that_keeps_it_until_that_closes(rows, expected):
+    with cluster_of(1, processes=False) as client:
+        data = daskboost.Dataset(*chunked(rows, 3000), client=client)
+        assert fit(data) == expected
+    for entry in (daskboost.train, daskboost.cv):
+        with pytest.raises(ValueError, match=r"client was closed.*store="):
+            entry(data)
+
+
 def test_a_slow_step_is_not_taken_for_a_frozen_worker(client, rows, expected):
     workers = client.nthreads()
     disturb(client, 3, partial(time.sleep, 4))

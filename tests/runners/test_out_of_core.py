@@ -97,6 +97,37 @@ def test_peak_memory_does_not_grow_with_the_rows():
     assert peak(6_000_000) < 1.1 * peak(1_500_000)
 
 
+WIDE = """
+import numpy as np
+import daskboost
+
+def kilobytes(name):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name))
+
+def fit(X, y, **options):
+    return daskboost.train(X, y, n_estimators=1, grow_policy="depthwise", max_depth=12, max_leaves=0,
+                           min_child_samples=1, reg_lambda=0, n_jobs=2, **options)
+
+rng = np.random.default_rng(0)
+X = rng.integers(16, size=(2000, 5000), dtype=np.uint8)
+y = X[:, :12] // 8 @ 2.0 ** np.arange(12)
+fit(X[:, :20], y, memory_limit="300kB")  # Compiling kernels takes memory of its own.
+open("/proc/self/clear_refs", "w").write("5")  # Forget the peak so far.
+before = kilobytes("VmRSS")
+model = fit(X, y, memory_limit="48MB")
+growth = kilobytes("VmHWM") - before
+print(growth, len(model.to_frame()), model.to_bytes() == fit(X, y, memory_limit="4GB").to_bytes())
+"""
+
+
+@on_linux
+def test_five_thousand_columns_at_depth_twelve_train_within_the_budget():
+    kilobytes, n_nodes, is_same = subprocess.check_output([sys.executable, "-c", WIDE], text=True).split()
+    assert int(n_nodes) > 2000  # Each node's histogram takes 1.4 MB.
+    assert int(kilobytes) * 1024 < 1.25 * 48e6  # The bins and the trees come on top.
+    assert is_same == "True"
+
+
 def test_a_store_three_times_the_workers_memory_trains_with_default_options(tmp_path):
     limit, n_columns, chunk_rows = 500 * 10**6, 32, 50_000
     chunk, labels = make_rows(chunk_rows, n_columns)
