@@ -1,6 +1,7 @@
 """Data as people bring it, all the way through `train` and `predict`."""
 
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -147,7 +148,36 @@ def test_bad_data_is_refused_by_name_before_any_round(arguments, message):
     assert not rounds
 
 
-def test_flights_from_zarr_on_a_cluster_are_learnt_as_well_as_by_xgboost(real_data, tmp_path):
+@pytest.fixture(scope="module")
+def client():
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0") as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"objective": "reg:quantileerror", "quantile_alpha": 0.8, "subsample": 0.7, "colsample_bytree": 0.5},
+        {"objective": "reg:tweedie", "grow_policy": "lossguide", "max_leaves": 9},
+        {
+            "objective": lambda truth, margin: (np.tanh(margin - truth), np.ones_like(margin)),
+            "eval_metric": lambda truth, prediction: np.median(truth - prediction),
+        },
+    ],
+)
+def test_a_table_gives_one_model_on_every_runner_and_out_of_core(client, options):
+    table = pd.DataFrame(X).add_prefix("x").assign(x1=[f"level {value // 5}" for value in X[:, 1]])
+    lazy = dd.from_pandas(table, npartitions=5)
+    expected = fit(table, np.abs(y), eval_set=[(table, np.abs(y))], **options).to_bytes()
+    for execution in [{"runner": "threads"}, {"runner": "graph"}, {"runner": "resident", "memory_limit": "100kB"}]:
+        model = fit(lazy, np.abs(y), eval_set=[(lazy, np.abs(y))], client=client, **options, **execution)
+        assert model.to_bytes() == expected, execution
+
+
+def test_flights_from_zarr_on_a_cluster_are_learnt_as_well_as_by_xgboost(real_data, client, tmp_path):
     table, labels = real_data("flights")
     features, labels = table.select_dtypes("number").to_numpy(np.float32, na_value=np.nan), labels.to_numpy()
     held_out = np.random.default_rng(0).random(len(labels)) < 0.2
@@ -156,8 +186,7 @@ def test_flights_from_zarr_on_a_cluster_are_learnt_as_well_as_by_xgboost(real_da
         for name, values in [("X", features), ("y", labels)]
     ]
     options = PLAIN | {"objective": "binary:logistic", "n_estimators": 100, "learning_rate": 0.1, "max_bin": 256}
-    with LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0") as cluster, Client(cluster):
-        model = daskboost.train(*stored, runner="resident", **options)
+    model = daskboost.train(*stored, client=client, runner="resident", **options)
 
     del options["min_child_samples"]
     peer = xgboost.XGBClassifier(**options, n_jobs=1).fit(features[~held_out], labels[~held_out])
