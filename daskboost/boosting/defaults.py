@@ -86,7 +86,7 @@ def _automatic(options: Options, data: Dataset, objective: Objective) -> dict[st
 def _suits_sampling(options: Options, data: Dataset) -> bool:
     if min(options.colsample_bytree, options.colsample_bylevel) < 1 or _any_given(options, "interaction_constraints"):
         return False
-    n_varying = np.count_nonzero(np.diff(data.binning.layout.offsets) > 2)  # A constant, and the code for missing.
+    n_varying = int(np.count_nonzero(np.diff(data.binning.layout.offsets) > 2))  # A constant, and the missing code.
     return n_varying >= _LEAST_SAMPLED_COLUMNS and data.schema.n_columns <= _MOST_SAMPLED_COLUMNS
 
 
