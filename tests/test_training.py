@@ -204,3 +204,9 @@ def test_a_node_whose_hessians_sum_below_zero_is_not_split():
     with pytest.warns(UserWarning, match="5 of 5 rounds found no split"):
         model = fit(objective=lambda y, margin: (margin - y, -np.ones_like(y)), min_child_weight=0, base_score=0.0)
     assert not model.predict(X).any()
+
+
+def test_an_evaluation_set_needs_a_base_margin_if_training_has_one():
+    X = np.arange(40.0)[:, None]
+    with pytest.raises(ValueError, match="base_margin_eval_set"):
+        daskboost.train(X, X[:, 0], base_margin=np.ones(40), eval_set=[(X, X[:, 0])])

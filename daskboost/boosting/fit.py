@@ -61,6 +61,11 @@ def prepare(datasets: Sequence[Dataset], options: Options, initial: Model | None
                 f"base_margin has {data.summary.base_margin_outputs} values for each row, "
                 f"but the objective has {objective.n_outputs}."
             )
+        if datasets[0].summary.base_margin_outputs and not data.summary.base_margin_outputs:
+            raise ValueError(
+                f"The training rows have a base_margin, but eval_set[{position - 1}] has none, so its metrics would "
+                "mislead. Pass base_margin_eval_set, with zeros if that is what is meant."
+            )
     if initial:
         _check_continues(initial, objective, options)
     return objective, resolve(options, datasets[0], objective)
