@@ -24,6 +24,7 @@ SHAPES = {
     "hundreds of levels deep": {"n_leaves": (250, 400), "chain": True},
     "categories": {"n_leaves": (60, 0, 30, 9, 9), "levels": MIXED},
     "categories in large trees": {"n_leaves": (600, 30), "levels": MIXED},
+    "wide rows": {"n_leaves": (30, 2, 9) * 7, "levels": (None,) * 700},
     "classes": {"n_outputs": 3, "n_leaves": (9,) * 7},
 }
 
@@ -119,12 +120,13 @@ def test_frames_are_matched_by_name_and_categories_by_value(random_model, random
     words = pd.Series(X[:, 1]).map({0: "x", 1: "y", 2: "z", 999: "new"})
     frame = pd.DataFrame({"c": X[:, 2], "b": pd.Categorical(words, ["z", "new", "x", "y"]), "a": X[:, 0]})
     assert_array_equal(model.predict(frame), numbered.predict(X))
-    assert_array_equal(model.predict(frame[5:6]), numbered.predict(X[5:6]))
+    assert_array_equal([model.predict(frame[i : i + 1])[0] for i in range(40)], numbered.predict(X[:40]))
     assert_array_equal(model.predict(dd.from_pandas(frame, npartitions=3)).compute(), numbered.predict(X))
 
 
-def test_memory_order_does_not_matter(random_model, random_rows):
-    model = random_model()
+@pytest.mark.parametrize("shape", ["small", "wide rows"])
+def test_memory_order_does_not_matter(shape, random_model, random_rows):
+    model = random_model(**SHAPES[shape])
     X = random_rows(model, 1000)
     for other in (np.asfortranarray(X), X[::-1].copy()[::-1], pd.DataFrame(X), pd.DataFrame(X.repeat(2, 0))[::2]):
         assert_array_equal(model.predict(other), model.predict(X))
