@@ -76,6 +76,8 @@ def _renumber(codes: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
 
 def _used_categories(column: pd.Categorical) -> tuple[np.ndarray, pd.Index]:
     codes = column.codes.astype(np.intp)
+    if len(codes) == 1 and codes[0] >= 0:  # One row is served without a pass over all the categories.
+        return np.zeros(1, np.intp), column.categories[codes[0] : codes[0] + 1]
     is_used = np.zeros(len(column.categories) + 1, bool)  # The last place takes the missing values' -1.
     is_used[codes] = True
     return _renumber(codes, is_used[:-1]), column.categories[is_used[:-1]]
