@@ -27,6 +27,7 @@ _NODE_FIELDS = ("feature", "value", "cover", "count")
 _SPLIT_FIELDS = ("left", "threshold", "gain", "missing_left", "is_categorical")
 _CATEGORICAL_FIELDS = ("category_start", "category_stop")
 _INTEGERS, _FLOATS = ("int8", "int16", "int32", "int64"), ("float32", "float64")
+_CACHED_NODES = 4096  # Records are filled a run at a time, so that they stay in cache from field to field.
 
 
 def encode(model: "Model") -> bytes:
@@ -151,15 +152,16 @@ def _decode_nodes(stored: dict[str, str], n_nodes: int) -> np.ndarray:
     require(~np.isnan(of_splits["threshold"]) | of_splits["is_categorical"], "a threshold is NaN")
 
     nodes = np.zeros(n_nodes, NODE)
-    nodes["left"] = LEAF
-    groups: list[Any] = [
-        (of_nodes, slice(None)),
-        (of_splits, splits),
-        (read(_CATEGORICAL_FIELDS, len(categorical)), categorical),
-    ]
-    for columns, where in groups:
-        for name, column in columns.items():
-            nodes[name][where] = column
+    for name, column in read(_CATEGORICAL_FIELDS, len(categorical)).items():
+        nodes[name][categorical] = column
+    for start in range(0, n_nodes, _CACHED_NODES):
+        run = slice(start, start + _CACHED_NODES)
+        run_of_splits = slice(*np.searchsorted(splits, (run.start, run.stop)))
+        nodes["left"][run] = LEAF
+        for name, column in of_nodes.items():
+            nodes[name][run] = column[run]
+        for name, column in of_splits.items():
+            nodes[name][splits[run_of_splits]] = column[run_of_splits]
     return nodes
 
 
