@@ -52,7 +52,7 @@ class Shrunk(NamedTuple):
 
 
 @helper
-def _list_levels(cells: np.ndarray, scale: Scale, levels: np.ndarray) -> int:
+def _list_levels(cells: np.ndarray, scale: Scale, levels: np.ndarray) -> np.int64:
     """Write the codes that have rows, with no branch to mispredict. Returns their number."""
     n_levels = uint64(0)
     for code in range(len(cells) // len(scale.lanes)):
