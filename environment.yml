@@ -18,6 +18,7 @@ dependencies:
   - pandas>=2.2
   - psutil
   - pyarrow
+  - pybase64
   - scikit-learn>=1.7
   - scipy
   - threadpoolctl

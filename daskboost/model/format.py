@@ -3,13 +3,13 @@
 Decimal text would take several times as long to read, and JSON has no number for an infinite threshold.
 """
 
-import binascii
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import orjson
+import pybase64
 
 from daskboost.data.schema import Schema
 from daskboost.losses.objectives import objective_from
@@ -175,12 +175,12 @@ def _to_text(column: np.ndarray) -> dict[str, Any]:
         extent = max(int(column.max(initial=0)), -1 - int(column.min(initial=0)))
         name = next(name for name in _INTEGERS if extent <= np.iinfo(name).max)
     stored = column.astype(np.dtype(name).newbyteorder("<"), copy=False)
-    return {"type": name, "base64": orjson.Fragment(b'"%b"' % binascii.b2a_base64(stored.data, newline=False))}
+    return {"type": name, "base64": orjson.Fragment(b'"%b"' % pybase64.b64encode(stored.data))}
 
 
 def _from_text(stored: dict[str, Any], name: str, dtype: np.dtype, length: int) -> np.ndarray:
     """A column whose values all fit `dtype`, though it may be of a narrower type."""
-    type_name, content = stored[name]["type"], binascii.a2b_base64(stored[name]["base64"], strict_mode=True)
+    type_name, content = stored[name]["type"], pybase64.b64decode(stored[name]["base64"], validate=True)
     is_known = type_name in (_FLOATS if dtype.kind == "f" else _INTEGERS)
     require(is_known and np.dtype(type_name).itemsize <= dtype.itemsize, f"{name!r} has the type {type_name!r}")
     stored_type = np.dtype(type_name).newbyteorder("<")
