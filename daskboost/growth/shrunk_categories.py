@@ -67,8 +67,10 @@ def _fit_prior(cells: np.ndarray, node: Any, rules: Rules, scale: Scale, levels:
     node_gradient, node_hessian, _ = newton_sums(units_of(node), scale)
     per_hessian, steadying = 1 / node_hessian, _STEADYING_ROWS * node_hessian / node.count
     spread = per_dispersion = per_variance = 0.0
+    lone_squares, lone_weight = rules.dispersion * steadying, steadying
     for i in range(len(levels)):
-        gradient, hessian, _ = newton_sums(read_cell(cells, levels[i].code, scale), scale)
+        cell = read_cell(cells, levels[i].code, scale)
+        gradient, hessian, _ = newton_sums(cell, scale)
         share = hessian * per_hessian
         gradient, weight = gradient - share * node_gradient, max(hessian * (1 - share), 0.0)
         levels[i].gradient, levels[i].weight = gradient, weight
@@ -76,9 +78,13 @@ def _fit_prior(cells: np.ndarray, node: Any, rules: Rules, scale: Scale, levels:
         spread += importance * gradient * gradient
         per_dispersion += importance * weight
         per_variance += importance * weight * weight
+        lone_squares += (cell[2] == 1) * gradient * gradient
+        lone_weight += (cell[2] == 1) * weight
     if not (node_hessian > 0 and spread > 0 and per_variance > 0):
         return 0.0, 0.0
-    noise = rules.dispersion * per_dispersion * max(len(levels) - _FREE_LEVELS, 0) / len(levels)
+    # A node that is noisier than most would seem to have effects. Its levels of one row show its own dispersion.
+    dispersion = max(rules.dispersion, lone_squares / lone_weight)
+    noise = dispersion * per_dispersion * max(len(levels) - _FREE_LEVELS, 0) / len(levels)
     signal = max(spread - noise, _LEAST_SIGNAL * spread)
     variance = signal / per_variance
     return (spread - signal) / per_dispersion / variance, math.sqrt(variance * signal / spread)

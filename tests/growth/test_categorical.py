@@ -115,7 +115,8 @@ def likeliest_effects(levels, y):
     counts, sums = np.bincount(levels), np.bincount(levels, y - y.mean())
     weights = counts * (1 - counts / len(y))
     importance = 1 / (weights + 5)
-    spread, noise = importance @ sums**2, y.var() * (importance @ weights) * (1 - 5 / len(counts))
+    of_lone_rows = ((sums[counts == 1] ** 2).sum() + 5 * y.var()) / (weights[counts == 1].sum() + 5)
+    spread, noise = importance @ sums**2, max(y.var(), of_lone_rows) * (importance @ weights) * (1 - 5 / len(counts))
     variance = (spread - noise) / (importance @ weights**2)
     return weights, sums / (weights + noise / (importance @ weights) / variance)
 
@@ -173,6 +174,17 @@ def test_a_column_of_noise_with_thousands_of_levels_costs_almost_nothing(objecti
         return np.mean((model.predict(X[15_000:]) - y[15_000:]) ** 2)
 
     assert held_out_loss(X.assign(noise=pd.Categorical(rng.integers(3000, size=len(X))))) < 1.005 * held_out_loss(X)
+
+
+def test_a_column_of_noise_is_not_mistaken_for_signal_where_labels_are_noisier():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(size=30_000), rng.integers(3000, size=30_000)])
+    y = 3 * X[:, 0] + np.exp(0.7 * X[:, 0]) * rng.normal(size=len(X))
+
+    def held_out_loss(X, **options):
+        return np.mean((daskboost.train(X[:15_000], y[:15_000], **options).predict(X[15_000:]) - y[15_000:]) ** 2)
+
+    assert held_out_loss(X, categorical_features=[1]) < 1.02 * held_out_loss(X[:, :1])
 
 
 def test_labels_that_depend_on_a_thousand_levels_alone_are_learnt_from_any_start():
