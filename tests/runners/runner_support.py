@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+import dask
 import dask.array as da
 import numpy as np
 import psutil
@@ -56,7 +57,12 @@ def fit_here(X, y, **options):
 def cluster_of(n_workers, **settings):
     """A client that is not the default one, so that tests with other clusters, or none, are not disturbed."""
     settings = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "silence_logs": 50} | settings
-    with LocalCluster(n_workers=n_workers, **settings) as cluster, Client(cluster, set_as_default=False) as client:
+    with (
+        # Otherwise the cluster checks 15 s after a kill, and closes a nanny whose worker has just been killed again.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        LocalCluster(n_workers=n_workers, **settings) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
         yield client
 
 
