@@ -119,6 +119,8 @@ def assign_slots(
                     is_splittable[slot, column] = inherited
             if slot >= 0:
                 owners[slot], nodes[built].slot = built, slot
+            if parent_slot >= 0:
+                nodes[parent].slot = -1  # The search uses it up, which matters if this step is run again.
             if keeps_derived:
                 owners[parent_slot], nodes[pairs[pair, 1]].slot = pairs[pair, 1], parent_slot
     return n_tasks
