@@ -41,7 +41,7 @@ class Booster:
         self.records: list[Record] = []
         self._builder, self._optimizer, self._objective = builder, optimizer, runner.plan.objective
         self._rounds: list[Round] = []
-        shrinks = options.split_shrinkage or (options.cat_split == "shrunk" and runner.plan.layout.is_categorical.any())
+        shrinks = options.split_shrinkage or (options.cat_split == "shrunk" and runner.datasets[0].schema.categorical)
         self._stride = stride_for(runner.datasets[0].n_rows) if shrinks else 0
         self._first_variance = 0.0
         if options.split_shrinkage:

@@ -67,10 +67,10 @@ def _automatic(options: Options, data: Dataset, objective: Objective) -> dict[st
     """Large trees, whose weak splits are shrunk. Hessians get no minimum, since their scale varies with the data."""
     is_tiny = data.n_rows < _LEAST_SHRUNK_ROWS
     # The hessians of these overstate the loss's curvature, as in XGBoost, which about halves their steps.
-    steps_are_halved = objective.link is Link.SOFTMAX or isinstance(objective, Poisson | QuantileError)
+    steps_are_halved = objective.link is Link.SOFTMAX or isinstance(objective, Poisson)
     hessians_scale_with_y = isinstance(objective, Poisson | Tweedie)
     weight_nearest_one = min(max(1.0, data.summary.min_weight), data.summary.max_weight)
-    return {
+    defaults = {
         "grow_policy": "lossguide",
         "max_depth": 0,
         "max_leaves": min(max(data.n_rows // 16, 8), 63),
@@ -81,6 +81,9 @@ def _automatic(options: Options, data: Dataset, objective: Objective) -> dict[st
         "reg_lambda": 0.0 if hessians_scale_with_y else weight_nearest_one,
         "colsample_bynode": 0.5 if _suits_sampling(options, data) else 1.0,
     }
+    if isinstance(objective, QuantileError) and not is_tiny:  # Its steps are short too, and a tail needs more rows.
+        return defaults | {"learning_rate": 0.3, "min_child_samples": min(max(data.n_rows // 100, 4), 40)}
+    return defaults
 
 
 def _suits_sampling(options: Options, data: Dataset) -> bool:

@@ -43,7 +43,7 @@ class Sorted(NamedTuple):
         return cls(
             options.max_cat_threshold,
             options.max_cat_to_onehot,
-            options.max_cat_groups,
+            options.max_cat_groups or 1,  # Bundling has no use for it, so workers are not sent it.
             float(options.cat_bias),
             ("none", "aggregate", "adjacent").index(options.cat_bundling),
             options.min_cat_samples,
