@@ -126,7 +126,10 @@ def main():
         if store:
             X, y = generated(max(settings.rows))
             da.compute(X.to_zarr(store / "X", compute=False), y.to_zarr(store / "y", compute=False))
-        in_new_process(fit_daskboost, None, 2 * CHUNK_ROWS, settings)  # Fills the compile cache.
+        # Paged rows, and the wider sums of many rows, have kernels of their own: fill the compile cache with both.
+        briefly = argparse.Namespace(**vars(settings) | {"trees": 2})
+        for n_rows in settings.rows:
+            in_new_process(fit_daskboost, None, min(n_rows, 20_000_000), briefly)
         print("| Library | Rows | Total, s | Preparing, s | A tree, s | Row and tree, ns | Peak, MB | Held-out loss |")
         print("| --- " * 8 + "|")
         for n_rows in settings.rows:
