@@ -4,6 +4,7 @@ import difflib
 import functools
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
@@ -35,7 +36,7 @@ _MOST_CLASSES = 10_000
 
 
 @dataclass(frozen=True)
-class Objective:
+class Objective(ABC):
     """A loss: its gradients, where boosting starts, and how margins become responses."""
 
     name: ClassVar[str]
@@ -97,9 +98,9 @@ class Objective:
         """A statistic of all rows that this round's `gradients` need."""
         return 0.0
 
+    @abstractmethod
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
         """Write weighted gradients and hessians to `out`, C-contiguous float32 (n_outputs, n_rows, 2)."""
-        raise NotImplementedError
 
     def response(self, margins: np.ndarray) -> np.ndarray:
         """Predictions from (n_rows, n_outputs) margins."""
