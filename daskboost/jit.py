@@ -31,11 +31,6 @@ def kernel(function: Callable[..., Any]) -> Any:
     return _cached(_njit(function, _nrt=False, **_FLAGS))
 
 
-def allocating_kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that creates or returns arrays. A `helper` that it calls must not return an array."""
-    return _cached(_njit(function, **_FLAGS))
-
-
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call, and inline it there."""
     return _njit(function, forceinline=True, **_LINKED_FLAGS)
