@@ -86,6 +86,16 @@ def _deal_eight(_: Any, source: Any, index: Any, order: Any, front: Any, back: A
     return types.void(source, types.int64, types.int32, types.int64, back, types.int64), generate
 
 
+def _shortened(_: Any, values: Any, like: Any) -> Any:
+    """``values[: len(like)]``, of tuples. Numba slices a tuple only by a literal."""
+    kind = types.UniTuple(values.dtype, len(like))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.make_tuple(builder, kind, cgutils.unpack_tuple(builder, arguments[0])[: len(like)])
+
+    return kind(values, like), generate
+
+
 def _holds_bytes(_: Any, array: Any) -> Any:
     """Whether the elements are single bytes, as a constant. ``array.itemsize`` is not one to the compiler."""
 
@@ -109,6 +119,18 @@ def _array_at(_: Any, like: Any, address: Any, shape: Any) -> Any:
         return array._getvalue()
 
     return kind(like, types.int64, shape), generate
+
+
+def _offset(_: Any, array: Any, start: Any) -> Any:
+    """``array[start:]`` of a contiguous vector, without the clipping that a slice spends five instructions on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        view = context.make_array(array)(context, builder, arguments[0])
+        view.data, view.nitems = builder.gep(view.data, [arguments[1]]), builder.sub(view.nitems, arguments[1])
+        view.shape = cgutils.pack_array(builder, [view.nitems])
+        return view._getvalue()
+
+    return array(array, types.int64), generate
 
 
 def _atomic_load(_: Any, array: Any, index: Any) -> Any:
@@ -142,6 +164,15 @@ def _trailing_zeros(_: Any, word: Any) -> Any:
     return types.int64(word), generate
 
 
+def _count_ones(_: Any, word: Any) -> Any:
+    """The number of bits that are set in a 64-bit word."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(word), generate
+
+
 def _reinterpret(source: Any, target: Any) -> Any:
     def cast(_: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -155,8 +186,10 @@ def _reinterpret(source: Any, target: Any) -> Any:
 prefetch: Any = intrinsic(_prefetch)
 add_lanes: Any = intrinsic(_add_lanes)
 deal_eight: Any = intrinsic(_deal_eight)
+shortened: Any = intrinsic(_shortened)
 holds_bytes: Any = intrinsic(_holds_bytes)
 array_at: Any = intrinsic(_array_at)
+offset: Any = intrinsic(_offset)
 atomic_load: Any = intrinsic(_atomic_load)
 atomic_add: Any = _atomic_update("add")
 atomic_swap: Any = _atomic_update("xchg")
@@ -164,6 +197,7 @@ yield_processor: Any = types.ExternalFunction(
     "SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32()
 )
 load_four: Any = intrinsic(_load_four)
+count_ones: Any = intrinsic(_count_ones)
 trailing_zeros: Any = intrinsic(_trailing_zeros)
 bits_of_float64: Any = _reinterpret(types.float64, types.int64)
 float64_of_bits: Any = _reinterpret(types.int64, types.float64)

@@ -7,7 +7,6 @@ in one kernel for a whole round. The trees are the same as by any other way.
 import numpy as np
 
 from daskboost.board import new_board, reopen
-from daskboost.growth import crew_kernel
 from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.crew_kernel import N_APPLIED, N_COUNTERS, Histograms, Own, Shared, grow_together
 from daskboost.growth.frontier import UNLIMITED, Frontier
@@ -17,6 +16,7 @@ from daskboost.growth.search import NO_GAINS, TASK_FIELDS, SplitSearch
 from daskboost.growth.strategy import WORTH_LISTING, Growing, Strategy
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
+from daskboost.shards.addresses import ADDRESS_FIELDS, N_NODES, N_ROWS, RANGES
 from daskboost.shards.cells import WIDE
 from daskboost.shards.histogram_kernels import TILE_COLUMNS
 from daskboost.shards.histograms import Selection
@@ -56,7 +56,8 @@ class Crew(Strategy):
         self._cells = [_aligned(run_cells * len(WIDE)) for _ in range(self._n_threads)]
         self._run_places = np.empty((self._n_threads, 2 * TILE_COLUMNS), np.int64)
         self._parts = np.empty(0, np.int64)
-        self._table = np.array([_row_of(shard) for shard in self._shards], np.int64)
+        self._table = np.zeros((len(self._shards), ADDRESS_FIELDS), np.int64)
+        self._most_rows = max(shard.n_rows for shard in self._shards)
         self._shared = self._make_shared(64)
 
     def _make_shared(self, n_tasks: int) -> Shared:
@@ -92,12 +93,11 @@ class Crew(Strategy):
             *(self._most_steps, frontier.trees, frontier.n_trees, frontier.shape, criteria, self._layout),
             *(self._pool.keeping, self._pool.kept, choice, shared, self._histograms(growing)),
         )
-        most_rows = int(self._table[:, crew_kernel.N_ROWS].max())
 
         def work(thread: int) -> None:
-            space, (spare, numeric, categorical) = scratch.for_rows(most_rows), self._search.spaces[thread]
+            space, (spare, numeric, categorical) = scratch.for_rows(self._most_rows), self._search.spaces[thread]
             buffers = spare, numeric, self._cells[thread], self._run_places[thread]
-            own = Own(space.words, space.rows, space.goes_right, space.column, *buffers)
+            own = Own(space.tile, space.rows, space.goes_right, space.column, *buffers)
             grow_together(thread, *common, own, categorical)
 
         reopen(shared.board)
@@ -114,9 +114,11 @@ class Crew(Strategy):
         partitions = run_in_threads(
             lambda shard: shard.grow(journal, growing.start, splits, scale), self._shards, n_threads
         )
-        for row, partition in zip(self._table, partitions, strict=True):
+        for row, shard, partition in zip(self._table, self._shards, partitions, strict=True):
             partition.reserve(len(self.frontier.nodes))
-            row[crew_kernel.RANGES] = partition.ranges.ctypes.data
+            if not row[N_ROWS]:  # A resident shard's own arrays stay where they are.
+                row[:] = shard.addresses()
+            row[N_NODES], row[RANGES] = len(partition.ranges), partition.ranges.ctypes.data
         return partitions
 
     def _histograms(self, growing: Growing) -> Histograms:
@@ -138,11 +140,3 @@ class Crew(Strategy):
 
 def _aligned(size: int) -> np.ndarray:
     return aligned_bytes(8 * size).view(np.int64)
-
-
-def _row_of(shard: Shard) -> list[int]:
-    """A shard's row of the kernel's table. Its arrays stay where they are for as long as it is resident."""
-    columns = shard.columns
-    arrays = shard.arrays["codes"], columns.codes, shard.pairs, shard.weights, shard.arrays["order"]
-    sizes = shard.n_rows, len(shard.weights), columns.row_stride, columns.column_stride
-    return [*sizes, *(array.ctypes.data for array in arrays), 0]

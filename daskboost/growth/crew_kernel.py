@@ -20,13 +20,9 @@ from daskboost.growth.scoring import Criteria
 from daskboost.growth.search import BUILT, Kept, search_task, take_total
 from daskboost.intrinsics import array_at
 from daskboost.jit import helper, kernel, subroutine
-from daskboost.shards.cells import Scale
-from daskboost.shards.histogram_kernels import TILE_COLUMNS, build_dense
+from daskboost.shards.addresses import BY_COLUMN, COLUMN_STRIDE, N_ROWS, ROW_STRIDE, state_at
+from daskboost.shards.histogram_kernels import TILE_COLUMNS, Workspace, build_dense
 from daskboost.shards.partition import Columns, apply_splits
-
-# The columns of the table of shards: sizes, then the addresses of arrays. A tuple of arrays would be a new type, and
-# a new compilation, for every number of shards.
-N_ROWS, N_WEIGHTS, ROW_STRIDE, COLUMN_STRIDE, CODES, BY_COLUMN, GRADIENTS, WEIGHTS, ORDER, RANGES = range(10)
 
 # The counters. The first four pass between Python and the kernel; the others describe the phase.
 N_SPLITS, N_RIGHT_CODES, N_PAIRS, N_APPLIED, _STAGE, _N_TASKS, _N_LARGE, _N_RUNS = range(8)
@@ -43,7 +39,7 @@ class Shared(NamedTuple):
 
     board: np.ndarray
     counters: np.ndarray
-    shards: np.ndarray  # int64 (n_shards, 10)
+    shards: np.ndarray  # a table of addresses
     some_codes: np.ndarray  # any shard's, for their type and width
     tasks: np.ndarray
     large_nodes: np.ndarray  # int32: those that are summed by shard
@@ -70,7 +66,7 @@ class Histograms(NamedTuple):
 class Own(NamedTuple):
     """One thread's workspace."""
 
-    words: np.ndarray
+    tile: Workspace
     rows: np.ndarray
     goes_right: np.ndarray
     column: np.ndarray
@@ -81,42 +77,15 @@ class Own(NamedTuple):
 
 
 @helper
-def _order_and_ranges(shard: np.ndarray, trees: Trees, n_trees: int, own: Own) -> tuple[np.ndarray, np.ndarray]:
-    order = array_at(own.rows, shard[ORDER], (n_trees * shard[N_ROWS],))
-    return order, array_at(shard, shard[RANGES], (len(trees.nodes), 2))
-
-
-@helper
 def _partition(shard: np.ndarray, trees: Trees, n_trees: int, shared: Shared, own: Own) -> None:
     first, last = shared.counters[N_APPLIED], shared.counters[N_SPLITS]
     codes = array_at(shared.some_codes, shard[BY_COLUMN], (shard[N_ROWS] * shared.some_codes.shape[1],))
     columns = Columns(codes, shard[ROW_STRIDE], shard[COLUMN_STRIDE])
-    order, ranges = _order_and_ranges(shard, trees, n_trees, own)
+    order, ranges, _, _ = state_at(shard)
     # fmt: off
     _apply_splits(trees.table[first:last], trees.right_codes, n_trees + 2 * first, columns, None, order, ranges,
                  own.rows, own.goes_right, own.column)
     # fmt: on
-
-
-@helper
-def _build(
-    shard: np.ndarray,
-    trees: Trees,
-    n_trees: int,
-    shared: Shared,
-    nodes: np.ndarray,
-    columns: np.ndarray,
-    places: np.ndarray,
-    scale: Scale,
-    clear: bool,
-    own: Own,
-    out: np.ndarray,
-) -> None:
-    codes = array_at(shared.some_codes, shard[CODES], (shard[N_ROWS], shared.some_codes.shape[1]))
-    gradients = array_at(shard, shard[GRADIENTS], (n_trees, shard[N_ROWS]))
-    weights = array_at(trees.keys, shard[WEIGHTS], (shard[N_WEIGHTS],))
-    order, ranges = _order_and_ranges(shard, trees, n_trees, own)
-    _build_dense(codes, gradients, weights, order, ranges, nodes, columns, places, scale, clear, own.words, out)
 
 
 @helper
@@ -197,11 +166,9 @@ def grow_together(
                         tasks.reshape(-1)[t * tasks.shape[1] + BUILT :][:1],
                     )
                     places, parts, part, position = own.places, own.cells[:size].reshape(1, 1, size), 0, 0
-            columns = histograms.columns[start:stop]
-            for shard in range(first_shard, last_shard):
-                given = shared.shards[shard]
-                _build(given, trees, n_trees, shared, nodes, columns, places, scale, clear, own, parts[part])
-                clear = False
+            if first_shard < last_shard:
+                shards, columns = shared.shards[first_shard:last_shard], histograms.columns[start:stop]
+                _build_dense(shards, shared.some_codes, nodes, columns, places, scale, clear, own.tile, parts[part])
             if counters[_STAGE] == _SEARCH:
                 if trees.nodes[tasks[t, BUILT]].parent < 0:  # Every run writes the same sums.
                     take_total(trees.nodes[tasks[t, BUILT]], parts, position, scale)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.intrinsics import add_lanes, bits_of_float64, float32_of_bits, float64_of_bits
+from daskboost.intrinsics import add_lanes, bits_of_float64, float32_of_bits, float64_of_bits, shortened
 from daskboost.jit import helper, kernel
 
 NARROW, WIDE = (0, 0), (0, 0, 0, 0)  # Only the length counts. As part of a type, it specialises the kernels.
@@ -64,11 +64,7 @@ def to_float(units: int, scale: Scale) -> float:
 @helper
 def add_to_cell(cells: np.ndarray, index: int, sums: Units, scale: Scale) -> None:
     start = np.uint64(index) * np.uint64(len(scale.lanes))
-    lanes = lanes_of(sums, scale)
-    if len(scale.lanes) == 2:
-        add_lanes(cells, start, (lanes[0], lanes[1]))
-    else:
-        add_lanes(cells, start, lanes)
+    add_lanes(cells, start, shortened(lanes_of(sums, scale), scale.lanes))
 
 
 @helper

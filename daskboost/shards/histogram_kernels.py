@@ -5,11 +5,14 @@ Shapes: `gradients` is int64 (n_outputs, n_rows), each a packed word or, if the 
 (n_nodes, n_cells * lanes). `weights` is read only if the scale sums them. No index is checked.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy import uint64
 
-from daskboost.intrinsics import holds_bytes, load_four, prefetch
-from daskboost.jit import helper, kernel
+from daskboost.intrinsics import add_lanes, array_at, holds_bytes, load_four, offset, prefetch, shortened
+from daskboost.jit import helper, kernel, subroutine
+from daskboost.shards.addresses import CODES, N_ROWS, state_at
 from daskboost.shards.cells import (
     PACKED_ROWS,
     Scale,
@@ -26,10 +29,20 @@ from daskboost.shards.cells import (
 TILE_COLUMNS = 32  # With 256 bins each, a tile's packed words take 64 KB.
 _TILE_CELLS = 2**14
 _STRIDE = 256 + 8  # Words per uint8 column. Not a power of two, or all columns' low codes would share cache sets.
+_WORD = (0,)  # As NARROW and WIDE are for cells.
 _ROWS_AHEAD = 16
 _RUN_ROWS = PACKED_ROWS - 1023  # A word that holds up to 1023 rows has room for this many more.
 _YES, _NO = np.True_, np.False_  # Constants to LLVM, whereas Numba would translate a callee anew for each literal.
-_CELLS_PER_FLUSH = 3  # Packing pays once each word is updated about this often.
+_UPDATES_PER_FLUSH = 2  # Packing pays once each word is updated about this often.
+_MOST_SPAN = 2**16  # of a tile's columns, which are listed as uint16
+
+
+class Workspace(NamedTuple):
+    """One thread's. The last two describe the tile in hand, from its first column."""
+
+    words: np.ndarray  # int64: zero between calls
+    columns: np.ndarray  # uint16
+    starts: np.ndarray  # uint16: where each column's cells or words begin
 
 
 @helper
@@ -44,78 +57,96 @@ def row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: Scale) -> 
 
 
 @helper
-def _word_place(codes: np.ndarray, places: np.ndarray, j: int) -> np.uint64:
-    """Where the words of a tile's column j start. A fixed stride needs no look-up, and is 25% faster."""
-    return uint64(j) * uint64(_STRIDE) if holds_bytes(codes) else uint64(places[j] - places[0])
-
-
-@helper
 def _add_rows(
     codes: np.ndarray,
+    width: int,
     rows: np.ndarray,
+    n_rows: int,
     pairs: np.ndarray,
     weights: np.ndarray,
-    columns: np.ndarray,
-    places: np.ndarray,
+    n_columns: int,
+    tile: Workspace,
     scale: Scale,
-    packed: bool,
+    form: tuple,
     consecutive: bool,
     out: np.ndarray,
 ) -> None:
-    """Add `rows` to the cells of a tile of columns, or if `packed` to their words. Both flags must be constants.
+    """`consecutive` must be a constant.
 
-    The loop is limited by its memory accesses, so consecutive codes are read four in one load; and a four's loads
-    all come before its stores, which the processor would otherwise wait for.
+    The loop is limited by its memory accesses, so codes are read four in one load, and a four's loads all come before
+    its stores, which the processor would otherwise wait for.
     """
-    width, n_fours = uint64(codes.shape[1]), len(columns) // 4
-    first, origin = columns[0], places[0] if packed else 0
-    flat, last = codes.reshape(-1), columns[len(columns) - 1]
-    for i in range(len(rows)):
-        ahead = uint64(rows[uint64(min(i + _ROWS_AHEAD, len(rows) - 1))])
-        prefetch(flat, ahead * width + uint64(first))
-        prefetch(flat, ahead * width + uint64(last))
-        prefetch(pairs, ahead)
-        row = uint64(rows[i])
-        sums, word, start = row_sums(pairs, weights, row, scale), pairs[row], row * width
-        line = flat[np.int64(start) :]
-        for four in range(TILE_COLUMNS // 4):  # A constant bound, so that it unrolls and strides become constants.
-            if four == n_fours:
+    span, last = np.int64(tile.columns[uint64(n_columns - 1)]), len(rows) - 1
+    is_strided, size = len(form) == 1 and holds_bytes(codes), uint64(len(form))
+    for i in range(n_rows):
+        _prefetch_row(codes, width, span, pairs, rows[uint64(min(i + _ROWS_AHEAD, last))])
+        row = np.int64(rows[uint64(i)])
+        cell, word = lanes_of(row_sums(pairs, weights, uint64(row), scale), scale), pairs[uint64(row)]
+        lanes, line = shortened((word, word, word, word) if len(form) == 1 else cell, form), offset(codes, row * width)
+        for j in range(0, TILE_COLUMNS, 4):  # A constant bound, so that it unrolls and strides become constants.
+            if j + 4 > n_columns:
                 break
-            j = 4 * four
-            if consecutive:
-                found = load_four(line, first + j)
-            else:
-                found = (
-                    uint64(line[uint64(columns[j])]),
-                    uint64(line[uint64(columns[j + 1])]),
-                    uint64(line[uint64(columns[j + 2])]),
-                    uint64(line[uint64(columns[j + 3])]),
-                )
-            at = (places[j], places[j + 1], places[j + 2], places[j + 3])
-            for k in range(4):
-                place = (j + k) * _STRIDE if packed and holds_bytes(codes) else at[k] - origin
-                _update(uint64(place) + found[k], sums, word, scale, packed, out)
-        for j in range(4 * n_fours, len(columns)):
-            code = uint64(line[uint64(first + j if consecutive else columns[uint64(j)])])
-            place = j * _STRIDE if packed and holds_bytes(codes) else places[uint64(j)] - origin
-            _update(uint64(place) + code, sums, word, scale, packed, out)
+            a, b, c, d = load_four(line, j) if consecutive else _listed_four(line, tile.columns, j)
+            at = _strided_four(j) if is_strided else load_four(tile.starts, j)
+            add_lanes(out, (at[0] + a) * size, lanes)
+            add_lanes(out, (at[1] + b) * size, lanes)
+            add_lanes(out, (at[2] + c) * size, lanes)
+            add_lanes(out, (at[3] + d) * size, lanes)
+        for k in range(3):
+            if k == n_columns & 3:
+                break
+            j = (n_columns & ~3) + k
+            code = uint64(line[uint64(j) if consecutive else uint64(tile.columns[uint64(j)])])
+            add_lanes(out, (uint64(j * _STRIDE if is_strided else tile.starts[uint64(j)]) + code) * size, lanes)
 
 
 @helper
-def _update(index: int, sums: tuple, word: int, scale: Scale, packed: bool, out: np.ndarray) -> None:
-    if packed:
-        out[index] += word
-    else:
-        add_to_cell(out, index, sums, scale)
+def _listed_four(line: np.ndarray, columns: np.ndarray, j: int) -> tuple:
+    a, b, c, d = load_four(columns, j)
+    return uint64(line[a]), uint64(line[b]), uint64(line[c]), uint64(line[d])
 
 
 @helper
-def _flush(
-    codes: np.ndarray, places: np.ndarray, scale: Scale, only_full: bool, words: np.ndarray, cells: np.ndarray
+def _strided_four(j: int) -> tuple:
+    return uint64(j * _STRIDE), uint64((j + 1) * _STRIDE), uint64((j + 2) * _STRIDE), uint64((j + 3) * _STRIDE)
+
+
+@subroutine
+def _add_run(
+    codes: np.ndarray,
+    width: int,
+    rows: np.ndarray,
+    n_rows: int,
+    pairs: np.ndarray,
+    weights: np.ndarray,
+    n_columns: int,
+    tile: Workspace,
+    scale: Scale,
+    form: tuple,
+    out: np.ndarray,
 ) -> None:
+    """Add the first `n_rows` of `rows` to words or cells, as `form` says. `codes` is flat, from the first column on.
+
+    Inlined into its caller, the loop would run short of registers.
+    """
+    if tile.columns[uint64(n_columns - 1)] == n_columns - 1:
+        _add_rows(codes, width, rows, n_rows, pairs, weights, n_columns, tile, scale, form, _YES, out)
+    else:
+        _add_rows(codes, width, rows, n_rows, pairs, weights, n_columns, tile, scale, form, _NO, out)
+
+
+@helper
+def _prefetch_row(codes: np.ndarray, width: int, span: int, pairs: np.ndarray, row: int) -> None:
+    prefetch(codes, row * width)
+    prefetch(codes, row * width + span)
+    prefetch(pairs, row)
+
+
+@helper
+def _flush(tile: Workspace, places: np.ndarray, scale: Scale, only_full: bool, cells: np.ndarray) -> None:
     """Move a tile's words into its cells and leave them zero: all, or those of columns with a word that is filling."""
     for j in range(len(places) - 1):
-        source = words[np.int64(_word_place(codes, places, j)) :][: places[j + 1] - places[j]]
+        source = tile.words[np.int64(tile.starts[j]) :][: places[j + 1] - places[j]]
         counts = 0
         for code in range(len(source) if only_full else 0):
             counts |= source[code]
@@ -143,53 +174,70 @@ def node_rows(order: np.ndarray, ranges: np.ndarray, node: int, gradients: np.nd
     return order[ranges[node, 0] : ranges[node, 1]], gradients.reshape(-1)[n_rows * output :]
 
 
+@helper
+def _describe_tile(columns: np.ndarray, places: np.ndarray, most_columns: int, tile: Workspace) -> int:
+    """Take as many of the first `columns` as make a tile. Returns their number."""
+    n = 1
+    while n < most_columns and places[n + 1] - places[0] <= _TILE_CELLS and columns[n] - columns[0] < _MOST_SPAN:
+        n += 1
+    for j in range(n):
+        tile.columns[j] = columns[j] - columns[0]
+    return n
+
+
 @kernel
 def build_dense(
-    codes: np.ndarray,
-    gradients: np.ndarray,
-    weights: np.ndarray,
-    order: np.ndarray,
-    ranges: np.ndarray,
+    shards: np.ndarray,
+    some_codes: np.ndarray,
     nodes: np.ndarray,
     columns: np.ndarray,
     places: np.ndarray,
     scale: Scale,
     clear: bool,
-    words: np.ndarray,
+    tile: Workspace,
     out: np.ndarray,
 ) -> None:
-    """Add each node's rows to its histogram, where column ``columns[j]`` starts at cell ``places[j]``.
+    """Add each node's rows in these shards to its histogram, where column ``columns[j]`` starts at cell ``places[j]``.
 
-    Only those columns' cells are cleared and written, and the total by whoever has the first: threads can share `out`.
+    `shards` is a table of addresses, and `some_codes` gives the type and width of their codes. Only those columns'
+    cells are cleared and written, and the total by whoever has the first: threads can share `out`.
     """
-    lanes, n_columns = len(scale.lanes), len(columns)
-    n_tiles = (n_columns + TILE_COLUMNS - 1) // TILE_COLUMNS
-    tile_width = ((n_columns + n_tiles - 1) // n_tiles + 3) // 4 * 4
+    lanes, width = len(scale.lanes), some_codes.shape[1]
+    n_tiles = (len(columns) + TILE_COLUMNS - 1) // TILE_COLUMNS
+    tile_width = ((len(columns) + n_tiles - 1) // n_tiles + 3) // 4 * 4
     for position in range(len(nodes)):
-        rows, pairs = node_rows(order, ranges, nodes[position], gradients)
-        cells = out[position]
-        start = 0
-        while start < n_columns:
-            stop = min(start + tile_width, n_columns)
-            while places[stop] - places[start] > _TILE_CELLS and stop > start + 1:
-                stop -= 1
-            tile, tile_places = columns[start:stop], places[start : stop + 1]
+        node, cells, start, n_rows = nodes[position], out[position], 0, 0
+        for shard in range(len(shards)):
+            ranges = state_at(shards[shard]).ranges
+            n_rows += ranges[node, 1] - ranges[node, 0]
+        while start < len(columns):
+            n_columns = _describe_tile(columns[start:], places[start:], min(tile_width, len(columns) - start), tile)
+            own_places, first = places[start : start + n_columns + 1], columns[start]
+            own_cells = cells[own_places[0] * lanes : own_places[n_columns] * lanes]
+            packed = scale.packed_gradient_shift > 0 and n_rows * n_columns * lanes > _UPDATES_PER_FLUSH * len(own_cells)
+            for j in range(n_columns):
+                tile.starts[j] = j * _STRIDE if packed and holds_bytes(some_codes) else own_places[j] - own_places[0]
             if clear:
-                _clear(cells[places[start] * lanes : places[stop] * lanes])
-            n_updates, consecutive = len(rows) * len(tile), columns[stop - 1] - columns[start] == stop - 1 - start
-            if scale.packed_gradient_shift and n_updates > _CELLS_PER_FLUSH * (places[stop] - places[start]):
-                for first in range(0, len(rows), _RUN_ROWS):
-                    run = rows[first : first + _RUN_ROWS]
-                    if consecutive:
-                        _add_rows(codes, run, pairs, weights, tile, tile_places, scale, _YES, _YES, words)
+                _clear(own_cells)
+            room, n_left = PACKED_ROWS, n_rows
+            for shard in range(len(shards)):
+                given = shards[shard]
+                codes = array_at(some_codes, given[CODES], (given[N_ROWS] * width,))[first:]
+                order, ranges, gradients, weights = state_at(given)
+                rows, pairs = node_rows(order, ranges, node, gradients)
+                for i in range(min(len(rows), _ROWS_AHEAD)):
+                    _prefetch_row(codes, width, tile.columns[n_columns - 1], pairs, rows[i])
+                while len(rows):
+                    n = min(len(rows), room) if packed else len(rows)
+                    if packed:
+                        _add_run(codes, width, rows, n, pairs, weights, n_columns, tile, scale, _WORD, tile.words)
                     else:
-                        _add_rows(codes, run, pairs, weights, tile, tile_places, scale, _YES, _NO, words)
-                    _flush(codes, tile_places, scale, first + _RUN_ROWS < len(rows), words, cells)
-            elif consecutive:
-                _add_rows(codes, rows, pairs, weights, tile, tile_places, scale, _NO, _YES, cells)
-            else:
-                _add_rows(codes, rows, pairs, weights, tile, tile_places, scale, _NO, _NO, cells)
-            start = stop
+                        _add_run(codes, width, rows, n, pairs, weights, n_columns, tile, scale, scale.lanes, own_cells)
+                    rows, room, n_left = rows[n:], room - n, n_left - n
+                    if packed and (room == 0 or n_left == 0):
+                        _flush(tile, own_places, scale, n_left > 0, cells)
+                        room = _RUN_ROWS
+            start += n_columns
         if places[0] == 0:
             total = len(cells) // lanes - 1
             missing = minus(sum_of_cells(cells, 0, places[1], scale), read_cell(cells, total, scale))

@@ -105,10 +105,9 @@ class BuildHistograms(HistogramStep):
             is_first = thread not in part_of
             if is_first:
                 part_of[thread] = next(unused)
-            ranges = shard.grow(visit.journal, self.start, self.splits, self.scale).ranges
-            rows = shard.pairs, shard.weights, shard.arrays["order"], ranges, self.nodes
-            out = parts[part_of[thread]]
-            build_dense(shard.arrays["codes"], *rows, *selection, self.scale, is_first, scratch.words, out)
+            shard.grow(visit.journal, self.start, self.splits, self.scale)
+            rows = shard.addresses(), shard.arrays["codes"], self.nodes
+            build_dense(*rows, *selection, self.scale, is_first, scratch.tile, parts[part_of[thread]])
 
         visit.map(add)
         return parts[: len(part_of)]

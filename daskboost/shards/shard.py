@@ -131,6 +131,13 @@ class Shard:
             index = SparseIndex(arrays["column_starts"], arrays["column_rows"], self.plan.layout.absent_codes)
         partition.apply(splits, self.columns, index, arrays["order"])
 
+    def addresses(self) -> np.ndarray:
+        """A table of addresses with one row, once `grow` has run. It holds while the arrays and partition stay put."""
+        columns, ranges = self.columns, self._partitions[0].ranges
+        sizes = self.n_rows, self.plan.n_outputs, len(ranges), columns.row_stride, columns.column_stride
+        arrays = self.arrays["codes"], columns.codes, self.pairs, self.weights, self.arrays["order"], ranges
+        return np.array([[*sizes, *(array.ctypes.data for array in arrays)]], np.int64)
+
     @property
     def columns(self) -> Columns:
         if "by_column" in self.arrays:

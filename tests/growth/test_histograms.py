@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from daskboost.growth.precision import choose_scale
+from daskboost.shards import addresses
 from daskboost.shards.cells import pack_rows
 from daskboost.shards.histogram_kernels import build_dense
 from daskboost.shards.scratch import scratch
@@ -19,7 +20,8 @@ FORMATS = {  # n_rows claimed, least denominator, bounded gradients, constant he
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 @pytest.mark.parametrize("columns", [np.arange(41), np.array([1, 4, 5, 17, 30, 40])])
 @pytest.mark.parametrize("form", FORMATS)
-def test_histograms_match_bincount(form, columns, dtype):
+@pytest.mark.parametrize("n_shards", [1, 3])  # The same rows each time, so that words fill up across shards.
+def test_histograms_match_bincount(form, columns, dtype, n_shards):
     rng = np.random.default_rng(0)
     n_claimed, denominator, bounded, constant = FORMATS[form]
     n, sizes = 12_000, rng.integers(2, 257 if dtype == np.uint8 else 3000, 41)
@@ -36,8 +38,15 @@ def test_histograms_match_bincount(form, columns, dtype):
     pairs = gradients.copy().reshape(1, -1).view(np.int64)
     if scale.packed_gradient_shift:
         pack_rows(pairs, 0, scale)
-    rows = pairs, np.empty(0), np.arange(n, dtype=np.uint32), ranges, np.arange(4, dtype=np.int32)
-    build_dense(codes, *rows, columns, places, scale, True, scratch.words, out)
+    order = np.arange(n, dtype=np.uint32)
+    shard = np.zeros((1, addresses.ADDRESS_FIELDS), np.int64)
+    shard[0, [addresses.N_ROWS, addresses.N_OUTPUTS, addresses.N_NODES]] = n, 1, len(ranges)
+    places_of_arrays = [addresses.CODES, addresses.GRADIENTS, addresses.ORDER, addresses.RANGES]
+    shard[0, places_of_arrays] = [array.ctypes.data for array in (codes, pairs, order, ranges)]
+    shards = shard.repeat(n_shards, axis=0)
+    build_dense(shards, codes, np.arange(4, dtype=np.int32), columns, places, scale, True, scratch.tile, out)
+    out, remainders = divmod(out, n_shards)
+    assert not remainders.any() and not scratch.tile.words.any()
 
     cells = out.reshape(4, -1, lanes)
     hessians, counts = divmod(cells[..., 1], 2**scale.count_bits) if lanes == 2 else (cells[..., 1], cells[..., 2])
