@@ -4,9 +4,12 @@ There a step can take microseconds, less than it costs Python to describe it and
 in one kernel for a whole round. The trees are the same as by any other way.
 """
 
+import math
+
 import numpy as np
 
 from daskboost.board import new_board, reopen
+from daskboost.data.ragged import starts_of
 from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.crew_kernel import N_APPLIED, N_COUNTERS, Histograms, Own, Shared, grow_together
 from daskboost.growth.frontier import UNLIMITED, Frontier
@@ -19,16 +22,16 @@ from daskboost.runners.runner import Runner
 from daskboost.shards.addresses import ADDRESS_FIELDS, N_NODES, N_ROWS, RANGES
 from daskboost.shards.cells import WIDE
 from daskboost.shards.histogram_kernels import TILE_COLUMNS
-from daskboost.shards.histograms import Selection
+from daskboost.shards.merging import MOST_JOINT_CODES, Merging
 from daskboost.shards.partition import Partition
 from daskboost.shards.scratch import aligned_bytes, scratch
-from daskboost.shards.shard import Shard
 from daskboost.threads import run_in_threads
 
 # Sizes in cell updates. A round needs this many for each thread to repay waking it.
 _UPDATES_PER_THREAD = 15_000
-# A node with this many for each cell is summed by shard, since a part for each thread then costs little.
-_LARGE_NODE = 12
+# A node with this many for each cell, in all and in each shard, is summed by shard into a part for each thread.
+_LARGE_NODE, _LARGE_IN_SHARD = 12, 4
+_ROWS_PER_JOINT_CELL = 9  # The rows of a node whose saved updates repay twice over what one more cell costs.
 # A node with fewer than this for each cell is quicker to sum again than to store, fetch and subtract.
 _WORTH_KEEPING = 1.5
 _ROWS_TO_PREPARE_TOGETHER = 40_000
@@ -43,25 +46,47 @@ class Crew(Strategy):
         assert runner.resident
         self._shards, self._layout, self._n_rows = runner.resident, runner.plan.layout, runner.datasets[0].n_rows
         self._most_steps = 1 if pauses else UNLIMITED
-        self._everything = Selection.of(self._layout, None)
-        n_cells, n_columns = self._everything.n_cells, len(self._everything.columns)
-        self._rows_per_update = n_cells / n_columns
-        self._n_threads = max(
-            1, min(runner.n_threads, frontier.n_trees * self._n_rows * n_columns // _UPDATES_PER_THREAD)
-        )
+        self._merging = self._merge_columns()
+        n_cells, n_groups = int(self._merging.offsets[-1]) + 1, len(self._merging.offsets) - 1
+        self._rows_per_update = n_cells / n_groups
+        n_updates = frontier.n_trees * self._n_rows * n_groups
+        self._n_threads = max(1, min(runner.n_threads, n_updates // _UPDATES_PER_THREAD))
+        sizes = int(self._layout.offsets[-1]) + 1, len(self._merging.members)
         limits = runner.histogram_bytes, self._pool_slots(), frontier.shape.max_depth
-        self._pool = Pool(n_cells, n_columns, *limits, least_rows=int(_WORTH_KEEPING * self._rows_per_update))
+        self._pool = Pool(*sizes, *limits, least_rows=int(_WORTH_KEEPING * self._rows_per_update))
         self._search = SplitSearch(self._layout, options, self._n_threads)
-        run_cells = int(np.sort(np.diff(self._layout.offsets))[-TILE_COLUMNS:].sum()) + 1
-        self._cells = [_aligned(run_cells * len(WIDE)) for _ in range(self._n_threads)]
-        self._run_places = np.empty((self._n_threads, 2 * TILE_COLUMNS), np.int64)
+        self._buffers = [self._make_buffers() for _ in range(self._n_threads)]
+        self._planned: tuple[np.ndarray, int, Histograms] | None = None
         self._parts = np.empty(0, np.int64)
         self._table = np.zeros((len(self._shards), ADDRESS_FIELDS), np.int64)
         self._most_rows = max(shard.n_rows for shard in self._shards)
         self._shared = self._make_shared(64)
 
+    def _merge_columns(self) -> Merging:
+        """Merge columns as far as the average node has rows to pay for their joint cells."""
+        n_leaves = min(self.frontier.shape.max_splits + 1, 2 ** min(self.frontier.shape.max_depth, 30))
+        node_rows = self._n_rows * self.options.subsample * math.log2(n_leaves) / n_leaves
+        most_codes = int(min(node_rows / _ROWS_PER_JOINT_CELL, MOST_JOINT_CODES))
+        if "by_column" not in self._shards[0].arrays:  # Partitions then read the very codes that would be replaced.
+            return Merging.of(self._layout, np.zeros_like(self._layout.absent_codes), 0)
+        shards, n_threads = self._shards, self.runner.n_threads
+        lowest = np.min(run_in_threads(lambda shard: shard.arrays["by_column"].min(axis=1), shards, n_threads), axis=0)
+        merging = Merging.of(self._layout, lowest.astype(np.int64), most_codes)
+        if merging.merges:
+            run_in_threads(lambda shard: shard.merge_columns(merging), shards, n_threads)
+        return merging
+
+    def _make_buffers(self) -> tuple[np.ndarray, ...]:
+        """The last fields of `Own`."""
+        merging, lanes = self._merging, len(WIDE)
+        run_cells = int(np.sort(np.diff(merging.offsets))[-TILE_COLUMNS:].sum()) + 1
+        member_cells = int(np.diff(merging.places[merging.starts]).max())
+        run = _aligned(run_cells * lanes), np.empty(2 * TILE_COLUMNS, np.int64)
+        group = _aligned(MOST_JOINT_CODES * lanes), _aligned(member_cells * lanes).reshape(1, 1, -1)
+        return *run, *group, np.empty(np.diff(merging.starts).max(), np.int64)
+
     def _make_shared(self, n_tasks: int) -> Shared:
-        n_threads, n_columns = self._n_threads, len(self._everything.columns)
+        n_threads, n_columns = self._n_threads, len(self._merging.members)
         most_runs = max(-(-n_columns // TILE_COLUMNS), n_threads)
         return Shared(
             new_board(max(len(self._shards), most_runs * n_tasks)),
@@ -96,8 +121,7 @@ class Crew(Strategy):
 
         def work(thread: int) -> None:
             space, (spare, numeric, categorical) = scratch.for_rows(self._most_rows), self._search.spaces[thread]
-            buffers = spare, numeric, self._cells[thread], self._run_places[thread]
-            own = Own(space.tile, space.rows, space.goes_right, space.column, *buffers)
+            own = Own(space.tile, space.rows, space.goes_right, space.column, spare, numeric, *self._buffers[thread])
             grow_together(thread, *common, own, categorical)
 
         reopen(shared.board)
@@ -122,20 +146,29 @@ class Crew(Strategy):
         return partitions
 
     def _histograms(self, growing: Growing) -> Histograms:
-        selection, searched = self._everything, growing.columns
-        if len(searched) <= WORTH_LISTING * len(selection.columns):
-            selection = Selection.of(self._layout, searched)
-        elif len(searched) < len(selection.columns):
-            searched = np.full(len(selection.columns), -1)
-            searched[growing.columns] = growing.columns
-        size, least_rows = selection.n_cells * len(growing.criteria.scale.lanes), _LARGE_NODE * self._rows_per_update
+        columns, lanes = growing.columns, len(growing.criteria.scale.lanes)
+        if self._planned is None or self._planned[0] is not columns or self._planned[1] != lanes:
+            self._planned = columns, lanes, self._plan_histograms(columns, lanes)
+        return self._planned[2]
+
+    def _plan_histograms(self, columns: np.ndarray, lanes: int) -> Histograms:
+        merging, is_used = self._merging, np.zeros(len(self._merging.members), np.bool_)
+        is_used[columns] = True
+        members, firsts = np.where(is_used[merging.members], merging.members, -1), merging.starts[:-1]
+        groups = np.flatnonzero(np.maximum.reduceat(members, firsts) >= 0)
+        if len(groups) > WORTH_LISTING * len(firsts):
+            groups = np.arange(len(firsts))
+        places = starts_of(np.diff(merging.offsets)[groups])
+        searched = np.where(np.diff(merging.starts) == 1, members[firsts], -1)[groups]
+        size = (int(places[-1]) + 1) * lanes
+        least_rows = max(_LARGE_NODE, _LARGE_IN_SHARD * len(self._shards)) * self._rows_per_update
         n_large = min(self.frontier.n_trees * int(self._n_rows // least_rows), self.runner.request_bytes // (8 * size))
         if 2 * len(self._shards) <= self._n_threads:  # Too few shards to occupy the threads.
             n_large = 0
         if len(self._parts) < self._n_threads * n_large * size:
             self._parts = _aligned(self._n_threads * n_large * size)
         parts = self._parts[: self._n_threads * n_large * size].reshape(self._n_threads, n_large, size)
-        return Histograms(*selection, searched, parts, int(least_rows), self._n_rows)
+        return Histograms(merging, groups, places, searched, members, parts, int(least_rows), self._n_rows)
 
 
 def _aligned(size: int) -> np.ndarray:

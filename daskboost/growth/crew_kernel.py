@@ -17,11 +17,12 @@ from daskboost.growth.frontier import Shape, Trees, accept_candidates, expand_tr
 from daskboost.growth.nodes import clear_candidate
 from daskboost.growth.pool import Keeping, assign_slots
 from daskboost.growth.scoring import Criteria
-from daskboost.growth.search import BUILT, Kept, search_task, take_total
+from daskboost.growth.search import BUILT, Kept, gather_parts, search_task, take_total
 from daskboost.intrinsics import array_at
 from daskboost.jit import helper, kernel, subroutine
 from daskboost.shards.addresses import BY_COLUMN, COLUMN_STRIDE, N_ROWS, ROW_STRIDE, state_at
 from daskboost.shards.histogram_kernels import TILE_COLUMNS, Workspace, build_dense
+from daskboost.shards.merging import Merging, separate
 from daskboost.shards.partition import Columns, apply_splits
 
 # The counters. The first four pass between Python and the kernel; the others describe the phase.
@@ -55,9 +56,11 @@ class Shared(NamedTuple):
 class Histograms(NamedTuple):
     """This round's layout of cells."""
 
-    columns: np.ndarray  # as in a Selection
+    merging: Merging
+    groups: np.ndarray  # with `places`, a Selection of the merged columns
     places: np.ndarray
-    searched: np.ndarray  # `columns`, with -1 for those that the round may not use
+    searched: np.ndarray  # for each of `groups`: its lone column, or -1 if it has several or the round may not use it
+    searched_members: np.ndarray  # the same for each member of a group
     parts: np.ndarray  # int64 (n_threads, most large nodes, n_cells * lanes)
     least_large_rows: int
     n_rows: int
@@ -74,12 +77,15 @@ class Own(NamedTuple):
     numeric: np.ndarray
     cells: np.ndarray  # int64: one small node's histogram, of one run of columns
     places: np.ndarray  # where those columns start in it
+    joint: np.ndarray  # int64: the cells of one group of merged columns
+    members: np.ndarray  # int64 (1, 1, any): those of its members
+    member_places: np.ndarray
 
 
 @helper
-def _partition(shard: np.ndarray, trees: Trees, n_trees: int, shared: Shared, own: Own) -> None:
+def _partition(shard: np.ndarray, trees: Trees, n_trees: int, n_columns: int, shared: Shared, own: Own) -> None:
     first, last = shared.counters[N_APPLIED], shared.counters[N_SPLITS]
-    codes = array_at(shared.some_codes, shard[BY_COLUMN], (shard[N_ROWS] * shared.some_codes.shape[1],))
+    codes = array_at(shared.some_codes, shard[BY_COLUMN], (shard[N_ROWS] * n_columns,))
     columns = Columns(codes, shard[ROW_STRIDE], shard[COLUMN_STRIDE])
     order, ranges, _, _ = state_at(shard)
     # fmt: off
@@ -91,7 +97,7 @@ def _partition(shard: np.ndarray, trees: Trees, n_trees: int, shared: Shared, ow
 @helper
 def _plan_step(trees: Trees, n_tasks: int, shared: Shared, histograms: Histograms) -> None:
     """Decide which nodes are large, and into how many runs the columns are cut."""
-    n_threads, n_columns, n_large = len(shared.candidates), len(histograms.columns), 0
+    n_threads, n_columns, n_large = len(shared.candidates), len(histograms.groups), 0
     for t in range(n_tasks):
         node = trees.nodes[shared.tasks[t, BUILT]]
         n_rows = histograms.n_rows if node.parent < 0 else node.count
@@ -139,7 +145,7 @@ def grow_together(
 ) -> None:
     """Search the pairs and go on from there, until the trees are grown, `most_steps` are done or an array is full."""
     board, counters, tasks, scale = shared.board, shared.counters, shared.tasks, criteria.scale
-    n_threads, n_columns, phase, n_seen = len(shared.candidates), len(histograms.columns), 0, 0
+    n_threads, n_columns, phase, n_seen = len(shared.candidates), len(histograms.groups), 0, 0
     while True:
         item, n_seen = take(board, thread, n_threads, n_seen)
         if item >= 0:
@@ -149,7 +155,7 @@ def grow_together(
             places, parts, part, position = histograms.places, histograms.parts, thread, 0
             t = item % counters[_N_TASKS]
             if counters[_STAGE] == _ROWS:
-                _partition(shared.shards[item], trees, n_trees, shared, own)
+                _partition(shared.shards[item], trees, n_trees, len(shared.is_wanted), shared, own)
                 shared.has_part[thread] = True
             else:
                 run, n_fours = item // counters[_N_TASKS], (n_columns + 3) // 4
@@ -167,16 +173,36 @@ def grow_together(
                     )
                     places, parts, part, position = own.places, own.cells[:size].reshape(1, 1, size), 0, 0
             if first_shard < last_shard:
-                shards, columns = shared.shards[first_shard:last_shard], histograms.columns[start:stop]
+                shards, columns = shared.shards[first_shard:last_shard], histograms.groups[start:stop]
                 _build_dense(shards, shared.some_codes, nodes, columns, places, scale, clear, own.tile, parts[part])
             if counters[_STAGE] == _SEARCH:
                 if trees.nodes[tasks[t, BUILT]].parent < 0:  # Every run writes the same sums.
                     take_total(trees.nodes[tasks[t, BUILT]], parts, position, scale)
-                # fmt: off
-                search_task(trees.nodes, tasks, t, parts, position, histograms.searched[start:stop], places, layout,
-                            criteria, shared.is_allowed, kept, own.spare, own.numeric, categorical,
-                            shared.candidates[thread], shared.candidate_codes[thread], shared.no_gains)
-                # fmt: on
+                # First the run's lone columns, where they lie, and then the members of each group in turn.
+                merging, columns, cells, at = histograms.merging, histograms.searched[start:stop], parts, position
+                run_places = places
+                for j in range(start - 1, stop):
+                    if j >= start:
+                        group = histograms.groups[j]
+                        first, last = merging.starts[group], merging.starts[group + 1]
+                        if last - first == 1:
+                            continue
+                        size = (merging.offsets[group + 1] - merging.offsets[group]) * len(scale.lanes)
+                        gather_parts(parts, position, run_places[j - start] * len(scale.lanes), own.joint[:size])
+                        separate(own.joint, merging, group, scale, own.members[0, 0])
+                        for m in range(first, last):
+                            own.member_places[m - first] = merging.places[m] - merging.places[first]
+                        columns, cells, at, places = (
+                            histograms.searched_members[first:last],
+                            own.members,
+                            0,
+                            own.member_places,
+                        )
+                    # fmt: off
+                    search_task(trees.nodes, tasks, t, cells, at, columns, places, layout, criteria, shared.is_allowed,
+                                kept, own.spare, own.numeric, categorical, shared.candidates[thread],
+                                shared.candidate_codes[thread], shared.no_gains)
+                    # fmt: on
             finish_item(board)
             continue
 

@@ -107,7 +107,7 @@ def take_totals(nodes: np.ndarray, tasks: np.ndarray, parts: np.ndarray, scale: 
 
 
 @helper
-def _gather(parts: np.ndarray, task: int, start: int, out: np.ndarray) -> None:
+def gather_parts(parts: np.ndarray, task: int, start: int, out: np.ndarray) -> None:
     source = parts[0, task, start:]
     for i in range(len(out)):
         out[i] = source[i]
@@ -164,7 +164,7 @@ def search_task(
         built = parts[0, position, places[j] * lanes :][:size]
         if built_slot >= 0 or len(parts) > 1:
             built = kept.cells[built_slot, start : start + size] if built_slot >= 0 else spare[0, :size]
-            _gather(parts, position, places[j] * lanes, built)
+            gather_parts(parts, position, places[j] * lanes, built)
         derived = spare[1, :size]
         if n_sides == 2:
             parent = kept.cells[parent_slot, start : start + size]

@@ -21,7 +21,7 @@ from daskboost.shards.partition import Splits
 from daskboost.shards.plan import Plan
 
 _CACHED_BYTES = 8 * 2**20  # A result of this size is still in the processor's cache when it is searched.
-WORTH_LISTING = 0.55  # Reading a list of columns costs nearly twice as much for each as reading them all.
+WORTH_LISTING = 0.7  # Reading a list of columns costs a third more for each than reading them all.
 
 # Is given tasks, gains of shape (n_tasks, 2, any), and the columns that they belong to, which broadcast to that.
 OnGains = Callable[[np.ndarray, np.ndarray, np.ndarray], None]

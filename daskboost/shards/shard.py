@@ -8,6 +8,7 @@ from daskboost.randomness import ROW_SAMPLE, stream, uniforms
 from daskboost.shards.cells import Scale, pack_rows
 from daskboost.shards.columns import dense_by_column, sparse_by_column
 from daskboost.shards.journal import RoundStart
+from daskboost.shards.merging import Merging, merged_codes
 from daskboost.shards.partition import Columns, Partition, SparseIndex, Splits, sampled_partitions, whole_partition
 from daskboost.shards.plan import Plan
 from daskboost.shards.step import TRAINING_SET
@@ -130,6 +131,10 @@ class Shard:
         if self.is_sparse:
             index = SparseIndex(arrays["column_starts"], arrays["column_rows"], self.plan.layout.absent_codes)
         partition.apply(splits, self.columns, index, arrays["order"])
+
+    def merge_columns(self, merging: Merging) -> None:
+        """Replace the row-major codes with those of the groups. From then on only a `Crew` can sum this shard."""
+        self.arrays["codes"] = merged_codes(self.arrays["by_column"], merging)
 
     def addresses(self) -> np.ndarray:
         """A table of addresses with one row, once `grow` has run. It holds while the arrays and partition stay put."""
