@@ -11,7 +11,16 @@ import numpy as np
 from daskboost.board import new_board, reopen
 from daskboost.data.ragged import starts_of
 from daskboost.growth.constraints import ColumnChoice
-from daskboost.growth.crew_kernel import N_APPLIED, N_COUNTERS, Histograms, Own, Shared, grow_together
+from daskboost.growth.crew_kernel import (
+    MUST_PACK,
+    N_APPLIED,
+    N_COUNTERS,
+    RUNS_PER_THREAD,
+    Histograms,
+    Own,
+    Shared,
+    grow_together,
+)
 from daskboost.growth.frontier import UNLIMITED, Frontier
 from daskboost.growth.nodes import CANDIDATE
 from daskboost.growth.pool import Pool
@@ -34,7 +43,7 @@ _LARGE_NODE, _LARGE_IN_SHARD = 12, 4
 _ROWS_PER_JOINT_CELL = 9  # The rows of a node whose saved updates repay twice over what one more cell costs.
 # A node with fewer than this for each cell is quicker to sum again than to store, fetch and subtract.
 _WORTH_KEEPING = 1.5
-_ROWS_TO_PREPARE_TOGETHER = 40_000
+_ROWS_TO_PLANT_TOGETHER, _COST_OF_SAMPLING = 600_000, 15
 
 
 class Crew(Strategy):
@@ -87,7 +96,7 @@ class Crew(Strategy):
 
     def _make_shared(self, n_tasks: int) -> Shared:
         n_threads, n_columns = self._n_threads, len(self._merging.members)
-        most_runs = max(-(-n_columns // TILE_COLUMNS), n_threads)
+        most_runs = max(-(-n_columns // TILE_COLUMNS), RUNS_PER_THREAD * n_threads)
         return Shared(
             new_board(max(len(self._shards), most_runs * n_tasks)),
             np.zeros(N_COUNTERS, np.int64),
@@ -112,7 +121,9 @@ class Crew(Strategy):
             self._shared = self._make_shared(4 * len(pairs))
         frontier.make_room(2 * len(pairs) * self._search.most_right_codes)
         partitions, shared = self._partitions(growing), self._shared
-        shared.counters[:4] = frontier.n_splits, frontier.n_right_codes, len(pairs), frontier.n_splits
+        must_pack = [shard.claim_packing(growing.start, criteria.scale) for shard in self._shards]  # All are alike.
+        counts = frontier.n_splits, frontier.n_right_codes, len(pairs), partitions[0].n_applied, must_pack[0]
+        shared.counters[: MUST_PACK + 1] = counts
         choice = self.choice.for_nodes(growing.start.number, growing.columns)
         common = (
             *(self._most_steps, frontier.trees, frontier.n_trees, frontier.shape, criteria, self._layout),
@@ -132,12 +143,11 @@ class Crew(Strategy):
         return frontier.trees.pairs[:n_pairs]
 
     def _partitions(self, growing: Growing) -> list[Partition]:
-        """Each shard's partition, with every split so far applied and room for all the nodes that may follow."""
-        journal, splits, scale = self.runner.journal, self.frontier.splits, growing.criteria.scale
-        n_threads = self._n_threads if self._n_rows * self.frontier.n_trees > _ROWS_TO_PREPARE_TOGETHER else 1
-        partitions = run_in_threads(
-            lambda shard: shard.grow(journal, growing.start, splits, scale), self._shards, n_threads
-        )
+        """Each shard's partition, with room for all the nodes that may follow."""
+        journal, shards = self.runner.journal, self._shards
+        work = self._n_rows * self.frontier.n_trees * (1 if shards[0].takes_all_rows else _COST_OF_SAMPLING)
+        n_threads = self._n_threads if work > _ROWS_TO_PLANT_TOGETHER else 1
+        partitions = run_in_threads(lambda shard: shard.plant(journal, growing.start), shards, n_threads)
         for row, shard, partition in zip(self._table, self._shards, partitions, strict=True):
             partition.reserve(len(self.frontier.nodes))
             if not row[N_ROWS]:  # A resident shard's own arrays stay where they are.

@@ -20,19 +20,21 @@ from daskboost.growth.scoring import Criteria
 from daskboost.growth.search import BUILT, Kept, gather_parts, search_task, take_total
 from daskboost.intrinsics import array_at
 from daskboost.jit import helper, kernel, subroutine
-from daskboost.shards.addresses import BY_COLUMN, COLUMN_STRIDE, N_ROWS, ROW_STRIDE, state_at
+from daskboost.shards.addresses import BY_COLUMN, COLUMN_STRIDE, FIRST_ROW, N_ROWS, ROW_STRIDE, state_at
+from daskboost.shards.cells import pack_rows
 from daskboost.shards.histogram_kernels import TILE_COLUMNS, Workspace, build_dense
 from daskboost.shards.merging import Merging, separate
 from daskboost.shards.partition import Columns, apply_splits
 
-# The counters. The first four pass between Python and the kernel; the others describe the phase.
-N_SPLITS, N_RIGHT_CODES, N_PAIRS, N_APPLIED, _STAGE, _N_TASKS, _N_LARGE, _N_RUNS = range(8)
-N_COUNTERS = 8
+# The counters. The first five pass between Python and the kernel; the others describe the phase.
+N_SPLITS, N_RIGHT_CODES, N_PAIRS, N_APPLIED, MUST_PACK, _STAGE, _N_TASKS, _N_LARGE, _N_RUNS = range(9)
+N_COUNTERS = 9
 _BETWEEN_STEPS, _ROWS, _SEARCH = range(3)
+RUNS_PER_THREAD = 4
 
-_apply_splits, _build_dense, _assign_slots, _allow_columns, _accept_candidates, _expand_trees = map(
-    subroutine, (apply_splits, build_dense, assign_slots, allow_columns, accept_candidates, expand_trees)
-)
+_pack_rows, _apply_splits, _build_dense = map(subroutine, (pack_rows, apply_splits, build_dense))
+_assign_slots, _allow_columns = subroutine(assign_slots), subroutine(allow_columns)
+_accept_candidates, _expand_trees = subroutine(accept_candidates), subroutine(expand_trees)
 
 
 class Shared(NamedTuple):
@@ -110,10 +112,9 @@ def _plan_step(trees: Trees, n_tasks: int, shared: Shared, histograms: Histogram
             clear_candidate(shared.candidates[thread, t, 1])
     for thread in range(n_threads):
         shared.has_part[thread] = False
-    n_fours = (n_columns + 3) // 4
-    n_runs = max(
-        (n_columns + TILE_COLUMNS - 1) // TILE_COLUMNS, min(n_threads, n_fours) if n_tasks < 4 * n_threads else 1
-    )
+    n_runs = (n_columns + TILE_COLUMNS - 1) // TILE_COLUMNS
+    if n_tasks < 4 * n_threads:  # Too few to share evenly. Short runs cost nothing where no node is summed in them.
+        n_runs = max(n_runs, min(n_threads * (RUNS_PER_THREAD if n_large == n_tasks else 1), (n_columns + 3) // 4))
     shared.counters[_N_TASKS], shared.counters[_N_LARGE], shared.counters[_N_RUNS] = n_tasks, n_large, n_runs
 
 
@@ -155,6 +156,8 @@ def grow_together(
             places, parts, part, position = histograms.places, histograms.parts, thread, 0
             t = item % counters[_N_TASKS]
             if counters[_STAGE] == _ROWS:
+                if counters[MUST_PACK]:
+                    _pack_rows(state_at(shared.shards[item]).gradients, shared.shards[item, FIRST_ROW], scale)
                 _partition(shared.shards[item], trees, n_trees, len(shared.is_wanted), shared, own)
                 shared.has_part[thread] = True
             else:
@@ -216,7 +219,7 @@ def grow_together(
         wait_for_items(board)
         if counters[_STAGE] == _ROWS:
             _clear_unused_parts(shared, histograms.parts)
-            counters[_STAGE], counters[N_APPLIED] = _SEARCH, counters[N_SPLITS]
+            counters[_STAGE], counters[N_APPLIED], counters[MUST_PACK] = _SEARCH, counters[N_SPLITS], 0
             post(board, counters[_N_RUNS] * counters[_N_TASKS])
             continue
         if counters[_STAGE] == _SEARCH:

@@ -14,16 +14,21 @@ from daskboost.losses.scratch import scratch
 
 ONE = 1 << 1074
 
-_TILE = 1024  # Small enough for the first-level cache, and for a tile's 51-bit digits to add up within an int64.
+TILE = 1024  # Small enough for the first-level cache, and for a tile's 51-bit digits to add up within an int64.
 _MAGNITUDE = 2**63 - 1
 _LARGEST_EXPONENT = 2040  # Biased. Values past it, near 3e306, count as not finite.
 _NOT_FINITE_PLACE = 2300  # So far above every finite place that no sum of those can reach or cancel it.
+N_PLACES = _NOT_FINITE_PLACE + 1
 
 
 def exact_sum(values: np.ndarray, weights: np.ndarray | None = None) -> int:
     """The total of `values`, each times its weight. A value of weight 0 is skipped, even if it is NaN."""
-    places = np.zeros(_NOT_FINITE_PLACE + 1, np.int64)
-    _add_to_places(np.ascontiguousarray(values, np.float64).ravel(), weights, scratch("tile", _TILE), places)
+    places = np.zeros(N_PLACES, np.int64)
+    add_to_places(np.ascontiguousarray(values, np.float64).ravel(), weights, scratch("tile", TILE), places)
+    return total_of(places)
+
+
+def total_of(places: np.ndarray) -> int:
     used = (places != 0).nonzero()[0]
     return sum(digit << place for digit, place in zip(places[used].tolist(), used.tolist(), strict=True))
 
@@ -52,14 +57,14 @@ def to_float(total: int) -> float:
 
 
 @kernel
-def _add_to_places(values: np.ndarray, weights: np.ndarray | None, tile: np.ndarray, places: np.ndarray) -> None:
+def add_to_places(values: np.ndarray, weights: np.ndarray | None, tile: np.ndarray, places: np.ndarray) -> None:
     """Add `values` to a number whose digit ``places[p]`` is worth 2**p units.
 
     Adding a large constant rounds a value to a grid and leaves the multiple in the sum's low bits. Each sweep so takes
     the top 50 bits off a tile, in vector instructions, until nothing remains: two sweeps for most data.
     """
-    for start in range(0, len(values), _TILE):
-        part = values[start : start + _TILE]
+    for start in range(0, len(values), TILE):
+        part = values[start : start + TILE]
         first = np.uint64(start)
         largest: Any = 0
         for i in range(len(part)):

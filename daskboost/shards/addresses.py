@@ -11,8 +11,9 @@ from daskboost.intrinsics import array_at
 from daskboost.jit import helper
 
 # The columns: sizes, then the addresses of arrays.
-N_ROWS, N_OUTPUTS, N_NODES, ROW_STRIDE, COLUMN_STRIDE, CODES, BY_COLUMN, GRADIENTS, WEIGHTS, ORDER, RANGES = range(11)
-ADDRESS_FIELDS = 11
+FIRST_ROW, N_ROWS, N_OUTPUTS, N_NODES, ROW_STRIDE, COLUMN_STRIDE = range(6)
+CODES, BY_COLUMN, GRADIENTS, WEIGHTS, ORDER, RANGES = range(6, 12)
+ADDRESS_FIELDS = 12
 
 _UINT32, _FLOAT64 = np.empty(0, np.uint32), np.empty(0)
 

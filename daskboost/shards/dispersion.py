@@ -9,11 +9,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from daskboost.jit import kernel, subroutine
 from daskboost.losses.objectives import Objective
 from daskboost.losses.rows import Reduce, Rows
-from daskboost.losses.sums import ONE, add_totals, exact_sum, ratio
+from daskboost.losses.scratch import scratch
+from daskboost.losses.sums import N_PLACES, ONE, TILE, add_to_places, add_totals, ratio, total_of
 
 _ENOUGH_ROWS, _LONGEST_STRIDE = 20_000, 17
+_add_to_places = subroutine(add_to_places)
 
 
 def stride_for(n_rows: int) -> int:
@@ -30,11 +33,11 @@ class Moments(NamedTuple):
     hessians: int = 0
 
     @classmethod
-    def of(cls, pairs: np.ndarray) -> Self:
-        """`pairs` is float32 (n_outputs, n_rows, 2). Rows of weight 0 have no hessian, and do not count."""
-        gradients, hessians = pairs[:, :, 0].astype(np.float64), pairs[:, :, 1].astype(np.float64)
-        totals = exact_sum(gradients), exact_sum(gradients * gradients), exact_sum(hessians)
-        return cls(int(np.count_nonzero(hessians != 0)), *totals)
+    def of(cls, pairs: np.ndarray, first: int, stride: int) -> Self:
+        """Of every `stride`th row from `first` on. `pairs` is contiguous float32 (n_outputs, n_rows, 2)."""
+        places = np.zeros((3, N_PLACES), np.int64)
+        n_terms = _sum_moments(pairs, first, stride, scratch("moments", 4 * TILE).reshape(4, TILE), places)
+        return cls(n_terms, *map(total_of, places))
 
     def plus(self, other: Self) -> Self:
         return type(self)(*add_totals(self, other))
@@ -51,6 +54,22 @@ class Moments(NamedTuple):
     def dispersion(self) -> float:
         """0 if it is unknown."""
         return ratio(self._centred_squares, self.hessians) if self.hessians > 0 else 0.0
+
+
+@kernel
+def _sum_moments(pairs: np.ndarray, first: int, stride: int, tiles: np.ndarray, places: np.ndarray) -> int:
+    """Returns the number of terms. Rows of weight 0 have no hessian, and do not count."""
+    n_terms, gradients, squares, hessians = 0, tiles[0], tiles[1], tiles[2]
+    for output in range(len(pairs)):
+        for start in range(first, pairs.shape[1], stride * TILE):
+            flat, n = pairs[output, start:].reshape(-1), min(TILE, (pairs.shape[1] - start + stride - 1) // stride)
+            for i in range(n):
+                gradient, hessian = np.float64(flat[np.uint64(2 * stride * i)]), flat[np.uint64(2 * stride * i + 1)]
+                gradients[i], squares[i], hessians[i] = gradient, gradient * gradient, hessian
+                n_terms += hessian != 0
+            for moment in range(3):
+                _add_to_places(tiles[moment, :n], None, tiles[3], places[moment])
+    return n_terms
 
 
 def variance_before_trees(objective: Objective, reduce: Reduce, stride: int) -> float:
@@ -71,4 +90,4 @@ def _at_margin(margin: np.ndarray, per_block: Callable[[Rows], Any], rows: Rows)
 def _moments_of_rows(objective: Objective, constant: float, stride: int, rows: Rows) -> Moments:
     pairs = np.empty((*rows.margins.shape, 2), np.float32)
     objective.gradients(rows, constant, pairs)
-    return Moments.of(pairs[:, -rows.first_row % stride :: stride])
+    return Moments.of(pairs, -rows.first_row % stride, stride)

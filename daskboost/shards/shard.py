@@ -32,8 +32,8 @@ class Shard:
         self.immutable = frozenset(self.arrays)
         self.arrays.update(_row_state(block, data_set, plan))
         self._n_replayed = 0
-        # The last round that was opened, that has gradients, and that has rows in its roots.
-        self._opened = self._differentiated = self._rooted = -1
+        # The last round that was opened, that has gradients, that has them packed, and that has rows in its roots.
+        self._opened = self._differentiated = self._packed = self._rooted = -1
         self._partitions: list[Partition] = []
         self._has_zero_weights = block.weights is not None and not block.weights.all()
 
@@ -93,21 +93,34 @@ class Shard:
             self._differentiated = start.number
 
     def grow(self, journal: list, start: RoundStart, splits: Splits, scale: Scale) -> Partition:
-        """Bring the rows that this round learns from into the nodes that `splits` have made."""
+        """Bring the rows that this round learns from into the nodes that `splits` have made, ready to be summed."""
+        partition = self.plant(journal, start)
+        if self.claim_packing(start, scale):
+            pack_rows(self.pairs, self.first_row, scale)
+        if len(splits.table):
+            self.split(partition, splits)
+        return partition
+
+    def plant(self, journal: list, start: RoundStart) -> Partition:
+        """The partition of the rows that this round learns from, which begin in the roots."""
         if self._rooted != start.number:
             self.catch_up(journal, start)
             self.take_gradients(start)
-            self._partitions = self._sample(start.number)
-            if scale.packed_gradient_shift:
-                pack_rows(self.pairs, self.first_row, scale)
-            self._rooted = start.number
-        if len(splits.table):
-            self.split(self._partitions[0], splits)
+            self._partitions, self._rooted = self._sample(start.number), start.number
         return self._partitions[0]
+
+    def claim_packing(self, start: RoundStart, scale: Scale) -> bool:
+        """Whether the caller has to `pack_rows` before the gradients are summed. That is true at most once a round."""
+        is_due, self._packed = scale.packed_gradient_shift > 0 and self._packed < start.number, start.number
+        return is_due
+
+    @property
+    def takes_all_rows(self) -> bool:
+        return self.plan.subsample == 1 and not self.plan.filter_zero_gradients and not self._has_zero_weights
 
     def _sample(self, number: int) -> list[Partition]:
         plan, order = self.plan, self.arrays["order"]
-        if plan.subsample == 1 and not plan.filter_zero_gradients and not self._has_zero_weights:
+        if self.takes_all_rows:
             return [whole_partition(order, plan.n_outputs)]
         key = stream(plan.seed, ROW_SAMPLE, number)
         return sampled_partitions(
@@ -137,9 +150,9 @@ class Shard:
         self.arrays["codes"] = merged_codes(self.arrays["by_column"], merging)
 
     def addresses(self) -> np.ndarray:
-        """A table of addresses with one row, once `grow` has run. It holds while the arrays and partition stay put."""
+        """A table of addresses with one row, once `plant` has run. It holds while the arrays and partition stay put."""
         columns, ranges = self.columns, self._partitions[0].ranges
-        sizes = self.n_rows, self.plan.n_outputs, len(ranges), columns.row_stride, columns.column_stride
+        sizes = self.first_row, self.n_rows, self.plan.n_outputs, len(ranges), columns.row_stride, columns.column_stride
         arrays = self.arrays["codes"], columns.codes, self.pairs, self.weights, self.arrays["order"], ranges
         return np.array([[*sizes, *(array.ctypes.data for array in arrays)]], np.int64)
 

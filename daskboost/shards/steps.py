@@ -77,8 +77,8 @@ class TakeGradients(ShardStep):
         gradient, hessian, least_hessian = bits.view(np.float32).tolist()
         if not self.stride:
             return Extremes(gradient, hessian, least_hessian)
-        sample = shard.arrays["gradients"][:, (self.start.number - shard.first_row) % self.stride :: self.stride]
-        return Extremes(gradient, hessian, least_hessian, Moments.of(sample))
+        first = (self.start.number - shard.first_row) % self.stride
+        return Extremes(gradient, hessian, least_hessian, Moments.of(shard.arrays["gradients"], first, self.stride))
 
     def combine(self, a: Extremes, b: Extremes) -> Extremes:
         largest = [x if x > y or x != x else y for x, y in zip(a[:2], b[:2], strict=True)]
