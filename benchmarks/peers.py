@@ -322,4 +322,5 @@ def peers_for(workload, problem):
     if workload.cluster:
         return DASK_PEERS
     wanted = needs(problem, workload.options)
-    return [peer for peer in PEERS if not wanted & set(peer.lacks.split()) and (peer.cv or not workload.is_cv)]
+    able = [peer for peer in PEERS if not wanted & set(peer.lacks.split()) and (peer.cv or not workload.is_cv)]
+    return sorted(able, key=lambda peer: "sparse" in wanted and "LightGBM" not in peer.name)  # There it is likeliest.

@@ -11,6 +11,7 @@ import pandas as pd
 import scipy.sparse
 from scipy.special import expit
 from sklearn import metrics
+from sklearn.datasets import load_svmlight_files
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 BINARY, MULTICLASS, RANKING = "binary:logistic", "multi:softprob", "rank:ndcg"
@@ -145,6 +146,24 @@ def sparse(source, n_rows, n_columns, draws_per_row):
     first, second = (X @ (rng.normal(size=(n_columns, 2)) / (1 + np.arange(n_columns)[:, None] / 50))).T
     first, second = ((part - part.mean()) / part.std() for part in (first, second))
     return _split(BINARY, X, _coin_flips(first + 0.5 * first * second, rng), n_rows)
+
+
+def one_hot(source, n_rows, n_variables, n_levels):
+    """What scikit-learn's OneHotEncoder makes of categories with uneven frequencies."""
+    rng, n_rows = np.random.default_rng(source.seed), source.rows(n_rows)
+    total = n_rows + source.rows(50_000)
+    levels = (n_levels * rng.random((total, n_variables)) ** 2).astype(np.int32)
+    columns = (levels + n_levels * np.arange(n_variables, dtype=np.int32)).ravel()
+    X = scipy.sparse.csr_matrix((np.ones(len(columns), np.float32), columns, np.arange(total + 1) * n_variables))
+    return _split(BINARY, X, _coin_flips(X @ rng.normal(size=X.shape[1]) / np.sqrt(n_variables), rng), n_rows)
+
+
+def agaricus(source):
+    """XGBoost's own small example, with its split. Raises FileNotFoundError if it is absent."""
+    X, y, X_test, y_test = load_svmlight_files(
+        [source.folder / f"agaricus.{part}.libsvm.gz" for part in ("train", "test")]
+    )
+    return Problem(BINARY, X, y, X_test, y_test)
 
 
 def real(source, name, objective):

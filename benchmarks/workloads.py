@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from benchmarks.problems import BINARY, MULTICLASS, RANKING, dense, real, sparse, weighted
+from benchmarks.problems import BINARY, MULTICLASS, RANKING, agaricus, dense, one_hot, real, sparse, weighted
 
 # Options are under XGBoost's names; peers.py translates them.
 COMMON = {"n_estimators": 100, "learning_rate": 0.1, "reg_lambda": 1.0, "min_child_weight": 1.0}
@@ -70,7 +70,10 @@ WORKLOADS = [
     Workload("real-letter-26-classes", _real("letter", MULTICLASS)),
     Workload("regression", _dense(300_000, 28, objective="reg:squarederror")),
     Workload("ranking", _dense(200_000, 50, objective=RANKING)),
-    Workload("sparse", partial(sparse, n_rows=200_000, n_columns=10_000, draws_per_row=50)),
+    Workload("sparse-words", partial(sparse, n_rows=200_000, n_columns=10_000, draws_per_row=50)),
+    Workload("sparse-few-words", partial(sparse, n_rows=20_000, n_columns=2_000, draws_per_row=20)),
+    Workload("sparse-one-hot", partial(one_hot, n_rows=200_000, n_variables=20, n_levels=50)),
+    Workload("sparse-agaricus", agaricus),
     Workload("weights", partial(weighted, n_rows=300_000, n_columns=28)),
     Workload("sampling-rows", _MEDIUM, {"subsample": 0.5}),
     Workload("sampling-rows-and-columns", _MEDIUM, {"subsample": 0.5, "colsample_bytree": 0.5}),

@@ -7,14 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from daskboost.data.block import BinLayout, SparseCodes
-from daskboost.data.containers import is_sparse
 from daskboost.data.ragged import Ragged, starts_of
 from daskboost.data.schema import Schema
 from daskboost.data.search import CELLS, GROUP, TILE, bin_dense, bin_entries, drop_absent
 from daskboost.data.tables import csr_arrays, flatten, read_only
-
-# A shard holds an entry in ten bytes, and a dense code twice.
-_DENSE_BYTES_PER_ENTRY, _SMALL_BYTES = 8, 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,18 +48,8 @@ class Binning:
         """The type of dense codes."""
         return np.dtype(np.uint8 if self.most_cuts + 2 <= 256 else np.uint16)
 
-    def suits_dense_codes(self, n_rows: int, n_entries: int) -> bool:
-        """Whether a sparse matrix is so full, or so small, that a code for every cell is the cheaper form."""
-        n_bytes = n_rows * len(self.cuts) * self.dtype.itemsize
-        return n_bytes <= max(_DENSE_BYTES_PER_ENTRY * n_entries, _SMALL_BYTES)
-
-    def bin_dense(self, values: Any, out: np.ndarray) -> None:
+    def bin_dense(self, values: np.ndarray, out: np.ndarray) -> None:
         """Write the codes of an encoded matrix, which has as many columns as there are lists of cuts."""
-        if is_sparse(values):
-            rows, columns = np.repeat(np.arange(len(out)), np.diff(values.indptr)), values.indices
-            out[:] = self.layout.absent_codes.astype(out.dtype)
-            out[rows, columns] = self._bins_of_entries(values) - self.layout.offsets[columns]
-            return
         scratch = (
             np.empty((GROUP, 3 * self.most_cuts + 1)),
             np.empty((GROUP, CELLS), np.uint16),
@@ -74,14 +60,12 @@ class Binning:
         bin_dense(*flatten(values), read_only(self.cuts.values), read_only(self.cuts.starts), *scratch, out)
 
     def bin_sparse(self, values: Any) -> SparseCodes:
-        starts, bins = np.empty(values.shape[0] + 1, np.int64), self._bins_of_entries(values)
-        drop_absent(*csr_arrays(values)[:2], read_only(self.absent_bins), starts, bins)
+        starts, bins = np.empty(values.shape[0] + 1, np.int64), np.empty(values.nnz, np.uint32)
+        row_starts, columns, entries = csr_arrays(values)
+        scratch = np.empty(TILE, np.int64), np.empty(TILE, np.int64)
+        bin_entries(columns, entries, read_only(self.cuts.values), read_only(self.cuts.starts), *scratch, bins)
+        drop_absent(row_starts, columns, read_only(self.absent_bins), starts, bins)
         return SparseCodes(starts, bins[: starts[-1]])
-
-    def _bins_of_entries(self, values: Any) -> np.ndarray:
-        cuts, bins = (read_only(self.cuts.values), read_only(self.cuts.starts)), np.empty(values.nnz, np.uint32)
-        bin_entries(*csr_arrays(values)[1:], *cuts, np.empty(TILE, np.int64), np.empty(TILE, np.int64), bins)
-        return bins
 
     def representatives(self) -> np.ndarray:
         """For each bin of the layout, an encoded value that falls in it."""

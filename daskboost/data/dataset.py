@@ -154,10 +154,9 @@ class Dataset:
             settings = binning_options(schema, options.max_bin, options.max_categories)
         else:
             binning, settings = reference.binning, reference.binning_options
-        is_sparse = found.is_sparse and not binning.suits_dense_codes(source.n_rows, found.n_entries)
-        size = source.n_rows, found.n_entries if is_sparse else source.n_rows * schema.n_columns, is_sparse
+        size = source.n_rows, found.n_entries, found.is_sparse
         self._about = Description(*size, found.schema, binning, settings, found.summary, source.query_starts)
-        self._supply = SourceSupply(source, Binner(found.schema, binning, is_sparse, initial), found.checksums)
+        self._supply = SourceSupply(source, Binner(found.schema, binning, found.is_sparse, initial), found.checksums)
         self._find_fingerprint = find_fingerprint(source, found, executor)
         self._initial_outputs = getattr(initial, "n_outputs", 0)
 

@@ -74,7 +74,7 @@ class Binner(NamedTuple):
                 hashed = hash_rows(piece.first_row, table, targets.take(own), self.schema.absent)
                 hashes.append(hashed.sum(keepdims=True))
             values = self.schema.encode_table(table)
-            if self.is_sparse:
+            if is_sparse(values):
                 sparse.append(self.binning.bin_sparse(values))
             else:
                 self.binning.bin_dense(values, codes[own])

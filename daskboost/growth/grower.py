@@ -4,7 +4,8 @@ import numpy as np
 
 from daskboost.growth.builder import Grown, rules_of, rules_of_round
 from daskboost.growth.constraints import ColumnChoice
-from daskboost.growth.crew import Crew
+from daskboost.growth.crew.dense import DenseCrew
+from daskboost.growth.crew.sparse import SparseCrew, suits_sparse_crew
 from daskboost.growth.feature_parallel import FeatureParallel
 from daskboost.growth.frontier import UNLIMITED, Frontier, Shape
 from daskboost.growth.harvest import harvest, routing_of
@@ -50,10 +51,11 @@ class Grower:
             return FeatureParallel(*given)
         if self._runner.n_voters > 1:  # A lone voter has nobody to outvote.
             return Voting(*given)
+        pauses = self._penalties.are_on or self._rules.confidence > 0
         if self._data.is_sparse:
-            return SparseDataParallel(*given)
+            return SparseCrew(*given, pauses) if suits_sparse_crew(self._runner) else SparseDataParallel(*given)
         if self._runner.resident:
-            return Crew(*given, pauses=self._penalties.are_on or self._rules.confidence > 0)
+            return DenseCrew(*given, pauses)
         return DataParallel(*given)
 
     def _shape(self) -> Shape:

@@ -73,8 +73,8 @@ class SplitSearch:
     ) -> Found:
         """Search `columns`, whose cells start at `places` in `parts`: the histograms of the tasks' built nodes.
 
-        Those nodes take their sums from the histograms. `is_allowed` is bool (n_tasks, 2, n_columns), or empty for
-        no restriction. If `column_gains` has that shape, each column's best gain is written to it.
+        Those nodes take their sums from the histograms. `is_allowed` is bool (n_tasks, 2, n_columns), or has no
+        columns for no restriction. If `column_gains` has that shape, each column's best gain is written to it.
         """
         n_shares = self._n_threads if len(tasks) * parts.shape[2] > 2 * _LEAST_SHARED_CELLS else 1
         candidates = np.empty((n_shares, len(tasks), 2), CANDIDATE)
@@ -173,7 +173,7 @@ def search_task(
 
         for side in range(n_sides):
             node, cells, slot = nodes[task[side]], derived if side else built, parent_slot if side else built_slot
-            if not node.is_open or (len(is_allowed) and not is_allowed[t, side, column]):
+            if not node.is_open or (is_allowed.shape[2] and not is_allowed[t, side, column]):
                 continue
             is_categorical, best, codes = layout.is_categorical[column], candidates[t, side], right_codes[t, side]
             gain, is_splittable = score_column(

@@ -16,6 +16,8 @@ from daskboost.shards.site import Buffers, Site, Visit
 from daskboost.shards.step import Step
 from daskboost.threads import run_in_threads
 
+_LEAST_SHARD_BYTES, _LEAST_SPARSE_SHARD_BYTES = 300_000, 4_000_000
+
 
 class ThreadRunner(Runner):
     name, is_local = "threads", True
@@ -46,11 +48,19 @@ class ThreadRunner(Runner):
                 on_progress(block.n_rows)
 
         dataset = self.datasets[data_set]
-        parts = self._parts_of(dataset, self.n_threads, self.budget.shard_bytes(self.n_threads))
+        parts = self._parts_of(dataset, self._n_slots(dataset), self.budget.shard_bytes(self.n_threads))
         if dataset.is_lazy:
             self._compute([part.load for part in parts], keep)
         else:
             run_in_threads(lambda part: keep(part.load()), parts, self.n_threads)
+
+    def _n_slots(self, dataset: Dataset) -> int:
+        """How many threads get a shard. Each shard costs some Python in every round, and if sparse a list to merge."""
+        n_bytes = dataset.binned_bytes + dataset.n_rows * self.plan.bytes_per_row
+        n_slots = n_bytes // _LEAST_SHARD_BYTES
+        if dataset.is_sparse:
+            n_slots = min(n_slots, max(2, n_bytes // _LEAST_SPARSE_SHARD_BYTES))
+        return max(1, min(self.n_threads, n_slots))
 
     def _compute(self, loads: list[Any], keep: Callable[[list[Block]], None]) -> None:
         # Dask works depth first, so each raw chunk is binned, kept and released before more are read.

@@ -140,13 +140,16 @@ class Shard:
         return self._partitions
 
     def split(self, partition: Partition, splits: Splits) -> None:
-        arrays, index = self.arrays, None
-        if self.is_sparse:
-            index = SparseIndex(arrays["column_starts"], arrays["column_rows"], self.plan.layout.absent_codes)
-        partition.apply(splits, self.columns, index, arrays["order"])
+        partition.apply(splits, self.columns, self.index, self.arrays["order"])
+
+    @property
+    def index(self) -> SparseIndex | None:
+        if not self.is_sparse:
+            return None
+        return SparseIndex(self.arrays["column_starts"], self.arrays["column_rows"], self.plan.layout.absent_codes)
 
     def merge_columns(self, merging: Merging) -> None:
-        """Replace the row-major codes with those of the groups. From then on only a `Crew` can sum this shard."""
+        """Replace the row-major codes with those of the groups. From then on only a crew can sum this shard."""
         self.arrays["codes"] = merged_codes(self.arrays["by_column"], merging)
 
     def addresses(self) -> np.ndarray:

@@ -6,10 +6,11 @@ import numpy as np
 
 from daskboost.growth.pool import FREE, Pool
 from daskboost.growth.search import BUILT_SLOT
-from daskboost.jit import kernel
+from daskboost.jit import helper, kernel
 from daskboost.shards.cell_lists import copy_run
 from daskboost.shards.cells import Scale
 
+TOP, _REACH, _MOST_CELLS = range(3)  # Where the next lists go; how far they may before a tidying; and be kept.
 _LEAST_TIDIED_CELLS = 2**18
 _SLACK = 1.25  # Lists are slid together when they reach this far beyond the most that has been needed.
 
@@ -20,54 +21,67 @@ class Store(NamedTuple):
     bins: np.ndarray
     cells: np.ndarray
     runs: np.ndarray  # int64 (n_slots + 1, n_shares, 2): start and stop. The last row serves a slot of -1.
+    edges: np.ndarray  # int64 (n_shares + 1,): the bins at which the shares meet
+    marks: np.ndarray  # int64: TOP and the other two
 
 
 class ListPool:
     def __init__(self, n_shares: int, max_bytes: int, max_slots: int, max_depth: int) -> None:
-        self._slots = Pool(1, 0, max_bytes, max_slots, max_depth)
+        self.slots = Pool(1, 0, max_bytes, max_slots, max_depth)
         self.n_shares, self._max_bytes, self._lanes = n_shares, max_bytes, 0
-        self.top = 0  # Where the next lists go.
 
     def empty(self, lanes: int) -> None:
         """Forget all lists, and make room for cells of this width. The room takes memory only once it is used."""
-        self._slots.empty(lanes)
+        self.slots.empty(lanes)
         if lanes != self._lanes:
-            self._lanes, self._most_cells = lanes, self._max_bytes // (8 * lanes + 4)
-            self._reach = min(self._most_cells, _LEAST_TIDIED_CELLS)
-            runs = np.zeros((len(self._slots.keeping.owners) + 1, self.n_shares, 2), np.int64)
-            self.store = Store(np.empty(0, np.uint32), np.empty(0, np.int64), runs)
-        self.top = 0
+            self._lanes, most_cells = lanes, self._max_bytes // (8 * lanes + 4)
+            runs = np.zeros((len(self.slots.keeping.owners) + 1, self.n_shares, 2), np.int64)
+            marks = np.array([0, min(most_cells, _LEAST_TIDIED_CELLS), most_cells])
+            edges = np.zeros(self.n_shares + 1, np.int64)
+            self.store = Store(np.empty(0, np.uint32), np.empty(0, np.int64), runs, edges, marks)
+        self.store.marks[TOP] = 0
 
     def assign(self, nodes: np.ndarray, best: np.ndarray, pairs: np.ndarray) -> np.ndarray:
         """The tasks that search these siblings."""
-        tasks = self._slots.assign(nodes, best, pairs)[0]
+        tasks = self.slots.assign(nodes, best, pairs)[0]
         self.store.runs[tasks[:, BUILT_SLOT]] = 0
         return tasks
 
     def make_room(self, n_cells: int, scale: Scale) -> None:
-        """See that this many cells fit at `top`, if only until `settle`."""
-        if self.top + n_cells > self._reach:
-            used = np.flatnonzero(self._slots.keeping.owners != FREE)
-            self.top = self.top and _slide(self.store, used[self.store.runs[used, 0, 0].argsort()], scale)
-            self._reach = min(self._most_cells, max(self._reach, int(_SLACK * (self.top + n_cells))))
-        if self.top + n_cells > len(self.store.bins):
-            room, (bins, cells, runs) = max(self._most_cells, self.top + n_cells), self.store
-            self.store = Store(np.empty(room, np.uint32), np.empty(room * self._lanes, np.int64), runs)
-            self.store.bins[: self.top] = bins[: self.top]
-            self.store.cells[: self.top * self._lanes] = cells[: self.top * self._lanes]
-
-    def settle(self, tasks: np.ndarray, n_cells: int) -> None:
-        """Keep the lists that these tasks have built in the room that was made, if they are within the limit."""
-        slots = tasks[:, BUILT_SLOT]
-        if self.top + n_cells > self._most_cells:
-            self._slots.keeping.owners[slots[slots >= 0]] = FREE
-        elif slots.max() >= 0:
-            self.top += n_cells
+        """See that this many cells fit at the top, if only until `settle`."""
+        store = self.store
+        top, reach, most_cells = store.marks.tolist()
+        if top + n_cells > reach:
+            used = np.flatnonzero(self.slots.keeping.owners != FREE)
+            top = top and _slide(store, used[store.runs[used, 0, 0].argsort()], scale)
+            reach = max(min(most_cells, max(reach, int(_SLACK * (top + n_cells)))), top + n_cells)
+            store.marks[TOP], store.marks[_REACH] = top, reach
+        if reach > len(store.bins):
+            room = max(most_cells, reach)
+            self.store = store._replace(bins=np.empty(room, np.uint32), cells=np.empty(room * self._lanes, np.int64))
+            self.store.bins[:top] = store.bins[:top]
+            self.store.cells[: top * self._lanes] = store.cells[: top * self._lanes]
 
     def runs_of(self, nodes: np.ndarray, node: int) -> np.ndarray | None:
         """Where a node's list is, if it has been kept."""
-        slot = self._slots.slot_of(nodes, node)
+        slot = self.slots.slot_of(nodes, node)
         return None if slot < 0 else self.store.runs[slot]
+
+
+@helper
+def is_within_reach(store: Store, n_cells: int) -> bool:
+    return store.marks[TOP] + n_cells <= store.marks[_REACH]
+
+
+@kernel
+def settle(store: Store, owners: np.ndarray, tasks: np.ndarray, n_cells: int) -> None:
+    """Keep the lists that these tasks have built at the top, if they are within the limit."""
+    top = store.marks[TOP] + n_cells
+    for t in range(len(tasks)):
+        if tasks[t, BUILT_SLOT] >= 0 and top > store.marks[_MOST_CELLS]:
+            owners[tasks[t, BUILT_SLOT]] = FREE
+        elif tasks[t, BUILT_SLOT] >= 0:
+            store.marks[TOP] = top
 
 
 @kernel

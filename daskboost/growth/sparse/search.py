@@ -3,7 +3,7 @@
 Only the few columns that the bound cannot rule out are spread into dense cells, and scored as dense ones are.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy import uint64
@@ -16,7 +16,7 @@ from daskboost.growth.numeric import is_too_small, least_hessian_of
 from daskboost.growth.scoring import Criteria, baseline_of, score_column
 from daskboost.growth.search import BUILT_SLOT, PARENT_SLOT
 from daskboost.growth.sparse.bound import bar_for, may_clear
-from daskboost.growth.sparse.pool import Store
+from daskboost.growth.sparse.pool import TOP, Store
 from daskboost.intrinsics import prefetch
 from daskboost.jit import helper, kernel
 from daskboost.shards.cell_lists import CellLists, add_runs, copy_run, first_from
@@ -33,6 +33,7 @@ from daskboost.shards.cells import (
     read_lanes,
     write_lanes,
 )
+from daskboost.shards.columns import columns_of_bins
 
 _CELLS_AHEAD = 12
 _LEAST_COPIED_CELLS = 8
@@ -42,6 +43,16 @@ class ColumnTable(NamedTuple):
     layout: BinLayout
     of_bin: np.ndarray  # uint32 (n_bins,)
     is_searched: np.ndarray  # bool (n_columns,), or empty for all
+
+    @classmethod
+    def of(cls, layout: BinLayout) -> Self:
+        return cls(layout, columns_of_bins(layout), np.empty(0, np.bool_))
+
+    def searching(self, columns: np.ndarray) -> Self:
+        n_columns = len(self.layout.absent_codes)
+        is_searched = np.zeros(n_columns, np.bool_)
+        is_searched[columns] = True
+        return self._replace(is_searched=is_searched if len(columns) < n_columns else is_searched[:0])
 
 
 class Leaders(NamedTuple):
@@ -213,14 +224,22 @@ def _search_run(
 
 
 @kernel
+def share_columns(lists: CellLists, table: ColumnTable, store: Store) -> None:
+    """Give the threads equal parts of the first list, unless some are kept: those must keep their shares."""
+    if store.marks[TOP] == 0:
+        n_shares, n_cells = len(store.edges) - 1, lists.starts[1]
+        store.edges[n_shares] = len(table.of_bin)
+        for share in range(1, n_shares if n_cells else 0):
+            store.edges[share] = table.layout.offsets[table.of_bin[lists.bins[n_cells * share // n_shares]]]
+
+
+@kernel
 def search_lists(
     nodes: np.ndarray,
     tasks: np.ndarray,
     a: CellLists,
     b: CellLists,
     store: Store,
-    top: int,
-    edges: np.ndarray,
     table: ColumnTable,
     criteria: Criteria,
     is_allowed: np.ndarray,
@@ -232,12 +251,12 @@ def search_lists(
     right_codes: np.ndarray,
     leaders: Leaders,
 ) -> None:
-    """One thread's share: the bins between two of the `edges`, in every task.
+    """One thread's share: the bins between two of the store's edges, in every task.
 
-    The built nodes' lists are `a` plus `b`, and are written to the store from `top` on. `is_allowed` is bool
+    The built nodes' lists are `a` plus `b`, and are written at the top of the store. `is_allowed` is bool
     (n_tasks, 2, n_columns), or (n_tasks, 2, 0) for no restriction.
     """
-    scale, low, high = criteria.scale, edges[share], edges[share + 1]
+    scale, top, low, high = criteria.scale, store.marks[TOP], store.edges[share], store.edges[share + 1]
     for t in range(len(tasks)):
         task = tasks[t]
         i, j = (

@@ -9,14 +9,13 @@ from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.frontier import Frontier
 from daskboost.growth.nodes import CANDIDATE
 from daskboost.growth.search import BUILT, Found, SplitSearch, take_totals
-from daskboost.growth.sparse.pool import ListPool
-from daskboost.growth.sparse.search import ColumnTable, Leaders, add_columns, cell_of, search_lists
+from daskboost.growth.sparse.pool import TOP, ListPool, settle
+from daskboost.growth.sparse.search import ColumnTable, Leaders, add_columns, cell_of, search_lists, share_columns
 from daskboost.growth.strategy import Batch, Growing, OnGains, RequestLimits, Stepwise
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
 from daskboost.shards.cell_lists import CellLists
 from daskboost.shards.cells import Scale
-from daskboost.shards.columns import columns_of_bins
 from daskboost.shards.histograms import Selection
 from daskboost.shards.plan import Plan
 from daskboost.shards.site import Visit
@@ -25,7 +24,6 @@ from daskboost.threads import run_in_threads
 
 _LEAST_SHARED_CELLS = 12_000  # A smaller search is done before another thread has woken.
 _LEAST_SHARED_BINS = 1000
-_ALL = np.empty(0, np.bool_)
 
 
 class SparseSearcher:
@@ -34,11 +32,10 @@ class SparseSearcher:
     def __init__(self, plan: Plan, options: Options, choice: ColumnChoice, pool: ListPool) -> None:
         layout, self._choice, self.pool = plan.layout, choice, pool
         self._dense = SplitSearch(layout, options, pool.n_shares)
-        self._table = ColumnTable(layout, columns_of_bins(layout), _ALL)
+        self._table = ColumnTable.of(layout)
         self._columns: np.ndarray | None = None
         self._top_k = min(options.top_k, len(layout.absent_codes))
         self._layout = layout
-        self._edges = np.zeros(pool.n_shares + 1, np.int64)
 
     def search(
         self,
@@ -51,10 +48,7 @@ class SparseSearcher:
         """Search `columns`, which are some of the round's. `on_gains` is shown each node's `top_k` best, at least."""
         growing, nodes, scale = batch.growing, batch.nodes, batch.growing.criteria.scale
         if columns is not self._columns:
-            self._columns = columns
-            is_searched = np.zeros(len(self._layout.absent_codes), np.bool_)
-            is_searched[columns] = True
-            self._table = self._table._replace(is_searched=_ALL if is_searched.all() else is_searched)
+            self._columns, self._table = columns, self._table.searching(columns)
         span = bins_spanned(self._layout, columns)
         n_leaders = self._top_k + 1 if on_gains else 0
         tasks = self.pool.assign(nodes, batch.best, batch.pairs)
@@ -88,30 +82,24 @@ class SparseSearcher:
         is_allowed = is_allowed if len(is_allowed) else np.empty((len(tasks), 2, 0), np.bool_)
         n_cells = int(a.starts[-1] + b.starts[-1])
         pool.make_room(n_cells, growing.criteria.scale)
-        if pool.top == 0:
-            self._share_columns(a.bins[: a.starts[1]])
+        share_columns(a, self._table, pool.store)
         candidates = np.empty((n_shares, len(tasks), 2), CANDIDATE)
         right_codes = np.empty((n_shares, len(tasks), 2, self._dense.most_right_codes), np.uint16)
-        given = nodes, tasks, a, b, pool.store, pool.top, self._edges, self._table, growing.criteria, is_allowed
+        given = nodes, tasks, a, b, pool.store, self._table, growing.criteria, is_allowed
 
         def search(share: int) -> None:
             out = candidates[share], right_codes[share], Leaders(gains[share], leaders[share])
             search_lists(*given, share, *self._dense.spaces[share], *out)
 
-        run_in_threads(search, range(n_shares), n_shares if pool.top + n_cells > _LEAST_SHARED_CELLS else 1)
-        pool.settle(tasks, n_cells)
+        run_in_threads(
+            search, range(n_shares), n_shares if pool.store.marks[TOP] + n_cells > _LEAST_SHARED_CELLS else 1
+        )
+        settle(pool.store, pool.slots.keeping.owners, tasks, n_cells)
         return Found(tasks, candidates, right_codes)
-
-    def _share_columns(self, bins: np.ndarray) -> None:
-        """Give the threads equal parts of this list. That must then stand for as long as any list is kept."""
-        offsets, n_shares = self._layout.offsets, self.pool.n_shares
-        self._edges[-1] = offsets[-1]
-        for share in range(1, n_shares if len(bins) else 0):
-            self._edges[share] = offsets[self._table.of_bin[bins[len(bins) * share // n_shares]]]
 
     def add_columns(self, nodes: np.ndarray, node: int, selection: Selection, scale: Scale, out: np.ndarray) -> bool:
         """Add a node's list to a dense histogram of some columns, if it has been kept."""
-        runs, (bins, cells, _) = self.pool.runs_of(nodes, node), self.pool.store
+        runs, (bins, cells, *_) = self.pool.runs_of(nodes, node), self.pool.store
         if runs is not None:
             total = np.zeros(len(scale.lanes), np.int64)
             cell_of(nodes, node, scale, total)

@@ -1,0 +1,87 @@
+"""A crew for sparse rows, and its lists' buffers."""
+
+import numpy as np
+
+from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.crew.sparse_work import Half, Sparse, most_cells_of
+from daskboost.growth.crew.strategy import Crew, Work
+from daskboost.growth.frontier import Frontier
+from daskboost.growth.sparse.pool import ListPool
+from daskboost.growth.sparse.search import ColumnTable, Leaders
+from daskboost.growth.strategy import Growing
+from daskboost.options import Options
+from daskboost.runners.runner import Runner
+from daskboost.shards.cell_lists import SPARE_CELLS, CellLists
+from daskboost.shards.cells import WIDE
+from daskboost.shards.shard import Shard
+from daskboost.shards.sparse_histograms import bins_spanned
+
+_CELL_BYTES = 8 * len(WIDE) + 4
+
+
+def suits_sparse_crew(runner: Runner) -> bool:
+    """Whether there are at most two shards, and the lists of any step fit one request."""
+    shards = runner.resident
+    return shards is not None and len(shards) <= 2 and _most_cells(shards) * _CELL_BYTES <= runner.request_bytes
+
+
+def _most_cells(shards: list[Shard]) -> int:
+    """In one step's lists, whose nodes share no row within a tree."""
+    return sum(len(shard.arrays["codes"]) * shard.plan.n_outputs for shard in shards)
+
+
+class SparseCrew(Crew):
+    def __init__(
+        self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice, pauses: bool
+    ) -> None:
+        super().__init__(runner, options, frontier, choice, pauses)
+        self._most_cells = _most_cells(self._shards)
+        self._hire(self._most_cells // frontier.n_trees)
+        self._items_per_task = self._n_threads
+        self._lists = ListPool(self._n_threads, runner.histogram_bytes, self._pool_slots(), frontier.shape.max_depth)
+        self._pool, self._columns = self._lists.slots, ColumnTable.of(self._layout)
+        self._halves: tuple[Half, ...] = ()
+        self._totals = np.empty((2, 0, 0), np.int64)
+
+    def _make_room(self, growing: Growing, pairs: np.ndarray) -> bool:
+        lists, scale = self._lists, growing.criteria.scale
+        if pairs[0, 1] < 0:
+            lists.empty(len(scale.lanes))
+        store = lists.store
+        lists.make_room(most_cells_of.py_func(len(pairs), self._most_cells, len(self._columns.of_bin)), scale)
+        return lists.store is not store
+
+    def _make_work(self, columns: np.ndarray, lanes: int, n_tasks: int) -> list[Work]:
+        if self._totals.shape != (2, n_tasks, lanes):
+            self._totals = np.zeros((2, n_tasks, lanes), np.int64)
+            self._halves = tuple(map(self._make_half, (self._shards[0], self._shards[-1]), self._totals))
+        a, b = self._halves
+        sparse = Sparse(
+            (a, b),
+            self._totals,
+            np.empty(n_tasks, np.int32),
+            bins_spanned(self._layout, columns),
+            self._most_cells,
+            self._columns.searching(columns),
+            self._lists.store,
+            self._pool.keeping.owners,
+            Leaders(np.empty((n_tasks, 2, 0)), np.empty((n_tasks, 2, 0), np.int64)),
+        )
+        return [(None, sparse)] * self._n_threads
+
+    def _make_half(self, shard: Shard, totals: np.ndarray) -> Half:
+        """Its buffers take memory only where they are used."""
+        (n_tasks, lanes), n_bins, room = totals.shape, len(self._columns.of_bin), _most_cells([shard]) + 1
+        assert shard.index is not None
+        return Half(
+            shard.arrays["row_starts"],
+            shard.arrays["codes"],
+            shard.columns,
+            shard.index,
+            np.empty(n_tasks, np.int64),
+            np.zeros(lanes * (n_bins + SPARE_CELLS), np.int64),
+            np.zeros(n_bins // 64 + 1, np.uint64),
+            CellLists(
+                np.zeros(n_tasks + 1, np.int64), np.empty(room, np.uint32), np.empty(room * lanes, np.int64), totals
+            ),
+        )
