@@ -38,7 +38,7 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def subroutine(function: Any) -> Any:
     """Like `helper`, but called rather than inlined. Given a kernel, it spares compiling that one's entry point."""
-    return _njit(getattr(function, "py_func", function), **_LINKED_FLAGS)
+    return _njit(getattr(function, "py_func", function), forceinline=False, **_LINKED_FLAGS)  # Else it is inherited.
 
 
 class _ForLinking(Compiler):
