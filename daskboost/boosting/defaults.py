@@ -32,6 +32,7 @@ _SORTED_CATEGORIES = {
 _LEAST_SAMPLED_COLUMNS = 6  # With fewer, a node too often draws none that it can split.
 _MOST_SAMPLED_COLUMNS = 1000  # With more, drawing them would cost more than the search of sparse data does.
 _LEAST_SHRUNK_ROWS = 100  # In fewer, no split stands out from noise.
+_LEAST_TAIL_ROWS = 15  # of a leaf, beyond its quantile. With fewer it covers too few new rows.
 
 
 def resolve(options: Options, data: Dataset, objective: Objective) -> Options:
@@ -82,7 +83,9 @@ def _automatic(options: Options, data: Dataset, objective: Objective) -> dict[st
         "colsample_bynode": 0.5 if _suits_sampling(options, data) else 1.0,
     }
     if isinstance(objective, QuantileError) and not is_tiny:  # Its steps are short too, and a tail needs more rows.
-        return defaults | {"learning_rate": 0.3, "min_child_samples": min(max(data.n_rows // 100, 4), 40)}
+        tail = min(objective.quantile_alpha, 1 - objective.quantile_alpha)
+        for_tail = min(round(_LEAST_TAIL_ROWS / tail), data.n_rows // 20)
+        return defaults | {"learning_rate": 0.3, "min_child_samples": max(min(data.n_rows // 100, 40), for_tail)}
     return defaults
 
 

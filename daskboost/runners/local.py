@@ -16,7 +16,7 @@ from daskboost.shards.site import Buffers, Site, Visit
 from daskboost.shards.step import Step
 from daskboost.threads import run_in_threads
 
-_LEAST_SHARD_BYTES, _LEAST_SPARSE_SHARD_BYTES = 300_000, 4_000_000
+_LEAST_SHARD_BYTES, _LEAST_SPARSE_SHARD_BYTES = 450_000, 4_000_000
 
 
 class ThreadRunner(Runner):

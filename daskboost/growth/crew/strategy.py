@@ -22,7 +22,8 @@ from daskboost.shards.partition import Partition
 from daskboost.shards.scratch import scratch
 from daskboost.threads import run_in_threads
 
-_UPDATES_PER_THREAD = 15_000  # of cells at the roots: a round needs this many for each thread to repay waking it
+# A round's work, in updates of cells at the roots: what repays waking a thread, and what searching a bin is worth.
+_WORK_PER_THREAD, _WORK_PER_BIN = 150_000, 100
 _ROWS_TO_PLANT_TOGETHER, _COST_OF_SAMPLING = 600_000, 15
 _LEAST_TASKS = 64
 
@@ -49,7 +50,8 @@ class Crew(Strategy):
 
     def _hire(self, n_updates: int) -> None:
         """Choose the threads, given the cells that one tree's root updates."""
-        self._n_threads = max(1, min(self.runner.n_threads, self.frontier.n_trees * n_updates // _UPDATES_PER_THREAD))
+        work = self.frontier.n_trees * (n_updates + _WORK_PER_BIN * int(self._layout.offsets[-1]))
+        self._n_threads = max(1, min(self.runner.n_threads, work // _WORK_PER_THREAD))
         self._search = SplitSearch(self._layout, self.options, self._n_threads)
 
     @abstractmethod
