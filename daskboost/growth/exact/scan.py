@@ -14,13 +14,14 @@ from daskboost.growth.exact.columns import rank_of, row_of
 from daskboost.growth.exact.segments import first_above
 from daskboost.growth.gain import Rules, score, split_gain
 from daskboost.growth.nodes import real_sums, set_units, units_of
-from daskboost.jit import helper
+from daskboost.jit import helper, subroutine
 from daskboost.shards.cells import Scale
 
 # Which sides missing values may take, and whether they may be alone on the left.
 MISSING_RIGHT, MISSING_LEFT, MISSING_ALONE = 1, 2, 4
 
 LEAST_BLOCK, _LONG_BLOCK, _LONG_SEGMENT = 16, 64, 2048
+MOST_ROW_BITS = 46  # The sum of a long block is then exact as a float64, which is quicker to take than an integer.
 _SLACK = 1e-11  # Bounds are raised by this share, far more than rounding can take from them.
 
 BLOCK = np.dtype(
@@ -48,6 +49,28 @@ def pair_of(entry: int, pairs: np.ndarray) -> tuple[int, int]:
 
 
 @helper
+def _floats_of(entry: int, pairs: np.ndarray) -> tuple[float, float]:
+    place = row_of(entry) * uint64(2)
+    return np.float64(pairs[place]), np.float64(pairs[place + uint64(1)])
+
+
+@helper
+def _sum_block(entries: np.ndarray, start: int, stop: int, pairs: np.ndarray) -> tuple[int, int, int, int]:
+    """The sums, and the extremes of the running gradient. Taking two entries at a time halves the chain of additions."""
+    gradient, hessian, least, greatest = 0.0, 0.0, np.inf, -np.inf
+    if (stop - start) & 1:
+        gradient, hessian = _floats_of(entries[uint64(start)], pairs)
+        least, greatest, start = gradient, gradient, start + 1
+    while start < stop:
+        first, second = _floats_of(entries[uint64(start)], pairs), _floats_of(entries[uint64(start + 1)], pairs)
+        between, gradient = gradient + first[0], gradient + (first[0] + second[0])
+        hessian, start = hessian + (first[1] + second[1]), start + 2
+        low, high = between if between < gradient else gradient, between if between > gradient else gradient
+        least, greatest = low if low < least else least, high if high > greatest else greatest
+    return int(gradient), int(hessian), int(least), int(greatest)
+
+
+@subroutine
 def _sum_blocks(
     entries: np.ndarray, pairs: np.ndarray, implicit: int, node: Any, blocks: np.ndarray
 ) -> tuple[int, int]:
@@ -59,11 +82,7 @@ def _sum_blocks(
     for stretch in range(3):
         while start < ends[stretch]:
             stop = min(start + size, ends[stretch])
-            gradient, hessian, least, greatest = 0, 0, 2**62, -(2**62)
-            for i in range(uint64(start), uint64(stop)):
-                pair = pair_of(entries[i], pairs)
-                gradient, hessian = gradient + pair[0], hessian + pair[1]
-                least, greatest = min(least, gradient), max(greatest, gradient)
+            gradient, hessian, least, greatest = _sum_block(entries, start, stop, pairs)
             block = blocks[uint64(n_blocks)]
             block.start, block.stop, block.count = start, stop, stop - start
             block.gradient, block.hessian, block.least, block.greatest = gradient, hessian, least, greatest
@@ -81,7 +100,7 @@ def _sum_blocks(
     return n_missing, n_blocks
 
 
-@helper
+@subroutine
 def _bound_blocks(blocks: np.ndarray, node: Any, rules: Rules, scale: Scale) -> int:
     """Give the blocks their bounds and the sums before them. Returns the one with the highest bound."""
     gradient_unit, hessian_unit = 1 / scale.gradient_factor, 1 / scale.hessian_factor

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import uint64
 
 from daskboost.growth.exact.columns import rank_of, row_of
-from daskboost.jit import helper, kernel
+from daskboost.jit import helper, kernel, subroutine
 
 SEGMENT = np.dtype([("node", np.int32), ("stop", np.int32)])  # It starts where the one before stops.
 FIRST, COUNT = range(2)
@@ -37,7 +37,7 @@ def list_of(grouped: Grouped, column: int) -> slice:
     return slice(first, first + grouped.lists[column, COUNT])
 
 
-@helper
+@subroutine
 def divide(entries: np.ndarray, goes_right: np.ndarray, left: np.ndarray, right: np.ndarray) -> int:
     """Copy entries to two sides, in order and without branching. `left` may be `entries`. Returns its length."""
     n_right = uint64(0)
