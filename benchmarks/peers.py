@@ -283,10 +283,10 @@ class Peer(NamedTuple):
 
 
 _QUANTIZED = {"use_quantized_grad": True}
-# oneDAL accepts weights but ignores them, and it mispredicts on the NaN that tables with categories have here.
+# oneDAL accepts weights but ignores them, and it mispredicts on NaN, which tables with categories have here too.
 _NOT_IN_ONEDAL = (
     "max_leaves categories sparse weights colsample_bytree monotone_constraints interaction_constraints eval_metric "
-    "rank:ndcg count:poisson reg:tweedie"
+    "holes rank:ndcg count:poisson reg:tweedie"
 )
 
 # The likeliest winners come first, since their times limit the others'.
@@ -315,6 +315,7 @@ def needs(problem, options):
         "categories": levels,
         "many_levels": max(levels, default=0) > 255,
     }
+    facts["holes"] = isinstance(problem.X, np.ndarray) and np.isnan(problem.X[:1000]).any()
     return {problem.objective} | {word for word, holds in (options | facts).items() if holds}
 
 

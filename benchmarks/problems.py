@@ -127,6 +127,22 @@ def dense(source, n_rows, n_columns, objective=BINARY):
     return replace(_split(objective, X, grades, n_rows), qid=np.arange(n_rows) // _QUERY_ROWS)
 
 
+def untuned(source, n_rows, n_columns, kind, n_classes=2):
+    """Kinds of table that played no part in tuning, with columns all alike and labels from a random network."""
+    rng, n_rows = np.random.default_rng([source.seed, 4]), source.rows(n_rows)
+    z = rng.standard_normal((n_rows + source.rows(50_000), n_columns), np.float32)
+    layer = rng.normal(size=(n_columns, 12)) / (1 + np.arange(n_columns)[:, None] / 4)
+    scores = np.tanh(z @ (layer / np.linalg.norm(layer, axis=0))) @ rng.normal(size=(12, n_classes))
+    y = (scores + rng.gumbel(size=scores.shape)).argmax(axis=1).astype(np.float32)
+    X = {
+        "normal": lambda: z,
+        "holes": lambda: np.where(rng.random(z.shape) < 0.3, np.nan, z.astype(np.float64) ** 3),
+        "flags": lambda: (z > rng.uniform(0, 2, n_columns)).astype(np.float32),
+        "ratings": lambda: np.rint(1.5 * z).clip(-3, 3),
+    }[kind]()
+    return _split(BINARY if n_classes == 2 else MULTICLASS, X, y, n_rows)
+
+
 def weighted(source, n_rows, n_columns):
     problem = dense(source, n_rows, n_columns)
     weights = np.random.default_rng([source.seed, 3]).lognormal(-0.25, 0.7, len(problem.y))

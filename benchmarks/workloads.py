@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from benchmarks.problems import BINARY, MULTICLASS, RANKING, agaricus, dense, one_hot, real, sparse, weighted
+from benchmarks.problems import BINARY, MULTICLASS, RANKING, agaricus, dense, one_hot, real, sparse, untuned, weighted
 
 # Options are under XGBoost's names; peers.py translates them.
 COMMON = {"n_estimators": 100, "learning_rate": 0.1, "reg_lambda": 1.0, "min_child_weight": 1.0}
@@ -86,6 +86,14 @@ WORKLOADS = [
     Workload("exact-5kx500", _dense(5_000, 500), _EXACT),
     Workload(
         "exact-sparse", partial(sparse, n_rows=100_000, n_columns=2_000, draws_per_row=20), _EXACT | {"missing": 0}
+    ),
+    Workload("untuned-normal", partial(untuned, n_rows=700_000, n_columns=13, kind="normal"), {"max_depth": 8}),
+    Workload("untuned-holes", partial(untuned, n_rows=150_000, n_columns=65, kind="holes"), {"max_depth": 5}),
+    Workload("untuned-flags", partial(untuned, n_rows=120_000, n_columns=150, kind="flags"), {"max_depth": 7}),
+    Workload(
+        "untuned-ratings-7-classes",
+        partial(untuned, n_rows=40_000, n_columns=35, kind="ratings", n_classes=7),
+        TREES["leaves255"] | {"max_leaves": 31},
     ),
     Workload("cluster-2x1-100kx28", SHAPES["100kx28"], cluster=(2, 1), n_chunks=4, variants=_RUNNERS),
     Workload("cluster-2x1-2Mx28", SHAPES["2Mx28"], cluster=(2, 1), n_chunks=4, variants=_RUNNERS | _ESTIMATOR),

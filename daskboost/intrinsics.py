@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def element_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     """The address of ``array[index]``, for an intrinsic whose first arguments are a contiguous array and an index."""
     data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
     return builder.gep(data, [context.cast(builder, arguments[1], signature.args[1], types.int64)])
@@ -21,7 +21,7 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask for the cache line of ``array.flat[index]``. The index may lie outside the array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, arguments), ir.IntType(8).as_pointer())
+        address = builder.bitcast(element_address(context, builder, signature, arguments), ir.IntType(8).as_pointer())
         shape = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], shape)
         builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
@@ -34,7 +34,7 @@ def _add_lanes(_: Any, array: Any, index: Any, lanes: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         vector_type = ir.VectorType(_INT64, len(lanes))
-        address = builder.bitcast(_address(context, builder, signature, arguments), vector_type.as_pointer())
+        address = builder.bitcast(element_address(context, builder, signature, arguments), vector_type.as_pointer())
         vector = ir.Constant(vector_type, None)
         for lane in range(len(lanes)):
             vector = builder.insert_element(vector, builder.extract_value(arguments[2], lane), _INT32(lane))
@@ -48,7 +48,9 @@ def _load_four(_: Any, array: Any, index: Any) -> Any:
     width = array.dtype.bitwidth
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = builder.bitcast(_address(context, builder, signature, arguments), ir.IntType(4 * width).as_pointer())
+        address = builder.bitcast(
+            element_address(context, builder, signature, arguments), ir.IntType(4 * width).as_pointer()
+        )
         word = builder.zext(builder.load(address, align=1), _INT64) if width < 16 else builder.load(address, align=1)
         places = range(4) if sys.byteorder == "little" else range(3, -1, -1)
         values = [builder.and_(builder.lshr(word, _INT64(width * place)), _INT64(2**width - 1)) for place in places]
@@ -137,7 +139,7 @@ def _atomic_load(_: Any, array: Any, index: Any) -> Any:
     """``array[index]``, after which this thread sees all that the storing thread wrote before it."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load_atomic(_address(context, builder, signature, arguments), "acquire", 8)
+        return builder.load_atomic(element_address(context, builder, signature, arguments), "acquire", 8)
 
     return types.int64(array, index), generate
 
@@ -147,7 +149,7 @@ def _atomic_update(operation: str) -> Any:
 
     def update(_: Any, array: Any, index: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            address = _address(context, builder, signature, arguments)
+            address = element_address(context, builder, signature, arguments)
             return builder.atomic_rmw(operation, address, arguments[2], "acq_rel")
 
         return types.int64(array, index, types.int64), generate
@@ -160,15 +162,6 @@ def _trailing_zeros(_: Any, word: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(1))
-
-    return types.int64(word), generate
-
-
-def _count_ones(_: Any, word: Any) -> Any:
-    """The number of bits that are set in a 64-bit word."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ctpop(arguments[0])
 
     return types.int64(word), generate
 
@@ -197,7 +190,6 @@ yield_processor: Any = types.ExternalFunction(
     "SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32()
 )
 load_four: Any = intrinsic(_load_four)
-count_ones: Any = intrinsic(_count_ones)
 trailing_zeros: Any = intrinsic(_trailing_zeros)
 bits_of_float64: Any = _reinterpret(types.float64, types.int64)
 float64_of_bits: Any = _reinterpret(types.int64, types.float64)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core.caching import FunctionCache
 from numba.core.compiler import Compiler
 
@@ -39,6 +40,11 @@ def helper(function: Callable[..., Any]) -> Any:
 def subroutine(function: Any) -> Any:
     """Like `helper`, but called rather than inlined. Given a kernel, it spares compiling that one's entry point."""
     return _njit(getattr(function, "py_func", function), forceinline=False, **_LINKED_FLAGS)  # Else it is inherited.
+
+
+def usable(array: np.ndarray) -> np.ndarray:
+    """Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again."""
+    return array if array.flags.carray else array.copy()
 
 
 class _ForLinking(Compiler):

@@ -6,6 +6,13 @@ import pytest
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+@pytest.fixture
+def eager_threads(monkeypatch):
+    """Give every thread a shard and a place in the crew, however small the data."""
+    monkeypatch.setattr("daskboost.runners.local._LEAST_SHARD_BYTES", 1)
+    monkeypatch.setattr("daskboost.growth.crew.strategy._WORK_PER_THREAD", 1)
+
+
 @pytest.fixture(scope="session")
 def real_data_dir():
     if not REAL_DATA.is_dir():

@@ -115,6 +115,16 @@ def test_predictions_scale_with_the_labels(objective, factor):
     assert np.median(np.abs(scaled / daskboost.train(X, y, **options).predict(X) - 1)) < 1e-4
 
 
+@pytest.mark.parametrize("level", [0.05, 0.1, 0.5, 0.9])
+@pytest.mark.parametrize("n_rows", [3000, 15_000])
+def test_quantiles_cover_their_level_on_new_rows(n_rows, level):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_rows + 50_000, 8))
+    y = X[:, 0] * X[:, 1] + np.sin(2 * X[:, 2]) + np.exp(X[:, 3] / 3) * rng.exponential(size=len(X))
+    model = daskboost.train(X[:n_rows], y[:n_rows], objective="reg:quantileerror", quantile_alpha=level)
+    assert abs(np.mean(y[n_rows:] <= model.predict(X[n_rows:])) - level) < 0.02
+
+
 @pytest.mark.parametrize("weight", [2.0**-20, 2.0**20])
 def test_equal_weights_of_any_size_change_nothing(weight):
     X, y = table()

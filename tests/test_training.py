@@ -153,6 +153,7 @@ def test_each_round_draws_its_own_share_of_the_rows():
     assert counts.nunique() > 10
 
 
+@pytest.mark.usefixtures("eager_threads")
 def test_samples_depend_on_the_seed_and_not_on_the_layout():
     expected = fit(**SAMPLING, random_state=1, n_jobs=1)
     for chunks, execution in [(170, {"n_jobs": 3}), (1100, {"runner": "graph"}), (3000, {"memory_limit": "300kB"})]:

@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 
 
-def starts_of(lengths: np.ndarray) -> np.ndarray:
+def starts_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Where each of some runs laid end to end starts, and then where the last one ends."""
     starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
+    np.cumsum(lengths, dtype=np.int64, out=starts[1:])
     return starts
 
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.local_search import LocalStrategy, Setup, local_search, usable
+from daskboost.growth.local_search import LocalStrategy, Setup, local_search
 from daskboost.growth.nodes import SUM_FIELDS
 from daskboost.growth.search import Found
 from daskboost.growth.strategy import Batch, Growing
+from daskboost.jit import usable
 from daskboost.shards.histograms import Selection
 from daskboost.shards.site import Visit
 from daskboost.shards.step import Step

@@ -39,6 +39,10 @@ class Shape(NamedTuple):
     max_splits: int
     foresight: float  # The share of a tree's remaining splits that a replay runs on for. 0 is one split at a time.
 
+    @property
+    def most_leaves(self) -> int:
+        return min(self.max_splits + 1, 2 ** min(self.max_depth, 30))
+
 
 class Trees(NamedTuple):
     """The frontier's arrays, which have room to spare."""

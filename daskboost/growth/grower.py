@@ -53,7 +53,8 @@ class Grower:
             return Voting(*given)
         pauses = self._penalties.are_on or self._rules.confidence > 0
         if self._data.is_sparse:
-            return SparseCrew(*given, pauses) if suits_sparse_crew(self._runner) else SparseDataParallel(*given)
+            suits_crew = suits_sparse_crew(self._runner, self._frontier, self._choice)
+            return SparseCrew(*given, pauses) if suits_crew else SparseDataParallel(*given)
         if self._runner.resident:
             return DenseCrew(*given, pauses)
         return DataParallel(*given)

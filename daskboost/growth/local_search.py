@@ -14,6 +14,7 @@ from daskboost.growth.search import Found
 from daskboost.growth.sparse.pool import ListPool
 from daskboost.growth.sparse.strategy import SparseSearcher
 from daskboost.growth.strategy import Batch, OnGains, RequestLimits, Searcher, Stepwise
+from daskboost.jit import usable
 from daskboost.options import Options, is_default
 from daskboost.shards.cells import Scale
 from daskboost.shards.histograms import Selection
@@ -29,11 +30,6 @@ class Setup(NamedTuple):
     pool_slots: int
     pool_depth: int  # Nodes whose children would be this deep are not kept.
     limits: RequestLimits
-
-
-def usable(array: np.ndarray) -> np.ndarray:
-    """Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again."""
-    return np.require(array, requirements=("C", "A", "W"))
 
 
 class LocalStrategy(Stepwise):

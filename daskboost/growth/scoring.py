@@ -13,7 +13,7 @@ from daskboost.jit import helper
 from daskboost.randomness import SOFTMAX, mix, uniform
 from daskboost.shards.cells import Scale
 
-_ROUNDING = 1e-13  # A gain below this share of the node's score is rounding error.
+ROUNDING = 1e-13  # A gain below this share of the node's score is rounding error.
 
 
 class Criteria(NamedTuple):
@@ -33,7 +33,7 @@ def baseline_of(node: Any, rules: Rules, scale: Scale) -> tuple[float, float, fl
     total = real_sums(units_of(node), scale, rules)
     own_score = score(total, (node.lower, node.upper), rules)
     dither = 8 * node.count / (scale.gradient_factor * scale.gradient_factor * (total[2] + rules.reg_lambda))
-    noise = _ROUNDING * abs(own_score) + abs(dither)  # Never negative: a gain of 0 stands for no split at all.
+    noise = ROUNDING * abs(own_score) + abs(dither)  # Never negative: a gain of 0 stands for no split at all.
     if rules.confidence == 0:
         return own_score, noise, 0.0
     n = float(node.count)

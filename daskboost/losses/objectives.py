@@ -57,11 +57,6 @@ class Objective(ABC):
         return getattr(self, "num_class", 1)
 
     @property
-    def response_shape(self) -> tuple[int, ...]:
-        """The shape of one row's response."""
-        return () if self.n_outputs == 1 else (self.n_outputs,)
-
-    @property
     def labels(self) -> Labels:
         return ANY_LABELS
 
@@ -233,7 +228,6 @@ class Softmax(Softprob):
     """The response is the likeliest class."""
 
     name = "multi:softmax"
-    response_shape = ()
 
     def response(self, margins: np.ndarray) -> np.ndarray:
         return margins.argmax(axis=1).astype(np.float64)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from daskboost.data.ragged import starts_of
 from daskboost.model.multipliers import round_multipliers
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 
@@ -140,11 +141,6 @@ class Forest:
         require((stops - starts) <= n_levels, "a split lists more categories than its column has")
         levels, owners = self.levels_sent_right(splits)
         require((levels >= 0) & (levels < n_levels[owners]), "a split names a category that its column lacks")
-
-
-def starts_of(sizes: Any) -> np.ndarray:
-    """Where each of some runs laid end to end starts, and then where the last one ends."""
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
 def count_levels(levels: Sequence[Any]) -> np.ndarray:

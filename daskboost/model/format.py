@@ -11,10 +11,11 @@ import numpy as np
 import orjson
 import pybase64
 
+from daskboost.data.ragged import starts_of
 from daskboost.data.schema import Schema
 from daskboost.losses.objectives import objective_from
 from daskboost.model.float32 import to_float32
-from daskboost.model.forest import Forest, count_levels, require, starts_of
+from daskboost.model.forest import Forest, count_levels, require
 from daskboost.model.tree import LEAF, NODE, Round
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from daskboost.data.ragged import starts_of
 from daskboost.jit import helper, kernel
 from daskboost.model.float32 import round_down
-from daskboost.model.forest import starts_of
 from daskboost.model.rules import table_entry
 from daskboost.model.vectors import BLOCK, FAN_OUT, count_below
 

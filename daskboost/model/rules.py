@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskboost.data.ragged import starts_of
 from daskboost.jit import helper
-from daskboost.model.forest import Forest, starts_of
+from daskboost.model.forest import Forest
 
 RULE = np.dtype(
     [

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from daskboost.data.ragged import starts_of
 from daskboost.jit import helper, kernel
-from daskboost.model.forest import Forest, starts_of
+from daskboost.model.forest import Forest
 from daskboost.model.rules import Rules, goes_right
 
 _BLOCK = 64

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from daskboost.data.ragged import starts_of
 from daskboost.data.tables import flatten
 from daskboost.jit import helper, kernel
-from daskboost.model.forest import Forest, starts_of
+from daskboost.model.forest import Forest
 from daskboost.model.planes import Planes, fill_planes
 from daskboost.model.rules import Rules
 from daskboost.model.vectors import BLOCK, FIRST_LEAF, LIMIT, MASK, PLANE, RIGHT_LEAF, STEP_WIDTH, route_block

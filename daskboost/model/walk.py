@@ -34,6 +34,7 @@ class Walker:
         self._values = np.ascontiguousarray(forest.nodes["value"])
         self._columns = np.unique(forest.nodes["feature"][forest.splits]).astype(np.int64)
         self._lines_per_row = _LINES_PER_VISIT * len(members)
+        self._last_lines: tuple[tuple[int, ...], np.ndarray] = (), _NO_LINES  # and the form of rows that they suit
 
     def add_margins(self, X: np.ndarray, out: np.ndarray) -> None:
         """Add to `out` (n_rows, n_outputs)."""
@@ -46,12 +47,17 @@ class Walker:
     def _walk(self, X: np.ndarray, values: np.ndarray | None, out: np.ndarray) -> None:
         rows = flatten(X)
         n_rows = min(max(_BLOCK_BYTES // max(rows[1] * X.itemsize, 1), _FEWEST_ROWS), _MOST_ROWS)
-        lines = self._next_lines(*rows, n_rows) if len(X) > _MOST_ROWS else _NO_LINES
+        lines, form = _NO_LINES, (X.itemsize, *rows[1:], n_rows)
+        if len(X) > _MOST_ROWS:
+            known, lines = self._last_lines
+            if known != form:
+                lines = self._next_lines(*form)
+                self._last_lines = form, lines
         _walk(rows, lines, self._trees, self._tables, values, np.empty((n_rows, _GROUP), np.uint64), out)
 
-    def _next_lines(self, cells: np.ndarray, row_step: int, column_step: int, n_rows: int) -> np.ndarray:
+    def _next_lines(self, itemsize: int, row_step: int, column_step: int, n_rows: int) -> np.ndarray:
         """A cell in each cache line that the next block of rows may read, counted from this block's first cell."""
-        per_line = _LINE_BYTES // cells.itemsize
+        per_line = _LINE_BYTES // itemsize
         columns = self._columns * column_step
         columns = columns[np.unique(columns // per_line, return_index=True)[1]]
         rows_per_line = max(per_line // max(row_step, 1), 1)

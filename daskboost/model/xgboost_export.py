@@ -11,11 +11,12 @@ import orjson
 
 from daskboost.data.containers import is_frame
 from daskboost.data.levels import extend_levels, level_of
+from daskboost.data.ragged import starts_of
 from daskboost.data.schema import Schema
 from daskboost.losses.objectives import objective_from
 from daskboost.model.atomic import PathLike, write_atomically
 from daskboost.model.float32 import to_float32
-from daskboost.model.forest import Forest, starts_of
+from daskboost.model.forest import Forest
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.model.xgboost_terms import base_score_of, margin_of, write_categories, write_objective
 

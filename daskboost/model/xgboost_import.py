@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from daskboost.data.ragged import starts_of
 from daskboost.data.schema import Schema
 from daskboost.losses.objectives import objective_from
 from daskboost.model.atomic import PathLike, read_bytes
 from daskboost.model.float32 import largest_below, to_float32
-from daskboost.model.forest import Forest, count_levels, require, starts_of
+from daskboost.model.forest import Forest, count_levels, require
 from daskboost.model.model import Model
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.model.xgboost_terms import margin_of, read_categories, read_numbers, read_objective

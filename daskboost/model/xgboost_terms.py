@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from daskboost.data.ragged import starts_of
 from daskboost.losses.links import Link
 from daskboost.losses.objectives import OBJECTIVES, objective_from
 from daskboost.model.float32 import to_float32
-from daskboost.model.forest import starts_of
 
 # For each objective: the object that holds its parameter, the parameter, and the value written if we have none.
 _LOSS = ("reg_loss_param", "scale_pos_weight", 1)

@@ -10,8 +10,8 @@ from numpy import uint64
 
 from daskboost.intrinsics import prefetch, trailing_zeros
 from daskboost.jit import helper, kernel
-from daskboost.shards.cells import NO_SUMS, Scale, add_to_cell, has_rows, plus, read_lanes, write_lanes
-from daskboost.shards.histogram_kernels import node_rows, row_sums
+from daskboost.shards.cells import NO_SUMS, Scale, add_to_cell, has_rows, plus, read_lanes, row_sums, write_lanes
+from daskboost.shards.histogram_kernels import node_rows
 
 SPARE_CELLS = 3  # Cells are read four at a time.
 _ROWS_AHEAD = 16

@@ -147,6 +147,18 @@ def pack_rows(words: np.ndarray, first_row: int, scale: Scale) -> None:
 
 
 @helper
+def row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: Scale) -> Units:
+    """`pairs` has packed words or, if the scale does not pack, two float32. `weights` is read only if it is summed."""
+    if scale.packed_gradient_shift:
+        return unpack(pairs[row], scale)
+    gradient, hessian = split_pair(pairs[row])
+    weight = np.int64(0)
+    if len(scale.lanes) == 4 and scale.weight_factor > 0:
+        weight = to_units(weights[row] * scale.weight_factor)
+    return to_units(gradient * scale.gradient_factor), to_units(hessian * scale.hessian_factor), np.int64(1), weight
+
+
+@helper
 def split_pair(pair: int) -> tuple[float, float]:
     """The float32 gradient and hessian that lie in the eight bytes of `pair`."""
     low, high = np.float64(float32_of_bits(np.int32(pair))), np.float64(float32_of_bits(np.int32(pair >> 32)))

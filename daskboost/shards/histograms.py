@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import BinLayout
+from daskboost.jit import usable
 from daskboost.shards.cells import Scale
 from daskboost.shards.histogram_kernels import build_dense
 from daskboost.shards.journal import RoundStart
@@ -73,7 +74,7 @@ class HistogramStep(Step):
     def as_parts(self, result: Any) -> np.ndarray:
         """The result as int64 (n_parts, n_nodes, n_cells * lanes). The parts add up to the histograms."""
         if not isinstance(result, _Nonzero):
-            return result if result.flags.writeable and result.flags.aligned else result.copy()
+            return usable(result)
         parts = np.zeros(result.shape, np.int64)
         cells = parts.reshape(-1, len(self.scale.lanes))
         cells[np.unpackbits(result.is_present, count=len(cells)).view(bool).nonzero()[0]] = result.cells

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from daskboost.data.block import MAX_BLOCK_ROWS
-from daskboost.shards.histogram_kernels import TILE_COLUMNS, Workspace
+from daskboost.shards.tiles import TILE_COLUMNS, Tile
 
 MAX_CODES = 2**16
 
@@ -14,7 +14,7 @@ class _Scratch(threading.local):
     """Kernels leave `tile.words`, `goes_right` and `column` all zero, as they found them."""
 
     def __init__(self) -> None:
-        self.tile = Workspace(np.zeros(MAX_CODES, np.int64), *np.zeros((2, TILE_COLUMNS), np.uint16))
+        self.tile = Tile(np.zeros(MAX_CODES, np.int64), *np.zeros((2, TILE_COLUMNS), np.uint16))
         self.goes_right = np.zeros(MAX_CODES, np.uint8)
         self.rows = np.empty(MAX_BLOCK_ROWS, np.uint32)
         self.column = np.zeros(MAX_BLOCK_ROWS, np.uint16)

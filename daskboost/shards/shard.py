@@ -3,6 +3,7 @@
 import numpy as np
 
 from daskboost.data.block import Block, SparseCodes
+from daskboost.jit import usable
 from daskboost.losses.rows import Rows
 from daskboost.randomness import ROW_SAMPLE, stream, uniforms
 from daskboost.shards.cells import Scale, pack_rows
@@ -29,7 +30,6 @@ class Shard:
         self.data_set, self.plan = data_set, plan
         self.is_sparse = isinstance(block.codes, SparseCodes)
         self.arrays = _fixed_arrays(block, plan, paged)
-        self.immutable = frozenset(self.arrays)
         self.arrays.update(_row_state(block, data_set, plan))
         self._n_replayed = 0
         # The last round that was opened, that has gradients, that has them packed, and that has rows in its roots.
@@ -172,10 +172,7 @@ def _fixed_arrays(block: Block, plan: Plan, paged: bool) -> dict[str, np.ndarray
         given.update(row_starts=block.codes.starts, codes=block.codes.bins)
     else:
         given.update(codes=block.codes)
-    # Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again.
-    arrays = {
-        name: np.require(array, requirements=("C", "A", "W")) for name, array in given.items() if array is not None
-    }
+    arrays = {name: usable(array) for name, array in given.items() if array is not None}
     if isinstance(block.codes, SparseCodes):
         arrays.update(sparse_by_column(SparseCodes(arrays["row_starts"], arrays["codes"]), plan.layout))
     elif not paged:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from daskboost.data.block import BinLayout
+from daskboost.jit import usable
 from daskboost.shards.cell_lists import SPARE_CELLS, CellLists, add_lists, build_lists, count_entries
 from daskboost.shards.cells import Scale
 from daskboost.shards.journal import RoundStart
@@ -107,5 +108,4 @@ class BuildCellLists(Step):
 
 
 def _usable(lists: CellLists) -> CellLists:
-    """Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again."""
-    return CellLists(*[array if array.flags.behaved else array.copy() for array in lists])
+    return CellLists(*map(usable, lists))

@@ -9,6 +9,8 @@ import scipy.sparse
 import daskboost
 from tests.reference import PLAIN
 
+pytestmark = pytest.mark.usefixtures("eager_threads")
+
 SETTINGS = {
     "plain": {},
     "missing is zero": {"missing": 0},
@@ -68,6 +70,17 @@ def test_packed_and_weighted_sums_give_the_dense_model(options):
     assert models[0].to_bytes() == models[1].to_bytes()
 
 
+@pytest.mark.parametrize("pool_bytes", [20_000, 200_000, 10**7])
+def test_a_crew_that_has_to_tidy_or_drop_its_lists_gives_the_dense_model(pool_bytes, monkeypatch):
+    X, y = table(0)
+    options = PLAIN | {"n_estimators": 3, "max_depth": 9, "objective": "multi:softprob", "min_child_weight": 0.1}
+    expected = daskboost.train(X, y, **options).to_bytes()
+    monkeypatch.setattr("daskboost.growth.sparse.pool._LEAST_TIDIED_CELLS", 100)
+    monkeypatch.setattr("daskboost.memory.Budget.pool_bytes", pool_bytes)
+    for n_jobs in (1, 2, 5):
+        assert daskboost.train(scipy.sparse.csr_array(X), y, **options, n_jobs=n_jobs).to_bytes() == expected
+
+
 def test_a_matrix_without_entries_gives_no_tree():
     with pytest.warns(UserWarning, match="found no split"):
         model = daskboost.train(scipy.sparse.csr_array((50, 7)), np.arange(50.0), n_estimators=2)
@@ -85,6 +98,7 @@ def test_a_million_columns_take_bounded_memory_and_predict_as_the_used_ones_do(o
     common = PLAIN | {"n_estimators": 1, "max_depth": 9, "n_jobs": 1, "memory_limit": "200MB"}
     alike = {name: value for name, value in options.items() if name == "missing"}
     expected = daskboost.train(X, y, **common, **alike).predict(X)
+    daskboost.train(wide, y, **common, **options)  # So that compiling is not counted.
     tracemalloc.start()
     try:
         model = daskboost.train(wide, y, **common, **options)

@@ -47,6 +47,7 @@ def test_nodes_record_the_sums_of_their_rows():
 
 
 @pytest.mark.parametrize("setting", [SETTINGS[0], SETTINGS[7], {"colsample_bytree": 0.4, "subsample": 0.6}])
+@pytest.mark.usefixtures("eager_threads")
 def test_pool_size_memory_and_threads_never_change_the_model(setting):
     X, y = coarse_table(1, n_rows=9000, n_columns=40)
     X[:, 20:] += np.random.default_rng(0).random((len(X), 20))

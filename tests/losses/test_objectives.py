@@ -109,7 +109,6 @@ def test_a_description_survives_json(name):
     objective = problem(name)[0]
     assert objective_from(json.loads(json.dumps(objective.describe()))) == objective
     assert pickle.loads(pickle.dumps(objective)) == objective
-    assert objective.response(np.zeros((3, objective.n_outputs))).shape == (3, *objective.response_shape)
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,7 @@ def test_bytes_to_the_driver_do_not_grow_with_chunks_or_workers(client, seven_wo
     assert arriving(seven_workers, 2000) <= 1.02 * from_two * FAN_IN / 2
 
 
+@pytest.mark.usefixtures("eager_threads")
 def test_graph_without_a_cluster_runs_on_dasks_scheduler(rows):
     names = set()
     with Callback(pretask=lambda key, graph, state: names.add(key[0])):

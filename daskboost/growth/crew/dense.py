@@ -15,9 +15,9 @@ from daskboost.growth.strategy import WORTH_LISTING, Growing
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
 from daskboost.shards.cells import WIDE
-from daskboost.shards.histogram_kernels import TILE_COLUMNS
 from daskboost.shards.merging import MOST_JOINT_CODES, Merging
 from daskboost.shards.scratch import aligned_bytes
+from daskboost.shards.tiles import TILE_COLUMNS
 from daskboost.threads import run_in_threads
 
 # Sizes in updates for each cell. A node with this many, in all and in each shard, is summed by shard.
@@ -44,10 +44,9 @@ class DenseCrew(Crew):
 
     def _merge_columns(self) -> Merging:
         """Merge columns as far as the average node has rows to pay for their joint cells."""
-        shards, shape, n_threads = self._shards, self.frontier.shape, self.runner.n_threads
+        shards, n_leaves, n_threads = self._shards, self.frontier.shape.most_leaves, self.runner.n_threads
         if "by_column" not in shards[0].arrays:  # Partitions then read the very codes that would be replaced.
             return Merging.of(self._layout, np.zeros_like(self._layout.absent_codes), 0)
-        n_leaves = min(shape.max_splits + 1, 2 ** min(shape.max_depth, 30))
         node_rows = self._n_rows * self.options.subsample * math.log2(n_leaves) / n_leaves
         lowest = np.min(run_in_threads(lambda shard: shard.arrays["by_column"].min(axis=1), shards, n_threads), axis=0)
         most_codes = int(min(node_rows / _WORTH_MERGING, MOST_JOINT_CODES))

@@ -18,9 +18,10 @@ from daskboost.growth.search import BUILT, Kept, gather_parts, search_task, take
 from daskboost.intrinsics import array_at
 from daskboost.jit import helper, subroutine
 from daskboost.shards.addresses import BY_COLUMN, COLUMN_STRIDE, N_ROWS, ROW_STRIDE
-from daskboost.shards.histogram_kernels import TILE_COLUMNS, build_dense
+from daskboost.shards.histogram_kernels import build_dense
 from daskboost.shards.merging import Merging, separate
 from daskboost.shards.partition import Columns
+from daskboost.shards.tiles import TILE_COLUMNS
 
 RUNS_PER_THREAD = 4
 

@@ -8,8 +8,8 @@ from daskboost.growth.frontier import Trees
 from daskboost.jit import helper, subroutine
 from daskboost.shards.addresses import FIRST_ROW, state_at
 from daskboost.shards.cells import Scale, pack_rows
-from daskboost.shards.histogram_kernels import Workspace
 from daskboost.shards.partition import Columns, SparseIndex, apply_splits
+from daskboost.shards.tiles import Tile
 
 # The counters. Those up to MUST_PACK pass between Python and the kernel; the others describe the phase.
 N_SPLITS, N_RIGHT_CODES, N_PAIRS, N_APPLIED, MUST_PACK, STAGE, N_TASKS, N_LARGE, N_RUNS = range(9)
@@ -36,7 +36,7 @@ class Shared(NamedTuple):
 class Own(NamedTuple):
     """One thread's workspace, from its scratch arrays and then from the search."""
 
-    tile: Workspace
+    tile: Tile
     rows: np.ndarray
     goes_right: np.ndarray
     column: np.ndarray

@@ -4,7 +4,7 @@ import numpy as np
 
 from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.crew.sparse_work import Half, Sparse, most_cells_of
-from daskboost.growth.crew.strategy import Crew, Work
+from daskboost.growth.crew.strategy import Crew, Work, tasks_for
 from daskboost.growth.frontier import Frontier
 from daskboost.growth.sparse.pool import ListPool
 from daskboost.growth.sparse.search import ColumnTable, Leaders
@@ -19,10 +19,14 @@ from daskboost.shards.sparse_histograms import bins_spanned
 _CELL_BYTES = 8 * len(WIDE) + 4
 
 
-def suits_sparse_crew(runner: Runner) -> bool:
-    """Whether there are at most two shards, and the lists of any step fit one request."""
-    shards = runner.resident
-    return shards is not None and len(shards) <= 2 and _most_cells(shards) * _CELL_BYTES <= runner.request_bytes
+def suits_sparse_crew(runner: Runner, frontier: Frontier, choice: ColumnChoice) -> bool:
+    """Whether there are at most two shards, and the buffers of the widest step fit one request."""
+    shards, layout = runner.resident, runner.plan.layout
+    if shards is None or len(shards) > 2:
+        return False
+    most_pairs = frontier.n_trees * min(frontier.shape.most_leaves, runner.datasets[0].n_rows)
+    masks = 2 * tasks_for(most_pairs) * len(layout.absent_codes) * choice.restricts_nodes
+    return (_most_cells(shards) + len(shards) * int(layout.offsets[-1])) * _CELL_BYTES + masks <= runner.request_bytes
 
 
 def _most_cells(shards: list[Shard]) -> int:
@@ -54,7 +58,9 @@ class SparseCrew(Crew):
     def _make_work(self, columns: np.ndarray, lanes: int, n_tasks: int) -> list[Work]:
         if self._totals.shape != (2, n_tasks, lanes):
             self._totals = np.zeros((2, n_tasks, lanes), np.int64)
-            self._halves = tuple(map(self._make_half, (self._shards[0], self._shards[-1]), self._totals))
+            halves = [self._make_half(*given) for given in zip(self._shards, self._totals, strict=False)]
+            nothing = halves[0].lists._replace(starts=np.zeros(n_tasks + 1, np.int64), totals=self._totals[1])
+            self._halves = (*halves, halves[0]._replace(lists=nothing))[:2]
         a, b = self._halves
         sparse = Sparse(
             (a, b),

@@ -30,7 +30,7 @@ class Half(NamedTuple):
     row_starts: np.ndarray
     bins: np.ndarray
     columns: Columns
-    index: SparseIndex
+    by_column: SparseIndex
     n_entries: np.ndarray
     dense: np.ndarray
     marks: np.ndarray
@@ -94,7 +94,7 @@ def do_sparse_item(
     # fmt: off
     if shared.counters[STAGE] == ROWS:
         half, nodes, shard = sparse.halves[item], sparse.nodes[:n_tasks], shared.shards[item]
-        update_shard(shard, half.columns, half.index, trees, scale, shared.counters, own)
+        update_shard(shard, half.columns, half.by_column, trees, scale, shared.counters, own)
         order, ranges, gradients, weights = state_at(shard)
         _count_entries(half.row_starts, order, ranges, nodes, len(sparse.table.of_bin), half.n_entries)
         _build_lists(half.row_starts, half.bins, gradients, weights, order, ranges, nodes, half.n_entries,

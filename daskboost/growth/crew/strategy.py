@@ -30,6 +30,11 @@ _LEAST_TASKS = 64
 Work = tuple[Dense | None, Sparse | None]
 
 
+def tasks_for(n_pairs: int) -> int:
+    """The tasks to make room for, once a step has this many siblings."""
+    return max(4 * n_pairs, _LEAST_TASKS)
+
+
 class Crew(Strategy):
     _pool: Pool
     _search: SplitSearch
@@ -91,7 +96,7 @@ class Crew(Strategy):
         (columns, old_lanes, n_tasks), lanes = self._made_for, len(growing.criteria.scale.lanes)
         is_stale = self._make_room(growing, pairs)
         if lanes != old_lanes or 2 * len(pairs) > n_tasks:
-            n_tasks, is_stale = max(n_tasks, 4 * len(pairs), _LEAST_TASKS), True
+            n_tasks, is_stale = max(n_tasks, tasks_for(len(pairs))), True
             self._shared = self._make_shared(n_tasks)
         if is_stale or columns is not growing.columns:
             self._made_for = growing.columns, lanes, n_tasks

@@ -56,7 +56,7 @@ def _floats_of(entry: int, pairs: np.ndarray) -> tuple[float, float]:
 
 @helper
 def _sum_block(entries: np.ndarray, start: int, stop: int, pairs: np.ndarray) -> tuple[int, int, int, int]:
-    """The sums, and the extremes of the running gradient. Taking two entries at a time halves the chain of additions."""
+    """The sums, and the extremes of the running gradient. Two entries at a time halve the chain of additions."""
     gradient, hessian, least, greatest = 0.0, 0.0, np.inf, -np.inf
     if (stop - start) & 1:
         gradient, hessian = _floats_of(entries[uint64(start)], pairs)

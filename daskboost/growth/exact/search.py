@@ -18,7 +18,7 @@ from daskboost.growth.exact.scan import (
 from daskboost.growth.exact.segments import COUNT, FIRST, SEGMENT, Grouped, divide, list_of, regroup
 from daskboost.growth.gain import score
 from daskboost.growth.nodes import CANDIDATE, clear_candidate, real_sums, units_of
-from daskboost.growth.scoring import Criteria
+from daskboost.growth.scoring import ROUNDING, Criteria
 from daskboost.growth.search import Found
 from daskboost.jit import helper, kernel
 from daskboost.options import Options
@@ -26,7 +26,6 @@ from daskboost.shards.cells import WIDE, Scale, add_to_cell, minus, plus
 from daskboost.threads import run_in_threads
 
 _LEAST_SHARE = 10_000  # Fewer entries are searched before another thread has woken.
-_ROUNDING = 1e-13  # A gain below this share of the node's score is rounding error.
 
 
 class Level(NamedTuple):
@@ -170,7 +169,7 @@ def _search(
             node, best = nodes[slot], candidates[slot]
             parent_score = score(real_sums(units_of(node), scale, rules), (node.lower, node.upper), rules)
             if best.feature < 0:
-                best.gain = max(level.least_gain, _ROUNDING * abs(parent_score))
+                best.gain = max(level.least_gain, ROUNDING * abs(parent_score))
             if not column.is_categorical:
                 about = feature, column.implicit, np.int64(sides[feature]), np.int64(criteria.monotone[feature])
                 search_numeric(entries, level.pairs, about, node, parent_score, rules, scale, space.blocks, best)
