@@ -90,7 +90,7 @@ class Booster:
                 f"The gradients of round {start.number + 1} overflow float32. Scale y or sample_weight down, "
                 "or if training has diverged, lower learning_rate or set max_delta_step."
             )
-        if self._first_variance > extremes.moments.variance:
+        if self._first_variance and self._first_variance > extremes.moments.variance:
             return extremes._replace(unexplained=extremes.moments.variance / self._first_variance)
         return extremes
 

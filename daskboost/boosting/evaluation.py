@@ -1,6 +1,7 @@
 """Measuring the model on the evaluation sets after each round."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from daskboost.boosting.stopping import chosen_round, stopping_rules
@@ -19,10 +20,17 @@ History = dict[str, dict[str, list[float]]]
 
 
 def reducer(runner: Runner, data_set: int, start: RoundStart | None = None) -> Reduce:
-    def reduce(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
-        return runner.run(ReduceRows(per_block, combine, data_set, start))
+    return partial(_reduce, runner, data_set, start)
 
-    return reduce
+
+def _reduce(
+    runner: Runner,
+    data_set: int,
+    start: RoundStart | None,
+    per_block: Callable[[Rows], Any],
+    combine: Callable[[Any, Any], Any],
+) -> Any:
+    return runner.run(ReduceRows(per_block, combine, data_set, start))
 
 
 def history_of(rounds: Sequence[Measured]) -> History:

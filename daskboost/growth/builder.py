@@ -51,5 +51,7 @@ def rules_of(options: Options) -> Rules:
 
 def rules_of_round(rules: Rules, extremes: Extremes) -> Rules:
     """The more of the labels the model explains, the likelier it is that a weak split is real."""
+    if not (rules.split_shrinkage or extremes.moments.n_terms):
+        return rules
     shrinkage = rules.split_shrinkage * math.sqrt(extremes.unexplained)
     return rules._replace(split_shrinkage=shrinkage, dispersion=extremes.moments.dispersion)

@@ -72,7 +72,7 @@ class Frontier:
     def make_room(self, n_more_codes: int) -> None:
         """Make sure that every leaf can be split once more, and that this many more codes can be sent right."""
         trees, n_codes = self.trees, self.n_right_codes + n_more_codes
-        if not has_room(trees, self.n_trees, self.n_splits, n_codes):
+        if not has_room.py_func(trees, self.n_trees, self.n_splits, n_codes):
             n = max(len(trees.nodes), 3 * self.n_nodes + 128 * self.n_trees)
             sizes = n, n, n, max(len(trees.right_codes), 2 * n_codes), n, n, n
             self.trees = Trees(
@@ -106,7 +106,7 @@ class Frontier:
         return self.trees.pairs[:n_pairs]
 
 
-@kernel
+@helper
 def has_room(trees: Trees, n_trees: int, n_splits: int, n_right_codes: int) -> bool:
     return 3 * n_trees + 4 * n_splits <= len(trees.nodes) and n_right_codes <= len(trees.right_codes)
 

@@ -79,7 +79,7 @@ class Grower:
                 self._sum_squares(start, pairs[pairs >= 0], criteria.scale, extremes)
             n_splits = frontier.n_splits
             pairs = self._strategy.advance(growing, pairs)
-            self._penalties.count_splits(frontier.splits.table[n_splits:])
+            self._penalties.count_splits(frontier.trees.table[n_splits : frontier.n_splits])
         return harvest(frontier, criteria, self._runner.plan.layout, self._thresholds)
 
     def resume(self, finished: Round) -> Routing:
