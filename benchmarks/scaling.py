@@ -1,4 +1,4 @@
-"""How our time grows with ten times the rows, columns or chunks, and what a cluster adds to a large fit."""
+"""How our time follows the rows, columns, chunks and sampling, and what a cluster adds to a large fit."""
 
 import statistics
 import time
@@ -38,6 +38,10 @@ def main():
     compare("20 to 200 columns", fit_of(100_000, 20), fit_of(100_000, 200))
     compare("200 to 2,000 columns", fit_of(50_000, 200), fit_of(50_000, 2_000))
     compare("200 to 2,000 chunks", fit_of(2_000_000, 28, 200), fit_of(2_000_000, 28, 2_000))
+    for name in ("subsample", "colsample_bytree"):
+        for share in (0.5, 0.25):
+            whole = fit_of(300_000, 100, n_estimators=60)
+            compare(f"`{name}` of 1 to {share}, 300k × 100", whole, partial(whole, **{name: share}))
     with local_cluster(2, 1) as client:
         here, there = fit_of(10_000_000, 28, runner="threads"), fit_of(10_000_000, 28, 4, client)
         compare("Threads to two workers, 10M rows", here, there)

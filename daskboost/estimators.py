@@ -14,12 +14,12 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
 from daskboost.classes import Census, Lookup, class_weights, weigh_rows
-from daskboost.data.dataset import Dataset
+from daskboost.data.dataset import BIN_LIMITS, Dataset
 from daskboost.data.execution import Executor, active_client
 from daskboost.data.inputs import is_lazy
 from daskboost.losses.links import Link
 from daskboost.model.model import Model
-from daskboost.options import FLAG, Options, check_argument, integer, one_of
+from daskboost.options import FLAG, Options, check_argument, integer, is_default, one_of
 from daskboost.runners.choice import find_client, watching
 from daskboost.scores import accuracy, ndcg, r_squared
 from daskboost.training import checked_options, evaluation_sets, train
@@ -176,7 +176,9 @@ def _token(estimator: _Estimator) -> Any:
 
 
 def _options_in(values: dict[str, Any]) -> Arguments:
-    return {field.name: values[field.name] for field in fields(Options)}
+    """Limits on bins are left out at their defaults, where they must not contradict a Dataset's."""
+    unset = {name for name in BIN_LIMITS if is_default(name, values.get(name, getattr(Options, name)))}
+    return {field.name: values[field.name] for field in fields(Options) if field.name not in unset}
 
 
 @_suggesting_names

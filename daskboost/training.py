@@ -79,7 +79,7 @@ def train(
     >>> model.predict(X).compute().shape
     (10000,)
     """
-    checked = checked_options(options)
+    checked = checked_options(options, X)
     extras = {
         "sample_weight_eval_set": sample_weight_eval_set,
         "base_margin_eval_set": base_margin_eval_set,
@@ -100,13 +100,15 @@ def train(
         return fit(datasets, checked, client, initial, display)
 
 
-def checked_options(options: dict[str, Any]) -> Options:
+def checked_options(options: dict[str, Any], X: Any = None) -> Options:
     """Misspelt names of objectives and metrics are refused here too, before any data is read."""
     checked = Options.checked(options)
     if not callable(checked.objective):
         objective_from({"name": checked.objective})
     if checked.eval_metric is not None:
         listed_metrics(checked.eval_metric)
+    if isinstance(X, Dataset):
+        X.check_options(checked, named=options)
     return checked
 
 

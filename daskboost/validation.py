@@ -74,7 +74,7 @@ def cv(
     >>> list(cv(X, X[:, 0] > 0, objective="binary:logistic", n_estimators=10, eval_metric="auc"))
     ['test-auc-mean', 'test-auc-std']
     """
-    checked = checked_options(options)
+    checked = checked_options(options, X)
     check_argument("n_folds", n_folds, integer(2, _MOST_FOLDS))
     check_argument("return_train_score", return_train_score, FLAG)
     for name in ("checkpoint_dir", "compress_ensemble"):

@@ -192,3 +192,12 @@ def test_flights_from_zarr_on_a_cluster_are_learnt_as_well_as_by_xgboost(real_da
     peer = xgboost.XGBClassifier(**options, n_jobs=1).fit(features[~held_out], labels[~held_out])
     expected = log_loss(labels[held_out], peer.predict_proba(features[held_out])[:, 1])
     assert log_loss(labels[held_out], model.predict(features[held_out])) == pytest.approx(expected, rel=0.005)
+
+
+def test_a_dataset_refuses_other_bins_even_at_the_default_but_not_from_an_untouched_estimator():
+    X = np.random.default_rng(0).normal(size=(300, 3))
+    data = daskboost.Dataset(X, X[:, 0] > 0, max_bin=16)
+    for call in (daskboost.train, daskboost.cv):
+        with pytest.raises(ValueError, match="max_bin=256 would be ignored"):
+            call(data, max_bin=256)
+    assert daskboost.DaskBoostClassifier(n_estimators=2).fit(data).model_.options["max_bin"] == 16

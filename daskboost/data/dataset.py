@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +29,7 @@ from daskboost.data.targets import Summary
 from daskboost.memory import Budget
 from daskboost.options import PATH, Options, check_argument, instance, is_default
 
+BIN_LIMITS = "max_bin", "max_categories"
 _KEPT_BLOCK_BYTES = 2**25  # Kept blocks are no larger, so that a fit with less memory can still read one.
 
 
@@ -235,12 +236,12 @@ class Dataset:
         kind = "sparse " if self.is_sparse else ""
         return f"<Dataset of {self.n_rows:,} {kind}rows and {self.schema.n_columns:,} columns>"
 
-    def check_options(self, options: Options) -> None:
-        """Refuse binning options that were given and are not the ones that made this Dataset."""
+    def check_options(self, options: Options, named: Collection[str] = ()) -> None:
+        """Refuse binning options other than those that made this Dataset. A default counts only if it is `named`."""
         check_agreement(self.schema, options)
-        for name in ("max_bin", "max_categories"):
+        for name in BIN_LIMITS:
             given, used = getattr(options, name), self.binning_options[name]
-            if not is_default(name, given) and given != used:
+            if (name in named or not is_default(name, given)) and given != used:
                 raise ValueError(f"{name}={given!r} would be ignored: the Dataset was binned with {name}={used!r}.")
 
     def parts(self, n_slots: int, max_block_bytes: int) -> list[Part]:
