@@ -177,8 +177,8 @@ def _token(estimator: _Estimator) -> Any:
 
 def _options_in(values: dict[str, Any]) -> Arguments:
     """Limits on bins are left out at their defaults, where they must not contradict a Dataset's."""
-    unset = {name for name in BIN_LIMITS if is_default(name, values.get(name, getattr(Options, name)))}
-    return {field.name: values[field.name] for field in fields(Options) if field.name not in unset}
+    options = {field.name: values[field.name] for field in fields(Options) if field.name in values}
+    return {name: value for name, value in options.items() if not (name in BIN_LIMITS and is_default(name, value))}
 
 
 @_suggesting_names

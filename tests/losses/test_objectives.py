@@ -109,6 +109,8 @@ def test_a_description_survives_json(name):
     objective = problem(name)[0]
     assert objective_from(json.loads(json.dumps(objective.describe()))) == objective
     assert pickle.loads(pickle.dumps(objective)) == objective
+    has_columns = objective.n_outputs > 1 and objective.name != "multi:softmax"
+    assert objective.response(np.zeros((3, objective.n_outputs))).shape == (3, *[objective.n_outputs] * has_columns)
 
 
 @pytest.mark.parametrize(

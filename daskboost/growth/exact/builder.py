@@ -9,7 +9,7 @@ from daskboost.growth.builder import Grown, rules_of, rules_of_round
 from daskboost.growth.constraints import ColumnChoice
 from daskboost.growth.exact.data import RawDataset
 from daskboost.growth.exact.rows import CollectPairs, RawRouting, Router
-from daskboost.growth.exact.scan import MOST_ROW_BITS
+from daskboost.growth.exact.scan import MOST_ENTRY_BITS
 from daskboost.growth.exact.search import Level, LevelSearch
 from daskboost.growth.exact.segments import follow_splits
 from daskboost.growth.exact.thresholds import thresholds_between
@@ -54,7 +54,7 @@ class ExactBuilder:
         self._no_bins = BinLayout(*(np.zeros(n_columns + 1, kind) for kind in (np.int64, np.bool_, np.int64)))
 
     def grow(self, start: RoundStart, extremes: Extremes) -> Grown:
-        bits = min(row_bits(len(self._row_nodes)), MOST_ROW_BITS)
+        bits = min(row_bits(len(self._row_nodes)), MOST_ENTRY_BITS)
         scale = Scale(factor(extremes.largest_gradient, bits), factor(extremes.largest_hessian, bits), 0.0, 0, 0, WIDE)
         criteria = Criteria(rules_of_round(self._rules, extremes), scale, self._monotone, np.empty(0), True)
         features = self._choice.of_round(start.number)

@@ -21,7 +21,7 @@ from daskboost.shards.cells import Scale
 MISSING_RIGHT, MISSING_LEFT, MISSING_ALONE = 1, 2, 4
 
 LEAST_BLOCK, _LONG_BLOCK, _LONG_SEGMENT = 16, 64, 2048
-MOST_ROW_BITS = 46  # The sum of a long block is then exact as a float64, which is quicker to take than an integer.
+MOST_ENTRY_BITS = 46  # The sum of a long block is then exact as a float64, which is quicker to take than an integer.
 _SLACK = 1e-11  # Bounds are raised by this share, far more than rounding can take from them.
 
 BLOCK = np.dtype(
@@ -42,16 +42,16 @@ BLOCK = np.dtype(
 
 
 @helper
-def pair_of(entry: int, pairs: np.ndarray) -> tuple[int, int]:
-    """The gradient and hessian of an entry's row, in units."""
-    place = row_of(entry) * uint64(2)
-    return int(pairs[place]), int(pairs[place + uint64(1)])
-
-
-@helper
 def _floats_of(entry: int, pairs: np.ndarray) -> tuple[float, float]:
     place = row_of(entry) * uint64(2)
     return np.float64(pairs[place]), np.float64(pairs[place + uint64(1)])
+
+
+@helper
+def pair_of(entry: int, pairs: np.ndarray) -> tuple[int, int]:
+    """The gradient and hessian of an entry's row, in units."""
+    gradient, hessian = _floats_of(entry, pairs)
+    return int(gradient), int(hessian)
 
 
 @helper
