@@ -86,8 +86,8 @@ def train_xgboost_dask(problem, options, threads, client):
 
 def _hessboost_inputs(problem, options, threads, extra):
     X = problem.X
-    borrows = isinstance(X, np.ndarray)
-    if borrows:  # It reads a read-only array in place.
+    borrows = isinstance(X, np.ndarray) and X.dtype == np.float32
+    if borrows:  # It reads a read-only float32 array in place.
         X.flags.writeable = X.base.flags.writeable = False
     parameters = _xgboost_parameters(problem, options, threads) | extra
     parameters |= {name: options[name] for name in ["interaction_constraints"] if name in options}

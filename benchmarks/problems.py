@@ -179,6 +179,8 @@ def agaricus(source):
     X, y, X_test, y_test = load_svmlight_files(
         [source.folder / f"agaricus.{part}.libsvm.gz" for part in ("train", "test")]
     )
+    for matrix in (X, X_test):  # CatBoost refuses wider indices.
+        matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
     return Problem(BINARY, X, y, X_test, y_test)
 
 
