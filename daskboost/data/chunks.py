@@ -17,6 +17,11 @@ from daskboost.data.containers import concatenate, is_instance
 
 Graph = dict[Any, Any]
 
+KEEP_TOGETHER = (
+    "persist or write out the whole table first (`frame = frame.persist()`), and only then select X, y and the other "
+    "arguments from it. Persisted one by one, each may get its own order of rows."
+)
+
 # zarr is read in bands of whole rows. Stored chunks are joined up to the first size, and split only past the second.
 _BAND_BYTES = 2**24, 2**27
 

@@ -10,7 +10,7 @@ import numpy as np
 from dask.task_spec import List, Task
 
 from daskboost.data.block import slice_queries
-from daskboost.data.chunks import Chunks, Graph, is_lazy, open_chunks, overlaps
+from daskboost.data.chunks import KEEP_TOGETHER, Chunks, Graph, is_lazy, open_chunks, overlaps
 from daskboost.data.containers import (
     NUMERIC_KINDS,
     as_container,
@@ -150,7 +150,7 @@ def _cut_chunks(chunks: list[Any], bounds: list[tuple[int, int, int]], argument:
         if rows.shape[0] != n_rows:
             raise ValueError(
                 f"A chunk of {argument} has {rows.shape[0]} rows where {n_rows} were expected. Either its chunk sizes "
-                "are declared wrongly, or it gives other rows each time it is computed: persist it or write it out."
+                f"are declared wrongly, or it gives other rows each time it is computed. In that case, {KEEP_TOGETHER}"
             )
         segments.append(slice_rows(rows, start, stop))
     if len({(type(rows), getattr(rows, "dtype", None), rows.shape[1:]) for rows in segments}) > 1:

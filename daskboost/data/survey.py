@@ -15,7 +15,7 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from daskboost.data.boundaries import find_cuts, sample_size, sampled_rows, take_sample
-from daskboost.data.chunks import new_name
+from daskboost.data.chunks import KEEP_TOGETHER, new_name
 from daskboost.data.containers import column_names, count_entries, is_sparse
 from daskboost.data.distinct import Distinct
 from daskboost.data.execution import FAN_IN, Executor, add_tasks, reduce_in_tree
@@ -67,6 +67,15 @@ class Checksums(NamedTuple):
     def fingerprint(self, query_starts: np.ndarray | None) -> int:
         queries = 0 if query_starts is None else zlib.crc32(query_starts.astype("<i8").data)
         return (int(self.sums.sum()) + queries) % 2**63
+
+
+def check_same_reading(checksum: int, expected: int, first_row: int, n_rows: int) -> None:
+    """Refuse rows whose hashes do not add up to what the survey found."""
+    if checksum != expected:
+        raise ValueError(
+            f"The data changed between two readings, in rows {first_row:,} to {first_row + n_rows - 1:,}. "
+            f"If it is in files, leave them alone while training. If it is shuffled, joined or random: {KEEP_TOGETHER}"
+        )
 
 
 class Survey(NamedTuple):

@@ -1,8 +1,8 @@
 """What comes with each row besides its features: label, weight, base margin and query."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self, get_type_hints
 
 import numpy as np
 
@@ -16,6 +16,14 @@ class Targets(NamedTuple):
 
     def take(self, rows: slice) -> Self:
         return type(self)(self.labels[rows], *(None if other is None else other[..., rows] for other in self[1:]))
+
+    def filled(self, summary: "Summary") -> Self:
+        """Replace the values in rows of weight zero that a loss could not take. It is given those rows too."""
+        labels, weights, margin = self
+        if weights is None or weights.all():
+            return self
+        labels = np.where(summary.admits(labels), labels, summary.label_min)
+        return type(self)(labels, weights, None if margin is None else np.where(np.isfinite(margin), margin, 0.0))
 
 
 class Summary(NamedTuple):
@@ -48,6 +56,23 @@ class Summary(NamedTuple):
     def merge(cls, summaries: Sequence[Self]) -> Self:
         merges: Any = min, max, all, min, max, any, any, max
         return cls(*(merge(values) for merge, values in zip(merges, zip(*summaries, strict=True), strict=True)))
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any], n_rows: int) -> Self:
+        """Read what `_asdict` gave. Stores of release 0.1.0 have no `n_weighted_rows`: it counted every row."""
+        fields = {"n_weighted_rows": n_rows, **document}
+        return cls._make(kind(fields[name]) for name, kind in get_type_hints(cls).items())
+
+    def admits(self, labels: np.ndarray) -> np.ndarray:
+        """Whether each label is of the range and kind that this summary states."""
+        is_within = (self.label_min <= labels) & (labels <= self.label_max)
+        return is_within & (np.rint(labels) == labels) if self.labels_are_integers else is_within
+
+    def covers(self, targets: Targets) -> bool:
+        """Whether these labels and weights could be among those that were summarised."""
+        own = self.of(targets, self.has_queries)
+        has_weights_within = self.min_weight <= own.min_weight and own.max_weight <= self.max_weight
+        return has_weights_within and bool(self.admits(targets.labels).all())
 
 
 def as_column(values: Any, argument: str) -> Any:
