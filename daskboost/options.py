@@ -160,7 +160,7 @@ class Options:
     interaction_constraints: Any = option(TREES, None, Range("a list of lists", lambda value: np.iterable(value)),
         "Groups of columns, by name or index. The splits on a path from the root stay within one group.")
     allow_empty_trees: bool = option(TREES, True, FLAG,
-        "Go on when a round finds no split, and warn at the end. False raises.", HIST)
+        "A round that finds no split takes one step for all rows, with a warning at the end. False raises.", HIST)
     default_direction: str = option(TREES, "learn", one_of("learn", "left", "right"),
         "Where missing values go.", EXACT)
     opt_dense_col: float = option(TREES, 1.0, UNIT,

@@ -70,7 +70,7 @@ class Learner:
             rows, depth, (_, _, left) = leaves.pop(max(open_leaves, key=lambda i: leaves[i][2][0] if by_gain else -i))
             leaves += [leaf(rows[left], depth + 1), leaf(rows[~left], depth + 1)]
         out = np.zeros(len(X))
-        for rows, _, _ in leaves if len(leaves) > 1 else ():
+        for rows, _, _ in leaves:
             out[rows] = self.learning_rate * self.value(g[rows].sum(), h[rows].sum())
         return out
 

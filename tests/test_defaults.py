@@ -6,6 +6,7 @@ import pytest
 from sklearn.utils.estimator_checks import check_estimator
 
 import daskboost
+from daskboost.shards.dispersion import Moments, stride_for
 from tests.reference import PLAIN
 
 NEUTRAL = {"split_shrinkage": 0, "colsample_bynode": 1}
@@ -151,3 +152,32 @@ def test_labels_of_pure_noise_are_hardly_fitted():
 @pytest.mark.parametrize("name", ["DaskBoostRegressor", "DaskBoostClassifier"])
 def test_estimators_pass_the_checks_of_scikit_learn_at_their_defaults(name):
     check_estimator(getattr(daskboost, name)(n_estimators=30))
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 5, 6])
+def test_the_noise_is_measured_whatever_pattern_the_rows_have(period):
+    n_rows, rng = 20_000 * period, np.random.default_rng(0)
+    pairs = np.ones((1, n_rows, 2), np.float32)
+    pairs[0, :, 0] = rng.normal(size=n_rows) * (np.arange(n_rows) % period == 0)
+    assert stride_for(n_rows) == period
+    for key in range(period):
+        whole = Moments.of(pairs, 0, period, key)
+        assert whole.dispersion == pytest.approx(pairs[0, :, 0].var(), rel=0.1)
+        parts = Moments.of(pairs[:, :1001], 0, period, key), Moments.of(pairs[:, 1001:], 1001, period, key)
+        assert Moments.plus(*parts) == whole
+
+
+def test_the_recorded_gain_is_that_of_the_step_taken():
+    X, y = table(400)
+    model = daskboost.train(X, y, n_estimators=1, max_depth=3, split_shrinkage=20, reg_lambda=0, learning_rate=1)
+    nodes = model.rounds[0].trees[0].nodes
+    for split in nodes[nodes["left"] >= 0]:
+        children = nodes[split["left"] : split["left"] + 2]
+        assert split["gain"] == pytest.approx(children["cover"] @ (children["value"] - split["value"]) ** 2)
+
+
+def test_columns_of_noise_get_no_more_of_the_gain_than_of_the_contributions():
+    X, y = table()
+    model = daskboost.train(X, y)
+    gains, effects = model.feature_importance("gain"), np.abs(model.predict(X[:200], output="contributions")[:, :-1])
+    assert gains[2:7].sum() / gains.sum() < effects[:, 2:7].sum() / effects.sum()

@@ -12,7 +12,7 @@ from daskboost.boosting.line_search import search_line
 from daskboost.boosting.optimizers import Optimizer
 from daskboost.growth.builder import Builder
 from daskboost.model.model import Model
-from daskboost.model.tree import Round
+from daskboost.model.tree import Round, has_split
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
 from daskboost.shards.dispersion import stride_for, variance_before_trees
@@ -26,7 +26,7 @@ class Record(NamedTuple):
 
     round: Round
     start: RoundStart
-    step_size: float | None  # None until a round has had trees
+    step_size: float | None  # None in checkpoints of release 0.1.0, until a round has had a split
     measured: Measured
 
 
@@ -45,7 +45,7 @@ class Booster:
         self._stride = stride_for(runner.datasets[0].n_rows) if shrinks else 0
         self._first_variance = 0.0
         if options.split_shrinkage:
-            self._first_variance = variance_before_trees(self._objective, reducer(runner, TRAINING_SET), self._stride)
+            self._first_variance = variance_before_trees(self._objective, reducer(runner, TRAINING_SET))
         self._base_margin = self._find_base_margin()
         # A given base_margin takes the place of the model's own, which rows scored by an initial model already have.
         is_given = np.array([[data.summary.base_margin_outputs > 0] for data in runner.datasets])
@@ -67,19 +67,17 @@ class Booster:
         start = self._optimizer.direct(start, runner)
         grown = self._builder.grow(start, self._take_gradients(start))
 
-        step_size = self.records[-1].step_size if self.records else None
-        if grown.trees and options.searches_line:
-            trial = FinishedRound(start, grown.routing, grown.nodes["value"].copy())
-            step_size = search_line(runner, trial, step_size, options)
-        elif grown.trees:
-            step_size = options.learning_rate
-        elif not options.allow_empty_trees:
+        if not (options.allow_empty_trees or has_split(grown.trees)):
             raise ValueError(
                 f"Round {start.number + 1} found no split, and allow_empty_trees is False. "
                 "Lower min_child_samples, min_child_weight or gamma, or train for fewer rounds."
             )
-        runner.journal.append(FinishedRound(start, grown.routing, finish_leaves(grown, step_size or 0.0, options)))
-        dropped = tuple(number for number, _ in start.dropped) if grown.trees else ()
+        step_size = options.learning_rate
+        if options.searches_line:
+            trial = FinishedRound(start, grown.routing, grown.nodes["value"].copy())
+            step_size = search_line(runner, trial, self.records[-1].step_size if self.records else None, options)
+        runner.journal.append(FinishedRound(start, grown.routing, finish_leaves(grown, step_size, options)))
+        dropped = tuple(number for number, _ in start.dropped)
         self._keep(Record(Round(grown.trees, start.momentum, dropped), start, step_size, self.evaluation.measure()))
         return self.records[-1].measured
 

@@ -20,6 +20,7 @@ from daskboost.growth.grower import Grower
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective, make_objective
 from daskboost.model.model import Model
+from daskboost.model.tree import has_split
 from daskboost.options import Options
 from daskboost.runners.choice import open_runner
 from daskboost.runners.errors import TrainingInterrupted
@@ -132,8 +133,10 @@ def report(progress: Progress, options: Options, display: Display) -> bool:
 
 def _final_model(booster: Booster) -> Model:
     options = booster.options
-    if n_empty := sum(not record.round.trees for record in booster.records):
-        warnings.warn(f"{n_empty} of {len(booster.records)} rounds found no split, and added no tree.", stacklevel=4)
+    n_unsplit = sum(not has_split(record.round.trees) for record in booster.records)
+    if n_unsplit and options.tree_method == "hist":
+        message = f"{n_unsplit} of {len(booster.records)} rounds found no split, and moved all predictions alike."
+        warnings.warn(message, stacklevel=4)
     best = booster.evaluation.chosen_round(booster.measured)
     model = booster.model(None if best is None or options.keep_last_ensemble else best + 1, best)
     return compress(model, booster) if options.compress_ensemble else model

@@ -16,7 +16,7 @@ _ENTROPY_UNIT = 1e-6  # FastTree's.
 
 
 class Grown(NamedTuple):
-    """One round's trees, with plain Newton steps for values. No trees if none could be split."""
+    """One round's trees, one for each output, with Newton steps for values. A tree with no split is a single leaf."""
 
     nodes: np.ndarray  # NODE: every tree's nodes in turn
     trees: tuple[Tree, ...]  # views of `nodes`

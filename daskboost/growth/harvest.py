@@ -8,7 +8,7 @@ from daskboost.growth.frontier import Frontier, value_of
 from daskboost.growth.gain import Rules
 from daskboost.growth.nodes import units_of
 from daskboost.growth.scoring import Criteria
-from daskboost.growth.shrinkage import shrunk_values
+from daskboost.growth.shrinkage import Shrunk, shrink
 from daskboost.jit import kernel
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.shards import partition
@@ -23,15 +23,14 @@ def harvest(frontier: Frontier, criteria: Criteria, layout: BinLayout, threshold
     splits = Splits(table.copy(), right_codes.copy())
     nodes, origins = np.zeros(frontier.n_nodes, NODE), np.empty(frontier.n_nodes, np.int32)
     categories, ends = np.empty(len(right_codes), np.int32), np.zeros((frontier.n_trees + 1, 2), np.int64)
-    if frontier.n_splits:
-        given = frontier.nodes, frontier.best, *splits, criteria.rules, criteria.scale, layout.offsets, thresholds
-        _renumber(*given, shrunk_values(frontier, criteria), nodes, origins, categories, ends)
+    given = frontier.nodes, frontier.best, *splits, criteria.rules, criteria.scale, layout.offsets, thresholds
+    _renumber(*given, shrink(frontier, criteria), nodes, origins, categories, ends)
     edges = ends.tolist()
     n_kept = edges[-1][0]
     nodes = nodes[:n_kept] if n_kept == len(nodes) else nodes[:n_kept].copy()
     trees = tuple(
         Tree(nodes[edges[k][0] : edges[k + 1][0]], categories[edges[k][1] : edges[k + 1][1]], k)
-        for k in range(frontier.n_trees if n_kept else 0)
+        for k in range(frontier.n_trees)
     )
     return Grown(nodes, trees, BinnedRouting(splits, origins[:n_kept]))
 
@@ -46,7 +45,7 @@ def _renumber(
     scale: Scale,
     offsets: np.ndarray,
     thresholds: np.ndarray,
-    shrunk: np.ndarray,
+    shrunk: Shrunk,
     nodes: np.ndarray,
     origins: np.ndarray,
     categories: np.ndarray,
@@ -65,11 +64,11 @@ def _renumber(
             source, split, node = growing[origins[position]], best[origins[position]], nodes[position]
             node.feature = node.left = LEAF
             node.cover, node.count = source.hessian * (1 / scale.hessian_factor), source.count
-            if source.is_kept or source.parent >= 0:  # A class with no split adds nothing.
-                step = value_of(units_of(source), source, rules, scale)
-                node.value = shrunk[origins[position]] if len(shrunk) else step
+            node.value, gain = value_of(units_of(source), source, rules, scale), split.gain
+            if len(shrunk.values):
+                node.value, gain = shrunk.values[origins[position]], shrunk.gains[origins[position]]
             if source.is_kept:
-                node.feature, node.left, node.gain = split.feature, n_nodes - first_node, split.gain
+                node.feature, node.left, node.gain = split.feature, n_nodes - first_node, gain
                 node.missing_left, node.is_categorical = split.missing_left, split.cut < 0
                 origins[position], origins[n_nodes], origins[n_nodes + 1] = -1, source.left, source.left + 1
                 n_nodes += 2

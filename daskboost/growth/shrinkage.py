@@ -8,7 +8,12 @@ where s is the round's `split_shrinkage`. Noise alone gains a few times the disp
 
 The share is also multiplied by the least reliability among the categorical splits from the root down to this one. Such
 a split has chosen rows by their noise, which the splits below would take for signal wherever its size varies.
+
+A step that is cut to a share of its length moves the predictions by the square of that share, as gains measure it. The
+finished tree records that gain, so that importances do not credit a column with steps that were never taken.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,17 +26,19 @@ from daskboost.jit import kernel
 _ROWS_PER_SHRINKAGE = 3
 
 
-def shrunk_values(frontier: Frontier, criteria: Criteria) -> np.ndarray:
-    """The value of each node whose parent's split is kept, and of the roots. Empty if nothing is ever shrunk."""
-    if not criteria.rules.dispersion:
-        return np.empty(0)
-    values, reliabilities, bounds = (
-        np.empty(frontier.n_nodes),
-        np.ones(frontier.n_nodes),
-        np.empty((frontier.n_nodes, 2)),
-    )
-    _shrink(frontier.nodes, frontier.best, criteria, reliabilities, bounds, values)
-    return values
+class Shrunk(NamedTuple):
+    """An entry for each growing node. Both arrays are empty if nothing is ever shrunk."""
+
+    values: np.ndarray  # Set for the roots, and where the parent's split is kept.
+    gains: np.ndarray  # Set where the node's own split is kept.
+
+
+def shrink(frontier: Frontier, criteria: Criteria) -> Shrunk:
+    n_nodes = frontier.n_nodes if criteria.rules.dispersion else 0
+    shrunk = Shrunk(np.empty(n_nodes), np.empty(n_nodes))
+    if n_nodes:
+        _shrink(frontier.nodes, frontier.best, criteria, np.ones(n_nodes), np.empty((n_nodes, 2)), shrunk)
+    return shrunk
 
 
 @kernel
@@ -41,10 +48,10 @@ def _shrink(
     criteria: Criteria,
     reliabilities: np.ndarray,
     bounds: np.ndarray,
-    values: np.ndarray,
+    shrunk: Shrunk,
 ) -> None:
     """Shrunk values need monotone bounds of their own, since they drift from those that the search kept to."""
-    rules, scale = criteria.rules, criteria.scale
+    rules, scale, values = criteria.rules, criteria.scale, shrunk.values
     for index in range(len(values)):  # Parents come before their children.
         node, split = nodes[index], best[index]
         step = value_of(units_of(node), node, rules, scale)
@@ -52,9 +59,12 @@ def _shrink(
             values[index], bounds[index, 0], bounds[index, 1] = step, -rules.max_delta_step, rules.max_delta_step
         if not node.is_kept:
             continue
-        reliability = min(reliabilities[index], split.reliability if split.cut < 0 else 1.0)
+        own_reliability = split.reliability if split.cut < 0 else 1.0
+        reliability = min(reliabilities[index], own_reliability)
         trust = reliability * split.gain / (split.gain + rules.split_shrinkage * rules.dispersion)
         trust *= node.count / (node.count + _ROWS_PER_SHRINKAGE * rules.split_shrinkage)
+        share = trust / own_reliability  # The search has already put a split's own reliability into its gain.
+        shrunk.gains[index] = split.gain * share * share
         lower, upper, left = bounds[index, 0], bounds[index, 1], node.left
         for child in range(left, left + 2):
             reliabilities[child] = reliability

@@ -1,5 +1,6 @@
 """Fitted trees as plain arrays."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,3 +46,7 @@ class Round:
     trees: tuple[Tree, ...]  # at most one per output; may be empty
     momentum: float = 0.0
     dropped: tuple[int, ...] = ()
+
+
+def has_split(trees: Iterable[Tree]) -> bool:
+    return any(len(tree.nodes) > 1 for tree in trees)

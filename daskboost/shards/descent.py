@@ -53,7 +53,7 @@ class DropoutDescent(Descent):
         shard.arrays["margins"] -= dropped
 
     def finish(self, shard: "Shard", finished: FinishedRound) -> None:
-        # A round that found no tree has nothing to share with, and gives the dropped ones back whole.
+        # Checkpoints of release 0.1.0 can hold rounds with no trees, which give the dropped ones back whole.
         n_dropped = len(finished.start.dropped)
         new_share = 1 / (n_dropped + 1) if len(finished.values) else 0.0
         shard.arrays["margins"] += shard.arrays["dropped_margins"] * (1 - new_share)

@@ -14,14 +14,15 @@ from daskboost.losses.objectives import Objective
 from daskboost.losses.rows import Reduce, Rows
 from daskboost.losses.scratch import scratch
 from daskboost.losses.sums import N_PLACES, ONE, TILE, add_to_places, add_totals, ratio, total_of
+from daskboost.randomness import mix
 
 _ENOUGH_ROWS, _LONGEST_STRIDE = 20_000, 17
 _add_to_places = subroutine(add_to_places)
 
 
 def stride_for(n_rows: int) -> int:
-    """Large data is sampled, at an odd stride, which seldom falls in step with a pattern in the rows."""
-    return min(n_rows // _ENOUGH_ROWS | 1, _LONGEST_STRIDE)
+    """Large data is sampled: one row is drawn from each run of this many, so no pattern in their order can hide."""
+    return min(max(n_rows // _ENOUGH_ROWS, 1), _LONGEST_STRIDE)
 
 
 class Moments(NamedTuple):
@@ -33,10 +34,14 @@ class Moments(NamedTuple):
     hessians: int = 0
 
     @classmethod
-    def of(cls, pairs: np.ndarray, first: int, stride: int) -> Self:
-        """Of every `stride`th row from `first` on. `pairs` is contiguous float32 (n_outputs, n_rows, 2)."""
+    def of(cls, pairs: np.ndarray, first_row: int, stride: int = 1, key: int = 0) -> Self:
+        """The moments of one row in each run of `stride`, drawn by `key` and the run's place in the whole data set.
+
+        `pairs` is contiguous float32 (n_outputs, n_rows, 2), and starts at row `first_row` of the data set.
+        """
         places = np.zeros((3, N_PLACES), np.int64)
-        n_terms = _sum_moments(pairs, first, stride, scratch("moments", 4 * TILE).reshape(4, TILE), places)
+        tiles = scratch("moments", 4 * TILE).reshape(4, TILE)
+        n_terms = _sum_moments(pairs, first_row, stride, key, tiles, places)
         return cls(n_terms, *map(total_of, places))
 
     def plus(self, other: Self) -> Self:
@@ -57,22 +62,30 @@ class Moments(NamedTuple):
 
 
 @kernel
-def _sum_moments(pairs: np.ndarray, first: int, stride: int, tiles: np.ndarray, places: np.ndarray) -> int:
+def _sum_moments(
+    pairs: np.ndarray, first_row: int, stride: int, key: int, tiles: np.ndarray, places: np.ndarray
+) -> int:
     """Returns the number of terms. Rows of weight 0 have no hessian, and do not count."""
     n_terms, gradients, squares, hessians = 0, tiles[0], tiles[1], tiles[2]
+    n_rows = pairs.shape[1]
+    stop_run = (first_row + n_rows + stride - 1) // stride
     for output in range(len(pairs)):
-        for start in range(first, pairs.shape[1], stride * TILE):
-            flat, n = pairs[output, start:].reshape(-1), min(TILE, (pairs.shape[1] - start + stride - 1) // stride)
-            for i in range(n):
-                gradient, hessian = np.float64(flat[np.uint64(2 * stride * i)]), flat[np.uint64(2 * stride * i + 1)]
-                gradients[i], squares[i], hessians[i] = gradient, gradient * gradient, hessian
-                n_terms += hessian != 0
+        flat = pairs[output].reshape(-1)
+        for first_run in range(first_row // stride, stop_run, TILE):
+            n = 0
+            for run in range(first_run, min(first_run + TILE, stop_run)):
+                offset = (mix(key, run) & 0xFFFFFFFF) * stride >> 32 if stride > 1 else 0
+                row = run * stride + offset - first_row
+                if 0 <= row < n_rows:  # The first and last runs may reach into other shards.
+                    gradient, hessian = np.float64(flat[np.uint64(2 * row)]), flat[np.uint64(2 * row + 1)]
+                    gradients[n], squares[n], hessians[n] = gradient, gradient * gradient, hessian
+                    n, n_terms = n + 1, n_terms + (hessian != 0)
             for moment in range(3):
                 _add_to_places(tiles[moment, :n], None, tiles[3], places[moment])
     return n_terms
 
 
-def variance_before_trees(objective: Objective, reduce: Reduce, stride: int) -> float:
+def variance_before_trees(objective: Objective, reduce: Reduce) -> float:
     """That of the gradients at the best constant. It depends on the labels alone, so a resumed fit finds it again."""
     margin = objective.base_margin(reduce, None)
 
@@ -80,14 +93,14 @@ def variance_before_trees(objective: Objective, reduce: Reduce, stride: int) -> 
         return reduce(partial(_at_margin, margin, per_block), combine)
 
     constant = objective.round_constant(at_start)
-    return at_start(partial(_moments_of_rows, objective, constant, stride), Moments.plus).variance
+    return at_start(partial(_moments_of_rows, objective, constant), Moments.plus).variance
 
 
 def _at_margin(margin: np.ndarray, per_block: Callable[[Rows], Any], rows: Rows) -> Any:
     return per_block(rows._replace(margins=np.repeat(margin[:, None], len(rows.labels), axis=1)))
 
 
-def _moments_of_rows(objective: Objective, constant: float, stride: int, rows: Rows) -> Moments:
+def _moments_of_rows(objective: Objective, constant: float, rows: Rows) -> Moments:
     pairs = np.empty((*rows.margins.shape, 2), np.float32)
     objective.gradients(rows, constant, pairs)
-    return Moments.of(pairs, -rows.first_row % stride, stride)
+    return Moments.of(pairs, rows.first_row)

@@ -11,6 +11,7 @@ from daskboost.jit import kernel
 from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.rows import Rows
 from daskboost.losses.sums import add_totals, exact_sum
+from daskboost.randomness import NOISE_SAMPLE, stream
 from daskboost.shards.cells import Scale
 from daskboost.shards.dispersion import Moments
 from daskboost.shards.histogram_kernels import sum_squared_gradients
@@ -77,8 +78,9 @@ class TakeGradients(ShardStep):
         gradient, hessian, least_hessian = bits.view(np.float32).tolist()
         if not self.stride:
             return Extremes(gradient, hessian, least_hessian)
-        first = (self.start.number - shard.first_row) % self.stride
-        return Extremes(gradient, hessian, least_hessian, Moments.of(shard.arrays["gradients"], first, self.stride))
+        key = stream(shard.plan.seed, NOISE_SAMPLE, self.start.number)
+        moments = Moments.of(shard.arrays["gradients"], shard.first_row, self.stride, key)
+        return Extremes(gradient, hessian, least_hessian, moments)
 
     def combine(self, a: Extremes, b: Extremes) -> Extremes:
         largest = [x if x > y or x != x else y for x, y in zip(a[:2], b[:2], strict=True)]

@@ -213,7 +213,7 @@ def test_tracked_margins_are_the_predictions_of_the_model_cut_back_saved_and_loa
     model, n_rounds = daskboost.load(tmp_path / "model.json"), options["n_estimators"]
 
     assert len(seen) == 2 * n_rounds
-    assert (case == "empty rounds") <= any(not finished.trees for finished in model.rounds[1:])
+    assert (case == "empty rounds") <= any(len(finished.trees[0].nodes) == 1 for finished in model.rounds[1:])
     for position, tracked in enumerate(seen):
         kept = model.n_rounds - n_rounds + position % n_rounds + 1
         np.testing.assert_allclose(model.predict(sets[position // n_rounds][0], n_rounds=kept), tracked, atol=1e-11)

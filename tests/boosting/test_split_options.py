@@ -51,7 +51,7 @@ class FastTree:
                 _, column, left, rows = leaves.pop(np.argmax([leaf[0] for leaf in leaves]))
                 self.uses[column] += 1
                 leaves += [(*self.best_split(*(c[side] for c in columns)), side) for side in (rows[left], rows[~left])]
-            for *_, rows in leaves if len(leaves) > 1 else ():
+            for *_, rows in leaves:
                 value = -0.3 * columns[1][rows].sum() / (columns[2][rows].sum() + 1)
                 margins[rows] += np.clip(value, -self.max_tree_output, self.max_tree_output)
         return margins
@@ -142,7 +142,7 @@ def test_rounds_with_no_split_warn_once_or_raise():
     X, y = coarse_table(0)
     with pytest.warns(UserWarning, match="3 of 3 rounds found no split") as caught:
         model = fit(X, y, gamma=1e9)
-    assert (len(caught), model.n_rounds, model.n_trees) == (1, 3, 0)
+    assert (len(caught), model.n_rounds, model.n_trees) == (1, 3, 3)
     with pytest.raises(ValueError, match="allow_empty_trees"):
         fit(X, y, gamma=1e9, allow_empty_trees=False)
 

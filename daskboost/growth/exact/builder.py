@@ -13,14 +13,13 @@ from daskboost.growth.exact.scan import MOST_ENTRY_BITS
 from daskboost.growth.exact.search import Level, LevelSearch
 from daskboost.growth.exact.segments import follow_splits
 from daskboost.growth.exact.thresholds import thresholds_between
-from daskboost.growth.frontier import UNLIMITED, Frontier, Shape, value_of
+from daskboost.growth.frontier import UNLIMITED, Frontier, Shape
 from daskboost.growth.gain import Rules
 from daskboost.growth.harvest import harvest
-from daskboost.growth.nodes import units_of
 from daskboost.growth.precision import factor, row_bits
 from daskboost.growth.scoring import Criteria
 from daskboost.jit import kernel
-from daskboost.model.tree import LEAF, NODE, Round, Tree
+from daskboost.model.tree import NODE, Round, Tree
 from daskboost.options import Options
 from daskboost.randomness import NODE_COLUMNS, stream
 from daskboost.runners.runner import Runner
@@ -114,13 +113,7 @@ class ExactBuilder:
         """The pruned tree. `leaves` gets each row's place in it."""
         frontier = self._frontier
         nodes, best = frontier.nodes[: frontier.n_nodes], frontier.best
-        root_value = _prune(nodes, best, criteria.rules, criteria.scale)
-        if not nodes["is_kept"][0]:
-            leaf = np.zeros(1, NODE)
-            leaf["feature"], leaf["left"], leaf["value"] = LEAF, LEAF, root_value
-            leaf["cover"], leaf["count"] = nodes["hessian"][0] / criteria.scale.hessian_factor, nodes["count"][0]
-            leaves[:] = 0
-            return Tree(leaf, np.empty(0, np.int32), 0)
+        _prune(nodes, best, criteria.rules)
         numeric = np.flatnonzero(nodes["is_kept"] & (best["cut"][: len(nodes)] >= 0))
         ranks = np.stack([best["cut"][numeric], next_ranks[numeric]])
         places = self._columns.table["values_start"][best["feature"][numeric]] + ranks
@@ -133,14 +126,13 @@ class ExactBuilder:
 
 
 @kernel
-def _prune(nodes: np.ndarray, best: np.ndarray, rules: Rules, scale: Scale) -> float:
-    """From the leaves up, drop splits that gain less than gamma and have none below. Returns the root's value."""
+def _prune(nodes: np.ndarray, best: np.ndarray, rules: Rules) -> None:
+    """From the leaves up, drop splits that gain less than gamma and have none below."""
     for index in range(len(nodes) - 1, -1, -1):
         node = nodes[index]
         node.is_kept = node.left >= 0 and (
             best[index].gain >= rules.gamma or nodes[node.left].is_kept or nodes[node.left + 1].is_kept
         )
-    return value_of(units_of(nodes[0]), nodes[0], rules, scale)
 
 
 @kernel
