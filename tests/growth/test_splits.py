@@ -107,11 +107,11 @@ def test_rows_of_weight_zero_are_as_good_as_absent():
     np.testing.assert_allclose(weighted.predict(X[keep]), daskboost.train(X[keep], y[keep], **options).predict(X[keep]))
 
 
-def test_a_round_without_a_split_adds_no_tree():
+def test_a_round_without_a_split_adds_one_leaf():
     X, y = np.ones((50, 2)), np.arange(50.0)
     with pytest.warns(UserWarning, match="3 of 3 rounds"):
         model = daskboost.train(X, y, n_estimators=3)
-    assert (model.n_rounds, model.n_trees) == (3, 0)
+    assert (model.n_rounds, model.n_trees) == (3, 3)
     np.testing.assert_allclose(model.predict(X), y.mean())
     with pytest.raises(ValueError, match="allow_empty_trees"):
         daskboost.train(X, y, allow_empty_trees=False)
