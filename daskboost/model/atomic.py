@@ -1,39 +1,18 @@
-"""Writing a file so that readers see the old one or the new one, never a part."""
+"""Reading and writing a model's file at the path or URL that a user gave."""
 
-import contextlib
 import os
-import uuid
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
+from daskboost.locations import PathLike, locate
 
-PathLike = str | os.PathLike[str]
+__all__ = ["PathLike", "read_bytes", "write_atomically"]
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
     """Write `content` at a local path or an fsspec URL, creating its folder. A failure leaves what was there."""
-    filesystem, target = fsspec.url_to_fs(os.fspath(path))
-    if filesystem.isdir(target):
+    if os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"{os.fspath(path)} is a folder. Give the path of a file.")
-    is_local = isinstance(filesystem, LocalFileSystem)
-    if is_local:
-        target = os.path.realpath(target)  # Write through a link, as open() would.
-    folder = filesystem._parent(target)
-    filesystem.makedirs(folder, exist_ok=True)
-    draft = f"{folder}/.{uuid.uuid4().hex}.partial"
-    try:
-        with filesystem.open(draft, "wb") as file:
-            file.write(content)
-        if is_local:
-            os.replace(draft, target)
-        else:
-            filesystem.mv(draft, target)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            filesystem.rm_file(draft)
-        raise
+    locate(path).write(content)
 
 
 def read_bytes(path: PathLike) -> bytes:
-    filesystem, source = fsspec.url_to_fs(os.fspath(path))
-    return filesystem.cat_file(source)
+    return locate(path).read()
