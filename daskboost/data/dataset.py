@@ -27,7 +27,7 @@ from daskboost.data.supplies import Binner, SourceSupply, Supply
 from daskboost.data.survey import Questions, check_agreement, find_fingerprint, first_schema, survey
 from daskboost.data.targets import Summary
 from daskboost.memory import Budget
-from daskboost.options import PATH, Options, check_argument, instance, is_default
+from daskboost.options import FLAG, PATH, Options, check_argument, instance, is_default
 
 BIN_LIMITS = "max_bin", "max_categories"
 _KEPT_BLOCK_BYTES = 2**25  # Kept blocks are no larger, so that a fit with less memory can still read one.
@@ -42,8 +42,10 @@ class Dataset:
         As for `train`.
     store : path or URL, optional
         Write the binned rows to a zarr store here, which `Dataset.open` reads. Without one, Dask and zarr inputs are
-        kept on the cluster, if there is one; anything else is kept in this process, in temporary files past the
+        kept on the cluster, if there is one; anything else is kept in this process, in a scratch file past the
         memory limit.
+    overwrite : bool
+        Replace a store that holds other rows. It stays whole until the new one is complete.
     reference : Dataset, optional
         Use the columns, categories and bins of this Dataset, as an evaluation set must.
     max_bin, missing, categorical_features, max_categories, client, n_jobs, memory_limit, cache_dir
@@ -72,6 +74,7 @@ class Dataset:
         base_margin: Any = None,
         qid: Any = None,
         store: str | os.PathLike | None = None,
+        overwrite: bool = False,
         reference: "Dataset | None" = None,
         max_bin: int = Options.max_bin,
         missing: float = Options.missing,
@@ -90,23 +93,22 @@ class Dataset:
         if reference is not None:
             check_argument("reference", reference, instance("a Dataset", Dataset))
             reference.check_options(options)
-        if store is not None:
-            from daskboost.data.store import Store
-
-            check_argument("store", store, PATH)
-            Store(store).check_replaceable()
+        check_argument("overwrite", overwrite, FLAG)
+        target = None if store is None else _store_at(store, "store")
+        if target is not None:
+            target.check_replaceable()
+        elif overwrite:
+            raise ValueError("overwrite=True would be ignored: it needs store=.")
         executor = Executor.of(options, client or active_client())
         source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
         self._survey(source, options, executor, reference, hashes=True)
-        self._keep(store, options, executor if source.is_lazy else executor._replace(client=None))
+        self._keep(target, overwrite, options, executor if source.is_lazy else executor._replace(client=None))
 
     @classmethod
     def open(cls, path: str | os.PathLike) -> Self:
         """The Dataset that was written to `path`. Its source is not needed."""
-        from daskboost.data.store import Store
-
         dataset = cls.__new__(cls)
-        dataset._about, fingerprint, dataset._supply = Store(path).read()
+        dataset._about, fingerprint, dataset._supply = _store_at(path, "path").read()
         dataset._find_fingerprint = functools.partial(int, fingerprint)
         return dataset
 
@@ -157,21 +159,19 @@ class Dataset:
             binning, settings = reference.binning, reference.binning_options
         size = source.n_rows, found.n_entries, found.is_sparse
         self._about = Description(*size, found.schema, binning, settings, found.summary, source.query_starts)
-        self._supply = SourceSupply(source, Binner(found.schema, binning, found.is_sparse, initial), found.checksums)
+        self._supply = SourceSupply(
+            source, Binner(found.schema, binning, found.is_sparse, initial, found.summary), found.checksums
+        )
         self._find_fingerprint = find_fingerprint(source, found, executor)
         self._initial_outputs = getattr(initial, "n_outputs", 0)
 
-    def _keep(self, store: Any, options: Options, executor: Executor) -> None:
+    def _keep(self, store: Any, overwrite: bool, options: Options, executor: Executor) -> None:
         budget, queries = Budget.of(options.memory_limit), self._about.query_starts
         n_slots = max(sum(executor.client.nthreads().values()), 1) if executor.client else executor.n_threads
         parts = self.parts(n_slots, min(budget.total // (8 * executor.n_threads), _KEPT_BLOCK_BYTES))
         if store is not None:
-            from daskboost.data.store import Store
-
-            target = Store(store)
-            target.begin()
-            target.finish(self._about, self.fingerprint, for_each_block(parts, target.write_block, executor))
-            self._supply = target.read()[2]
+            store.write(self._about, self.fingerprint, lambda write: for_each_block(parts, write, executor), overwrite)
+            self._supply = store.read()[2]
         elif executor.client:
             self._supply = keep_on_cluster(parts, queries, executor)
         else:
@@ -276,6 +276,13 @@ class Dataset:
         dataset = copy.copy(self)
         dataset._changes, dataset._about = (*self._changes, change), self._about._replace(**about)
         return dataset
+
+
+def _store_at(path: Any, argument: str) -> Any:
+    from daskboost.data.store import Store  # It imports zarr, which most fits do not need.
+
+    check_argument(argument, path, PATH)
+    return Store(path)
 
 
 def _change_blocks(changes: tuple[Callable[[Block], Block], ...], blocks: list[Block]) -> list[Block]:

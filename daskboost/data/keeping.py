@@ -1,4 +1,4 @@
-"""Binning all rows once and keeping the blocks: on a cluster, in memory and temporary files, or in a store."""
+"""Binning all rows once and keeping the blocks: on a cluster, in memory and a scratch file, or in a store."""
 
 import functools
 import threading
@@ -14,7 +14,8 @@ from dask.task_spec import Task, TaskRef
 from daskboost.data.block import Block
 from daskboost.data.chunks import Graph
 from daskboost.data.execution import Executor, add_tasks
-from daskboost.data.supplies import KeptSupply, ScratchFolder, SpilledBlock
+from daskboost.data.supplies import KeptSupply, SpilledBlock
+from daskboost.spilling import SpillFile
 from daskboost.threads import run_in_threads
 
 
@@ -71,22 +72,22 @@ def keep_on_cluster(parts: Sequence[Part], query_starts: np.ndarray | None, exec
 def keep_here(
     parts: Sequence[Part], query_starts: np.ndarray | None, executor: Executor, ram_bytes: int, cache_dir: Any
 ) -> KeptSupply:
-    """Blocks stay in memory up to `ram_bytes`, and go to a private temporary folder after that."""
-    lock, folder = threading.Lock(), None
+    """Blocks stay in memory up to `ram_bytes`, and go to a scratch file after that."""
+    lock, file = threading.Lock(), None
 
     def keep(block: Block) -> tuple[int, Any]:
-        nonlocal ram_bytes, folder
+        nonlocal ram_bytes, file
         with lock:
             ram_bytes -= block.nbytes
             if ram_bytes >= 0:
                 return block.n_rows, [block]
-            folder = folder or ScratchFolder(cache_dir)
-        return block.n_rows, SpilledBlock(block, folder)
+            file = file or SpillFile(cache_dir)
+        return block.n_rows, SpilledBlock(block, file)
 
     try:
         lengths, holdings = zip(*for_each_block(parts, keep, executor._replace(client=None)), strict=True)
     except BaseException:
-        if folder:
-            folder.remove()
+        if file:
+            file.close()
         raise
     return KeptSupply(holdings, np.cumsum([0, *lengths]), query_starts, None)

@@ -1,22 +1,20 @@
 """A binned Dataset as a zarr group.
 
-The group's attributes hold the version, the schema and the list of blocks. Each block is a group of its own, so
-every chunk has one writer. The list of blocks is written last: a store without it was never finished.
+The group's attributes hold the version, the schema and the list of blocks. The cuts, and each block, are a group of
+their own, so every chunk has one writer. Those groups have their checksum in their name, so a new Dataset is written
+beside the old one. Replacing the root's one file then switches between them, on a disk or in an object store.
 """
 
 import contextlib
-import os
+import re
+import socket
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, get_type_hints
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-import fsspec
 import numpy as np
 import orjson
-import zarr
 from dask.task_spec import DataNode, Task, TaskRef
-from fsspec.implementations.local import LocalFileSystem
-from zarr.codecs import ZstdCodec
 
 from daskboost.data.binning import Binning
 from daskboost.data.block import MAX_BLOCK_ROWS, Block, SparseCodes, slice_queries
@@ -27,10 +25,19 @@ from daskboost.data.ragged import Ragged
 from daskboost.data.schema import Schema
 from daskboost.data.supplies import KeptSupply
 from daskboost.data.targets import Summary, Targets
+from daskboost.data.zarr_groups import METADATA, read_arrays, read_attributes, write_arrays, write_attributes
+from daskboost.locations import DRAFT_NAME, PathLike, locate
 
-FORMAT, VERSION = "daskboost.Dataset", 1
-_CHILDREN = {"zarr.json", "blocks", "cuts", "cut_starts", "query_starts"}
-_COMPRESSOR = ZstdCodec(level=1)  # Its decoder, unlike Blosc's, is safe on damaged input.
+FORMAT, VERSION = "daskboost.Dataset", 2
+# Version 1 has the arrays of the cuts and queries in the root, and no checksum in the name of a block.
+_BINS_NAME, _BLOCK_NAME = (
+    re.compile(r"bins-[0-9a-f]{8}|cuts|cut_starts|query_starts"),
+    re.compile(r"\d+(-[0-9a-f]{8})?"),
+)
+_MUST_BE_SHARED = (
+    "A store must be in a place that this process and all workers share, such as a network file system or an "
+    "object store."
+)
 
 
 class Entry(NamedTuple):
@@ -41,59 +48,83 @@ class Entry(NamedTuple):
     checksum: int
 
 
+WriteBlocks = Callable[[Callable[[Block], Entry]], list[Entry]]  # It calls a function on every block, in row order.
+
+
+def _block_name(first_row: int, checksum: int, version: int = VERSION) -> str:
+    return str(first_row) if version == 1 else f"{first_row}-{checksum:08x}"
+
+
+def _bins_name(checksum: int) -> str:
+    return f"bins-{checksum:08x}"
+
+
+def _groups_of(attributes: Mapping[str, Any]) -> set[str]:
+    """The paths in a store that the Dataset with these attributes is made of."""
+    if "contents" not in attributes:
+        return set()
+    contents, version = attributes["contents"], attributes["version"]
+    entries = [Entry(*entry) for entry in contents["blocks"]]
+    blocks = zip(_edges_of(entries).tolist(), entries, strict=False)
+    bins = set(contents["lengths"]) if version == 1 else {_bins_name(attributes["checksum"])}
+    return bins | {f"blocks/{_block_name(first_row, entry.checksum, version)}" for first_row, entry in blocks}
+
+
+def _edges_of(entries: list[Entry]) -> np.ndarray:
+    return np.cumsum([0, *(entry.n_rows for entry in entries)])
+
+
 class Store:
-    def __init__(self, path: str | os.PathLike) -> None:
-        files, inner = fsspec.url_to_fs(os.fspath(path))
-        self.url = inner if isinstance(files, LocalFileSystem) else os.fspath(path)  # Workers have other directories.
+    def __init__(self, path: PathLike) -> None:
+        self.root = locate(path)
 
     def _attributes(self) -> dict[str, Any] | None:
         """The root's attributes, if this is a Dataset's store."""
-        try:
-            attributes = zarr.open_group(self.url, mode="r", zarr_format=3).attrs.asdict()
-        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
-            return None
+        attributes = read_attributes(self.root)
         return attributes if attributes.get("format") == FORMAT else None
 
-    def check_replaceable(self) -> None:
-        """Only nothing, an empty folder or an earlier Dataset's store may be written over."""
-        files, path = fsspec.url_to_fs(self.url)
-        files.invalidate_cache()
-        if not files.exists(path):
-            return
-        if files.isdir(path):
-            children = _children(files, path)
-            if not children or (children <= _CHILDREN and self._attributes() is not None):
-                return
+    def check_replaceable(self) -> dict[str, Any] | None:
+        """Only nothing, an empty folder or a Dataset's store may be written over. Returns that store's attributes."""
+        if not self.root.is_file():
+            children = {name for name in self.root.children() if not DRAFT_NAME.fullmatch(name)}
+            if not children:
+                return None
+            are_own = all(map(_BINS_NAME.fullmatch, children - {METADATA, "blocks"}))
+            if are_own and (attributes := self._attributes()) is not None:
+                return attributes
         raise FileExistsError(
-            f"store={self.url!r} already holds something other than a Dataset, and is not overwritten. "
+            f"store='{self.root}' already holds something other than a Dataset, and is not overwritten. "
             "Choose another path, or remove it."
         )
 
-    def begin(self) -> None:
-        self.check_replaceable()
-        group = zarr.open_group(self.url, mode="a", zarr_format=3, attributes={"format": FORMAT, "version": VERSION})
-        group.attrs.put({"format": FORMAT, "version": VERSION})
-        for name in _CHILDREN - {"zarr.json"}:
-            del group[name]
-        group.create_group("blocks")
-
-    def write_block(self, block: Block) -> Entry:
-        group = zarr.open_group(f"{self.url}/blocks/{block.first_row}", mode="w", zarr_format=3)
-        _write_arrays(group, block.to_arrays())
-        n_entries = len(block.codes.bins) if isinstance(block.codes, SparseCodes) else block.codes.size
-        return Entry(block.n_rows, n_entries, block.checksum)
-
-    def finish(self, about: Description, fingerprint: int, entries: list[Entry]) -> None:
-        files, path = fsspec.url_to_fs(self.url)
-        if len(_children(files, f"{path}/blocks") - {"zarr.json"}) < len(entries):
-            raise OSError(
-                f"Blocks that workers wrote are not at store={self.url!r}. It must be a place that this process and "
-                "all workers share, such as a network file system or an object store."
+    def write(self, about: Description, fingerprint: int, write_blocks: WriteBlocks, overwrite: bool) -> None:
+        """Write a Dataset. Whatever stops that, the store holds the earlier one or this one, whole."""
+        earlier = self.check_replaceable()
+        if earlier is None:
+            write_attributes(self.root, {"format": FORMAT, "version": VERSION})
+        elif not overwrite and not _holds_no_other_rows(earlier, fingerprint):
+            raise FileExistsError(
+                f"store='{self.root}' already holds a Dataset of other rows. Pass overwrite=True to replace it, "
+                "or choose another path."
             )
-        group = zarr.open_group(self.url, mode="r+")
+        try:
+            write_attributes(self.root / "blocks", {})
+            self._commit(about, fingerprint, write_blocks(self._write_block))
+        finally:
+            # The root says which Dataset is there now. What cannot be removed goes after the next write.
+            with contextlib.suppress(OSError, LookupError, TypeError):
+                self._remove_unused()
+
+    def _write_block(self, block: Block) -> Entry:
+        self._check_visible()
+        checksum = block.checksum
+        write_arrays(self.root / "blocks" / _block_name(block.first_row, checksum), block.to_arrays())
+        n_entries = len(block.codes.bins) if isinstance(block.codes, SparseCodes) else block.codes.size
+        return Entry(block.n_rows, n_entries, checksum)
+
+    def _commit(self, about: Description, fingerprint: int, entries: list[Entry]) -> None:
         arrays = {"cuts": about.binning.cuts.values, "cut_starts": about.binning.cuts.starts}
         arrays |= {} if about.query_starts is None else {"query_starts": about.query_starts}
-        _write_arrays(group, arrays)
         contents = {
             "schema": about.schema.to_json(),
             "max_bin": about.binning_options["max_bin"],
@@ -104,40 +135,67 @@ class Store:
             "lengths": {name: len(array) for name, array in arrays.items()},
             "blocks": list(map(list, entries)),
         }
-        group.attrs.update({"contents": contents, "checksum": _checksum(contents, arrays)})
+        checksum = _checksum(contents, arrays)
+        attributes = {"format": FORMAT, "version": VERSION, "contents": contents, "checksum": checksum}
+        write_arrays(self.root / _bins_name(checksum), arrays)
+        if not _groups_of(attributes) <= self._present_groups():
+            raise OSError(f"Blocks that workers wrote are not at store='{self.root}'. {_MUST_BE_SHARED}")
+        write_attributes(self.root, attributes)
+
+    def _present_groups(self) -> set[str]:
+        blocks = filter(_BLOCK_NAME.fullmatch, (self.root / "blocks").children())
+        return {*filter(_BINS_NAME.fullmatch, self.root.children()), *(f"blocks/{name}" for name in blocks)}
+
+    def _remove_unused(self) -> None:
+        attributes = self._attributes()
+        if attributes is not None and attributes["version"] <= VERSION:
+            for path in self._present_groups() - _groups_of(attributes):
+                (self.root / path).remove_folder()
+
+    def _check_visible(self) -> None:
+        if not (self.root / METADATA).is_file():
+            raise FileNotFoundError(
+                f"The store '{self.root}' cannot be seen from a process on {socket.gethostname()}: it is not shared "
+                f"with that process, or has been moved or removed. {_MUST_BE_SHARED}"
+            )
 
     def read(self) -> tuple[Description, int, KeptSupply]:
         """The description, the fingerprint and the blocks. The blocks themselves are read by tasks."""
         attributes = self._attributes()
         if attributes is None:
-            raise FileNotFoundError(f"There is no Dataset at {self.url!r}. Dataset(X, y, store=...) writes one.")
-        if attributes.get("version") != VERSION:
+            raise FileNotFoundError(f"There is no Dataset at '{self.root}'. Dataset(X, y, store=...) writes one.")
+        version, checksum = attributes.get("version"), attributes.get("checksum")
+        if version not in range(1, VERSION + 1):
             raise ValueError(
-                f"The Dataset at {self.url!r} has format version {attributes.get('version')!r}, and this daskboost "
-                f"reads version {VERSION}. Upgrade daskboost, or write the Dataset again."
+                f"The Dataset at '{self.root}' has format version {version!r}, and this daskboost reads up to "
+                f"version {VERSION}. Upgrade daskboost, or write the Dataset again."
             )
         if "contents" not in attributes:
-            raise ValueError(f"The Dataset at {self.url!r} is incomplete: writing it never finished. Write it again.")
-        with self._refusing_damage("its description"):
+            raise ValueError(f"The Dataset at '{self.root}' is incomplete: writing it never finished. Write it again.")
+        with self._refusing_damage("its description", checksum):
             contents = attributes["contents"]
             kinds = {"cuts": np.float64, "cut_starts": np.int64, "query_starts": np.int64}
-            arrays = self._read_arrays("", {name: ((n,), kinds[name]) for name, n in contents["lengths"].items()})
-            _require(_checksum(contents, arrays) == attributes["checksum"], "the checksum differs")
+            expected = {name: ((n,), kinds[name]) for name, n in contents["lengths"].items()}
+            arrays = read_arrays(
+                self.root if version == 1 else self.root / _bins_name(attributes["checksum"]), expected
+            )
+            _require(_checksum(contents, arrays) == checksum, "the checksum differs")
             entries = [Entry(*map(int, entry)) for entry in contents["blocks"]]
-            about = _describe(contents, arrays, entries)
-            edges = np.cumsum([0, *(entry.n_rows for entry in entries)])
+            about, edges = _describe(contents, arrays, entries), _edges_of(entries)
             _require(about.query_starts is None or np.isin(edges, about.query_starts).all(), "a block splits a query")
             fingerprint = int(contents["fingerprint"])
         key = new_name("description")
         reads = [
-            Task(None, self._read_block, TaskRef(key), *each) for each in zip(edges.tolist(), entries, strict=False)
+            Task(None, self._read_block, TaskRef(key), first_row, entry, version, checksum)
+            for first_row, entry in zip(edges.tolist(), entries, strict=False)
         ]
         return about, fingerprint, KeptSupply(reads, edges, about.query_starts, {key: DataNode(key, about)})
 
-    def _read_block(self, about: Description, first_row: int, entry: Entry) -> list[Block]:
-        with self._refusing_damage(f"the block at row {first_row:,}"):
+    def _read_block(self, about: Description, first_row: int, entry: Entry, version: int, opened: int) -> list[Block]:
+        with self._refusing_damage(f"the block at row {first_row:,}", opened):
             queries = slice_queries(about.query_starts, first_row, first_row + entry.n_rows)
-            arrays = self._read_arrays(f"/blocks/{first_row}", _expected_arrays(about, entry, queries))
+            group = self.root / "blocks" / _block_name(first_row, entry.checksum, version)
+            arrays = read_arrays(group, _expected_arrays(about, entry, queries))
             block = Block.from_arrays(first_row, arrays)
             _require(block.checksum == entry.checksum, "the checksum differs")
             _require(queries is None or np.array_equal(queries, arrays["query_starts"]), "the queries differ")
@@ -145,44 +203,29 @@ class Store:
             _check_targets(Targets(block.labels, block.weights, block.base_margin), about.summary)
         return [block]
 
-    def _read_arrays(self, folder: str, expected: Mapping[str, tuple[tuple[int, ...], Any]]) -> dict[str, np.ndarray]:
-        arrays = {}
-        for name, (shape, dtype) in expected.items():
-            stored: Any = zarr.open_array(f"{self.url}{folder}/{name}", mode="r", zarr_format=3)
-            _require(stored.shape == shape and stored.dtype == dtype, f"{name} has the wrong shape or type")
-            _require(stored.chunks == _one_chunk(shape), f"{name} has other chunks")
-            # A store could name any codec that is installed, and some of those run code.
-            codecs = [codec.to_dict()["name"] for codec in (*stored.filters, stored.serializer, *stored.compressors)]
-            _require(codecs == ["bytes", "zstd"] and stored.shards is None, f"{name} has other codecs")
-            arrays[name] = np.ascontiguousarray(stored[...])
-        return arrays
-
     @contextlib.contextmanager
-    def _refusing_damage(self, part: str) -> Iterator[None]:
+    def _refusing_damage(self, part: str, opened: Any) -> Iterator[None]:
+        """`opened` is the checksum that the root had. It tells damage from a store that is another one by now."""
         try:
             yield
         except (FileNotFoundError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+            self._check_visible()
+            if (now := self._attributes()) is not None and now.get("checksum") != opened:
+                raise ValueError(
+                    f"The Dataset at '{self.root}' was replaced after it was opened, or a process on "
+                    f"{socket.gethostname()} has another one at that path. Open it again. {_MUST_BE_SHARED}"
+                ) from error
             raise ValueError(
-                f"The Dataset at {self.url!r} is damaged, or was replaced after it was opened: {part} cannot be read "
-                f"({error}). Open or write it again."
+                f"The Dataset at '{self.root}' is damaged: {part} cannot be read ({error}). Write it again."
             ) from error
 
 
-def _children(files: Any, folder: str) -> set[str]:
-    files.invalidate_cache()
-    return {child.rstrip("/").rpartition("/")[2] for child in files.ls(folder, detail=False)}
-
-
-def _one_chunk(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(max(size, 1) for size in shape)
-
-
-def _write_arrays(group: Any, arrays: Mapping[str, np.ndarray]) -> None:
-    for name, array in arrays.items():
-        chunks = _one_chunk(array.shape)
-        group.create_array(name, shape=array.shape, dtype=array.dtype, chunks=chunks, compressors=_COMPRESSOR)[...] = (
-            array
-        )
+def _holds_no_other_rows(attributes: dict[str, Any], fingerprint: int) -> bool:
+    """Whether a store is unfinished or has the rows with this fingerprint, so that writing over it loses nothing."""
+    if attributes.get("version") not in range(1, VERSION + 1):
+        return False
+    contents = attributes.get("contents", {"fingerprint": fingerprint})
+    return isinstance(contents, dict) and contents.get("fingerprint") == fingerprint
 
 
 def _checksum(contents: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> int:
@@ -203,9 +246,9 @@ def _are_starts(starts: np.ndarray, total: int, least_step: int) -> bool:
 
 def _describe(contents: dict[str, Any], arrays: dict[str, np.ndarray], entries: list[Entry]) -> Description:
     schema = Schema.from_json(contents["schema"])
-    summary = Summary._make(kind(contents["summary"][name]) for name, kind in get_type_hints(Summary).items())
     cuts, queries = Ragged(arrays["cut_starts"], arrays["cuts"]), arrays.get("query_starts")
     n_rows = sum(entry.n_rows for entry in entries)
+    summary = Summary.from_json(contents["summary"], n_rows)
     longest = MAX_BLOCK_ROWS if queries is None else n_rows
     _require(entries and all(0 < entry.n_rows <= longest for entry in entries), "a block has no rows or too many")
     _require(len(cuts) == schema.n_columns and _are_starts(cuts.starts, len(cuts.values), 0), "cuts are misplaced")
@@ -255,5 +298,4 @@ def _check_targets(targets: Targets, summary: Summary) -> None:
     """Objectives rely on the summary, for instance to use labels as indices."""
     _require(all(target is None or np.isfinite(target).all() for target in targets), "a value is not finite")
     _require(targets.weights is None or targets.weights.min() >= 0, "a weight is negative")
-    merged = Summary.merge([summary, Summary.of(targets, summary.has_queries)])
-    _require(merged == summary, "labels or weights are out of range")
+    _require(summary.covers(targets), "labels or weights are out of range")

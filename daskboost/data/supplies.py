@@ -1,13 +1,9 @@
 """Where a Dataset's blocks come from: binned from the source on demand, or kept from before."""
 
 import itertools
-import shutil
-import tempfile
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +17,9 @@ from daskboost.data.hashing import hash_rows
 from daskboost.data.ranges import block_edges
 from daskboost.data.schema import Schema
 from daskboost.data.source import RawRows, Source
-from daskboost.data.survey import Checksums
+from daskboost.data.survey import Checksums, check_same_reading
+from daskboost.data.targets import Summary
+from daskboost.spilling import SpillFile
 
 _JOINED_ENTRIES = 2**23  # The most raw values that are gathered from several chunks for one task.
 
@@ -49,18 +47,15 @@ class Binner(NamedTuple):
     binning: Binning
     is_sparse: bool
     initial: Any  # a model whose margins the rows start from, or None
+    summary: Summary
 
     def bin(self, rows: RawRows, max_rows: int, checksum: int | None) -> list[Block]:
         """The blocks of these rows, whose hashes must add up to `checksum`."""
         hashes: list[np.ndarray] | None = None if checksum is None else []
         ranges = itertools.pairwise(block_edges(rows.n_rows, max_rows, rows.query_starts))
         blocks = [self._block(rows.take(start, stop), hashes) for start, stop in ranges]
-        if hashes is not None and np.concatenate(hashes).sum() != checksum:
-            raise ValueError(
-                f"The data changed between two readings, in rows {rows.first_row:,} to "
-                f"{rows.first_row + rows.n_rows - 1:,}. If it is shuffled or random without a seed, persist it or "
-                "write it out first; if it is in files, leave them alone while training."
-            )
+        if hashes is not None and checksum is not None:
+            check_same_reading(int(np.concatenate(hashes).sum()), checksum, rows.first_row, rows.n_rows)
         return blocks
 
     def _block(self, rows: RawRows, hashes: list[np.ndarray] | None) -> Block:
@@ -80,6 +75,7 @@ class Binner(NamedTuple):
                 self.binning.bin_dense(values, codes[own])
             if self.initial is not None:
                 margins.append(self.initial.predict(piece.X, output="margin"))
+        targets = targets.filled(self.summary)
         base_margin = add_margins(targets.base_margin, np.concatenate(margins)) if margins else targets.base_margin
         binned = _join_sparse(sparse) if self.is_sparse else codes
         return Block(rows.first_row, binned, targets.labels, targets.weights, base_margin, rows.query_starts)
@@ -153,28 +149,15 @@ def _recut(start: int, stop: int, max_rows: int, *held: Any) -> list[Block]:
     return [join_blocks(_trim(blocks, start + low, start + high)) for low, high in itertools.pairwise(edges)]
 
 
-class ScratchFolder:
-    """A folder that only this user can read, removed with this object or at exit."""
-
-    def __init__(self, parent: Any) -> None:
-        if parent is not None:
-            Path(parent).mkdir(parents=True, exist_ok=True)
-        self.path = Path(tempfile.mkdtemp(prefix="daskboost-", dir=parent)).resolve()
-        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-
 class SpilledBlock:
-    """A list of one block, held in a file. The folder goes when the last of its blocks does."""
+    """A list of one block, held in a scratch file. The file goes when the last of its blocks does."""
 
-    def __init__(self, block: Block, folder: ScratchFolder) -> None:
-        self._first_row, self._folder = block.first_row, folder
-        self._path = folder.path / f"{block.first_row}.npz"
-        arrays: dict[str, Any] = block.to_arrays()
-        np.savez(self._path, **arrays)
+    def __init__(self, block: Block, file: SpillFile) -> None:
+        self._first_row, self._file, self._page = block.first_row, file, file.write(block.to_arrays())
 
     def __iter__(self) -> Any:
-        with np.load(self._path) as arrays:
-            yield Block.from_arrays(self._first_row, arrays)
+        arrays = self._file.map(self._page)  # Copied, since every mapping holds a file descriptor.
+        yield Block.from_arrays(self._first_row, {name: array.copy() for name, array in arrays.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)  # Another machine cannot read the file.

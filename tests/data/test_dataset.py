@@ -4,8 +4,9 @@ import os
 import pickle
 import shutil
 import signal
-import stat
+import sys
 import time
+from pathlib import Path
 
 import dask.array as da
 import dask.dataframe as dd
@@ -41,14 +42,18 @@ def test_kept_blocks_are_those_of_the_source_however_they_are_cut(form, place, t
     assert_same(dataset, expected, n_slots=5, max_block_bytes=20_000)
 
 
-def test_rows_past_the_memory_limit_are_in_a_private_folder_that_goes_with_the_dataset(tmp_path):
+def test_rows_past_the_memory_limit_are_in_a_nameless_file_that_goes_with_the_dataset(tmp_path):
+    def open_files():
+        links = (os.path.realpath(link) for link in Path("/proc/self/fd").glob("*"))
+        return [link for link in links if link.startswith(str(tmp_path))]
+
     dataset = Dataset(X, y, memory_limit="100kB", cache_dir=tmp_path)
-    (folder,) = tmp_path.iterdir()
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert not list(tmp_path.iterdir())  # So there is nothing for a killed process to leave.
+    assert len(open_files()) == (sys.platform == "linux")
     sent = pickle.dumps(dataset.parts(2, 2**30)[1].load)
     del dataset
     gc.collect()
-    assert not folder.exists()
+    assert not open_files()
     assert pickle.loads(sent)()[0].n_rows == N / 2
 
 
@@ -82,7 +87,7 @@ def test_a_store_can_be_moved_and_written_again(store, tmp_path):
     shutil.move(store, tmp_path / "moved")
     opened = Dataset.open(tmp_path / "moved")
     assert_same(opened, streamed(X, y))
-    Dataset(X[:50], y[:50], store=tmp_path / "moved")
+    Dataset(X[:50], y[:50], store=tmp_path / "moved", overwrite=True)
     assert_same(Dataset.open(tmp_path / "moved"), streamed(X[:50], y[:50]))
     with pytest.raises(ValueError, match="replaced after it was opened"):
         blocks_of(opened)
@@ -126,20 +131,24 @@ def test_anything_else_is_never_overwritten(store, tmp_path):
 
 
 def test_a_newer_store_is_refused(store):
-    zarr.open_group(store).attrs["version"] = 2
-    with pytest.raises(ValueError, match="version 2"):
+    zarr.open_group(store).attrs["version"] = 99
+    with pytest.raises(ValueError, match="version 99"):
         Dataset.open(store)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        Dataset(X, y, store=store)
 
 
-@pytest.mark.parametrize("file", ["cuts/c/0", "blocks/0/codes/c/0/0", "blocks/0/labels/zarr.json"])
+@pytest.mark.parametrize("file", ["bins-*/cuts/c/0", "blocks/0-*/codes/c/0/0", "blocks/0-*/labels/zarr.json"])
 @pytest.mark.parametrize("kept_bytes", [None, 0, 30])
 def test_a_store_with_a_lost_or_truncated_file_is_refused(store, file, kept_bytes):
-    content = (store / file).read_bytes()
-    (store / file).unlink()
+    [path] = store.glob(file)
+    content = path.read_bytes()
+    path.unlink()
     if kept_bytes is not None:
-        (store / file).write_bytes(content[:kept_bytes])
+        path.write_bytes(content[:kept_bytes])
     with pytest.raises(ValueError, match="damaged"):
         blocks_of(Dataset.open(store))
+    assert_same(Dataset(X, y, store=store, n_jobs=2), streamed(X, y))  # Writing it again mends it.
 
 
 def test_an_edited_description_is_refused(store):
@@ -155,8 +164,7 @@ def test_values_out_of_range_are_refused_even_with_right_checksums(store, array)
     about, fingerprint, _ = Store(store).read()
     blocks = blocks_of(Dataset.open(store))
     getattr(blocks[0], array)[0] = 200
-    Store(store).begin()
-    Store(store).finish(about, fingerprint, [Store(store).write_block(block) for block in blocks])
+    Store(store).write(about, fingerprint, lambda write: list(map(write, blocks)), overwrite=True)
     with pytest.raises(ValueError, match="out of range"):
         blocks_of(Dataset.open(store))
 
