@@ -67,7 +67,7 @@ def test_a_finished_fit_is_returned_without_training_on_any_runner(tmp_path):
         ({"eval_set": [(X, Y)]}, "other data"),
         ({"categorical_features": [0]}, "other data"),
         ({"max_depth": 3}, "max_depth was 4 and is now 3"),
-        ({"max_bin": 8}, "other"),
+        ({"max_bin": 8}, "max_bin"),
         ({"random_state": 1}, "random_state"),
         ({"parallelism": "voting", "top_k": 1, "n_voters": 2}, "other options"),
     ],
