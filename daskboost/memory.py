@@ -1,16 +1,16 @@
 """How much memory training may hold in this process."""
 
 import sys
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 from dask.utils import parse_bytes
 
+from daskboost.cgroups import cgroup_limits
+
 _LIBRARY_BYTES = 300 * 2**20  # The interpreter, the libraries and Numba's compiler, once all are loaded.
 _LEAST_BUDGET = 16 * 2**20
 _USABLE_SHARE = 0.65  # Dask workers start to spill at 70% of their limit.
-_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Budget(NamedTuple):
@@ -21,7 +21,7 @@ class Budget(NamedTuple):
 
     @classmethod
     def of(cls, memory_limit: int | str | None, worker: Any = None) -> "Budget":
-        """The stated limit, or else half of what the worker, container or machine has free.
+        """The stated limit, or else half of what the worker, job, container or machine has free.
 
         The other half is for raw chunks on their way to be binned, and for other fits.
         """
@@ -74,10 +74,22 @@ def current_worker() -> Any:
     return module.get_worker() if module and hasattr(module.thread_state, "execution_state") else None
 
 
+def _resource_limits() -> list[int]:
+    """The resident size at which each of `ulimit`'s -v, -d and -m would be reached. Only Linux and FreeBSD say."""
+    process = psutil.Process()
+    if not hasattr(process, "rlimit"):
+        return []
+    size = process.memory_info()
+    counted = {psutil.RLIMIT_AS: size.vms, psutil.RLIMIT_DATA: size.data, psutil.RLIMIT_RSS: size.rss}
+    return [size.rss + limit - used for kind, used in counted.items() if (limit := process.rlimit(kind)[0]) > 0]
+
+
 def _process_limit(worker: Any, used: int) -> int:
-    # distributed.system knows the container's limit too, but importing it takes longer than a small fit.
-    stated = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-    limits = [used + psutil.virtual_memory().available, *(int(text) for text in stated if text != "max")]
+    """The size to which this process, which now takes `used` bytes, may grow."""
+    # distributed.system knows some of these, but not a job's own cgroup, and takes longer to import than a small fit.
+    machine = psutil.virtual_memory()
+    limits = [used + machine.available, *_resource_limits()]
+    limits += [min(limit, used + limit - taken) for limit, taken in cgroup_limits(below=machine.total)]
     if worker is not None and worker.memory_manager.memory_limit:
         limits.append(worker.memory_manager.memory_limit)
     return min(limits)

@@ -1,11 +1,16 @@
 """A process-wide pool of threads, for steps so short that `concurrent.futures` would cost as much as the work."""
 
+import contextlib
+import functools
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import dask.config
+import dask.threaded
+import psutil
 from dask.system import CPU_COUNT
 
 
@@ -14,7 +19,26 @@ def resolve_threads(n_jobs: int | None) -> int:
     if n_jobs is not None and n_jobs > 0:
         return n_jobs
     worker = sys.modules.get("distributed.worker")
-    return 1 if worker and hasattr(worker.thread_state, "execution_state") else CPU_COUNT
+    if worker and hasattr(worker.thread_state, "execution_state"):
+        return 1
+    return min(CPU_COUNT, _openmp_limit() or CPU_COUNT)
+
+
+def _openmp_limit() -> int:
+    """OMP_NUM_THREADS, by which joblib and batch systems give a process its share of the cores. 0 if it is not set."""
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    if stated and "distributed.nanny" in sys.modules:
+        # A LocalCluster sets these variables for its workers, and leaves them set in the process that started it.
+        for_workers = dask.config.get("distributed.nanny.pre-spawn-environ", {})
+        if all(os.environ.get(name) == str(value) for name, value in for_workers.items() if value is not None):
+            stated = _environment_at_start().get("OMP_NUM_THREADS", "")
+    outermost = stated.partition(",")[0].strip()  # It may list a number for each level of nesting.
+    return int(outermost) if outermost.isdecimal() else 0
+
+
+@functools.cache
+def _environment_at_start() -> dict[str, str]:
+    return psutil.Process().environ()
 
 
 class _Assistant:
@@ -25,16 +49,19 @@ class _Assistant:
         self._started.acquire()
         self._finished.acquire()
         self._job: list[Callable[[], None]] = []
-        threading.Thread(target=self._serve, name="daskboost", daemon=True).start()
+        self._is_dismissed = False
+        self._thread = threading.Thread(target=self._serve, name="daskboost", daemon=True)
 
     def _serve(self) -> None:
-        while self._started.acquire():
+        while not self._is_dismissed and self._started.acquire() and not self._is_dismissed:
             self._job.pop()()
             self._finished.release()
 
     def start(self, job: Callable[[], None]) -> None:
         self._job.append(job)
         self._started.release()
+        if self._thread.ident is None:
+            self._thread.start()
 
     def wait(self) -> None:
         if self._started.acquire(blocking=False):  # It has not woken yet, and the work is done: call it off.
@@ -42,10 +69,29 @@ class _Assistant:
         else:
             self._finished.acquire()
 
+    def dismiss(self) -> None:
+        """Have the thread end after its present job. This is safe wherever `start` or `wait` was interrupted."""
+        self._is_dismissed = True
+        with contextlib.suppress(RuntimeError):  # It is released already.
+            self._started.release()
+
+    def join(self) -> None:
+        if self._thread.is_alive():
+            self._thread.join()
+
 
 _idle: list[_Assistant] = []
+
+
+def _forget_threads() -> None:
+    """Threads do not survive a fork. zarr and fsspec renew theirs, but Dask would wait for its pools for ever."""
+    _idle.clear()
+    dask.threaded.default_pool, dask.threaded.pools_lock = None, threading.Lock()
+    dask.threaded.pools.clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)  # Threads do not survive a fork.
+    os.register_at_fork(after_in_child=_forget_threads)
 
 
 def _borrow() -> _Assistant:
@@ -76,13 +122,22 @@ def run_in_threads(function: Callable[[Any], Any], items: Sequence[Any], n_threa
         except BaseException as error:
             errors.append(error)
 
-    assistants = [_borrow() for _ in range(n_threads - 1)]
-    for assistant in assistants:
-        assistant.start(work)
-    work()
-    for assistant in assistants:
-        assistant.wait()
-        _idle.append(assistant)
+    assistants: list[_Assistant] = []
+    try:
+        for _ in range(n_threads - 1):
+            assistants.append(_borrow())
+            assistants[-1].start(work)
+        work()
+        for assistant in assistants:
+            assistant.wait()
+    except BaseException as error:  # Ctrl-C, at a point that leaves their locks in an unknown state.
+        errors.append(error)
+        for assistant in assistants:
+            assistant.dismiss()
+        for assistant in assistants:
+            assistant.join()
+        raise
+    _idle.extend(assistants)
     if errors:
         raise errors[0]
     return results

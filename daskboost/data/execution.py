@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -27,6 +29,7 @@ class Executor(NamedTuple):
 
     @classmethod
     def of(cls, options: Options, client: Any) -> Self:
+        check_not_inherited(client)
         return cls(client, resolve_threads(options.n_jobs), options.worker_timeout)
 
     def compute(
@@ -87,13 +90,35 @@ class Executor(NamedTuple):
                     )
 
 
+_inherited_clients: weakref.WeakSet = weakref.WeakSet()
+
+
+def _note_inherited_clients() -> None:
+    """A forked child has its parent's clients without the threads that serve them, so any call on one would hang."""
+    if module := sys.modules.get("distributed.client"):
+        _inherited_clients.update(module.Client._instances)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_inherited_clients)
+
+
+def check_not_inherited(client: Any) -> None:
+    if client is not None and client in _inherited_clients:
+        raise ValueError(
+            "The client belongs to the process that this one was forked from, and cannot be used here. "
+            "Connect a new Client in this process, and give a Dataset a store= to share it."
+        )
+
+
 def active_client() -> Any:
-    """The `distributed.Client` that Dask would use, or None."""
+    """The `distributed.Client` that Dask would use, if this process can use it, or None."""
     distributed = sys.modules.get("distributed")
     try:
-        return distributed and distributed.get_client()
+        client = distributed and distributed.get_client()
     except ValueError:
         return None
+    return None if client in _inherited_clients else client
 
 
 @contextlib.contextmanager
