@@ -1,44 +1,41 @@
 """A classifier's labels: finding the classes, and turning labels into numbers, without gathering a lazy y."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-import dask.array as da
 import numpy as np
 import pandas as pd
-from dask.task_spec import Task
 
-from daskboost.data.chunks import is_dask_frame, open_chunks
-from daskboost.data.execution import Executor, add_tasks, reduce_in_tree
-from daskboost.data.inputs import is_lazy, map_rows
-from daskboost.data.targets import as_column, read_numbers
+from daskboost.data.execution import Executor
+from daskboost.data.inputs import is_lazy, summarise_rows
+from daskboost.data.order import has_index
+from daskboost.data.targets import as_column, counted_rows, read_numbers
 from daskboost.options import NON_NEGATIVE, Options, check_argument
 
 _CLASS_COUNTS = Options.__dataclass_fields__["num_class"].metadata["range"]
 
 
 class Census(NamedTuple):
-    """The classes that occur, in ascending order, and the rows of each."""
+    """The classes that occur in rows of positive weight, in ascending order, and the number of such rows in each."""
 
     classes: np.ndarray
     counts: np.ndarray
 
     @classmethod
-    def take(cls, y: Any, executor: Executor) -> Self:
-        if not is_lazy(y):
-            return cls.of(y)
-        graph, chunks = open_chunks({"y": y})
-        tasks = [Task(None, cls.of, chunks["y"].chunk(i)) for i in range(len(chunks["y"].keys))]
-        return executor.compute(graph, reduce_in_tree(graph, add_tasks(graph, "classes", tasks), cls.merge))
+    def take(cls, y: Any, sample_weight: Any, executor: Executor) -> Self:
+        if has_index(sample_weight) and not is_lazy(y) and not is_lazy(sample_weight):
+            sample_weight = sample_weight.to_numpy()  # Training compares the indexes, and has X to judge them by.
+        censuses = summarise_rows(executor, _census_of_chunk, None, {"y": y, "sample_weight": sample_weight})
+        census = cls.merge(censuses or [cls.of([])])
+        if censuses and not len(census.classes):
+            raise ValueError("sample_weight is zero in every row. At least one weight must be positive.")
+        return census
 
     @classmethod
     def of(cls, labels: Any) -> Self:
-        codes, distinct = factorize(labels, "y")
-        if distinct.dtype.kind == "f" and (fractions := distinct[distinct != np.rint(distinct)]).size:
-            raise ValueError(
-                f"Unknown label type: y is continuous, with values such as {fractions[0]}. "
-                "Give whole numbers, booleans or strings as classes, or use DaskBoostRegressor."
-            )
+        codes, distinct = factorize(as_column(labels, "y"))
+        _check_labels(codes, distinct, "y")
         return cls.merge([cls(distinct, np.bincount(codes, minlength=len(distinct)))])
 
     @classmethod
@@ -53,92 +50,86 @@ class Census(NamedTuple):
         return cls(classes, np.bincount(positions, np.concatenate([c.counts for c in filled])))
 
 
-def factorize(labels: Any, argument: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's position among the distinct labels, and those labels, in a NumPy type."""
-    column = as_column(labels, argument)
+def _census_of_chunk(_: None, y: Any, sample_weight: Any = None) -> Census:
+    counted = None if sample_weight is None else counted_rows(read_numbers(sample_weight, "sample_weight", 0))
+    return Census.of(y if counted is None else y[counted])
+
+
+def factorize(column: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's position among the distinct labels, or -1 if it has none; and those labels, in a NumPy type."""
+    if isinstance(column.dtype, np.dtype) and not column.dtype.isnative:  # pandas cannot hash these.
+        column = column.astype(column.dtype.newbyteorder("="))
     codes, uniques = pd.factorize(column)
     distinct = np.asarray(uniques)
     if distinct.dtype == object:
         distinct = np.asarray(pd.Series(distinct, dtype=object).infer_objects())
+    return np.where(np.ma.getmaskarray(column), -1, codes) if np.ma.is_masked(column) else codes, distinct
+
+
+def _check_labels(codes: np.ndarray, distinct: np.ndarray, argument: str) -> None:
+    """Refuse labels that cannot be classes."""
     if distinct.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {argument} has dtype {distinct.dtype}.")
-    if codes.min(initial=0) < 0 or np.ma.is_masked(column) or (distinct.dtype.kind == "f" and np.isinf(distinct).any()):
+    if codes.min(initial=0) < 0 or (distinct.dtype.kind == "f" and np.isinf(distinct).any()):
         raise ValueError(f"Input {argument} contains NaN, infinity or nulls. Drop such rows or give them a class.")
-    return codes, distinct
+    if distinct.dtype.kind == "f" and (fractions := distinct[distinct != np.rint(distinct)]).size:
+        raise ValueError(
+            f"Unknown label type: {argument} is continuous, with values such as {fractions[0]}. "
+            "Give whole numbers, booleans or strings as classes, or use DaskBoostRegressor."
+        )
 
 
-class Lookup(NamedTuple):
-    """A number for each class: its position, or its weight."""
+class ClassEncoder(NamedTuple):
+    """Gives each label's position among the classes, and multiplies in its class's weight."""
 
-    numbers: dict[Any, float]
-    argument: str = "y"
-    unknown: float | None = None  # the number for any other label; None refuses it
+    classes: np.ndarray
+    class_weights: np.ndarray | None = None
+    allows_new: bool = False  # whether a label of the right type may be of no class. Its position is then NaN.
 
-    @classmethod
-    def positions(cls, classes: np.ndarray, argument: str = "y", unknown: float | None = None) -> Self:
-        return cls({label: position for position, label in enumerate(classes.tolist())}, argument, unknown)
+    def encode(self, column: Any, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+        """A `LabelEncoder`. A row of weight zero may have any label; if that is no class, its position is NaN."""
+        codes, distinct = factorize(column)
+        known = {label: position for position, label in enumerate(self.classes.tolist())}
+        positions = np.array([*(known.get(label, -1) for label in distinct.tolist()), -1]).take(codes)
+        is_unknown = positions < 0 if weights is None else (positions < 0) & (weights > 0)
+        if is_unknown.any():
+            self._check_unknown(column[is_unknown])
+        if self.class_weights is not None:
+            weights = self.class_weights.take(positions) * (1.0 if weights is None else weights)
+        return np.where(positions < 0, np.nan, positions), weights
 
-    def apply(self, y: Any) -> Any:
-        """The number of each row's label, lazily if `y` is lazy."""
-        if is_dask_frame(y):  # It stays a frame, so that what it shares with X is computed once.
-            return y.map_partitions(_look_up_partition, self.look_up, meta=("y", np.float64))
-        if not is_lazy(y):
-            return self.look_up(y)
-        return map_rows(_as_table(y), Lookup.look_up, self, shape=(), dtype=np.float64)
-
-    def look_up(self, labels: Any) -> np.ndarray:
-        codes, distinct = factorize(labels, self.argument)
-        numbers = [self.numbers.get(label, self.unknown) for label in distinct.tolist()]
-        if None in numbers:
+    def _check_unknown(self, column: Any) -> None:
+        codes, distinct = factorize(column)
+        _check_labels(codes, distinct, "y")
+        classes, labels = self.classes.tolist(), distinct.tolist()
+        if strangers := [label for label in labels if _type_of(label) is not _type_of(classes[0])]:
             raise ValueError(
-                f"{self.argument} has the label {distinct.tolist()[numbers.index(None)]!r}, which is not among the "
-                f"classes {list(self.numbers)!r:.200}. Training must meet every class: in y, or in the `classes` of "
-                "the first partial_fit."
+                f"y has the label {strangers[0]!r}, which is of another type than the classes {classes!r:.200}. "
+                "Give the labels in the type that they had in training."
             )
-        return np.array(numbers, np.float64).take(codes)
+        if not self.allows_new:
+            raise ValueError(
+                f"y has the label {labels[0]!r}, which is not among the classes {classes!r:.200}. Training must meet "
+                "every class: in a row of positive weight, or in the `classes` of the first partial_fit."
+            )
 
 
-def _look_up_partition(labels: Any, look_up: Any) -> pd.Series:
-    return pd.Series(look_up(labels), labels.index, name="y")
+def _type_of(label: Any) -> type:
+    """Numbers and booleans compare with one another, so they are of one type."""
+    return numbers.Number if isinstance(label, numbers.Number | np.bool_) else type(label)
 
 
-def _as_table(column: Any) -> Any:
-    """A lazy column with two axes, as `map_rows` wants it."""
-    if is_dask_frame(column):
-        return column.to_frame() if column.ndim == 1 else column
-    array = column if isinstance(column, da.Array) else da.from_zarr(column)
-    return array[:, None] if array.ndim == 1 else array
-
-
-def class_weights(class_weight: Any, classes: np.ndarray, census: Census) -> Lookup:
-    """The weights that the option `class_weight` asks for."""
+def class_weights(class_weight: Any, classes: np.ndarray, census: Census) -> np.ndarray:
+    """The weight of each of `classes` that the option `class_weight` asks for."""
+    labels = classes.tolist()
     if isinstance(class_weight, str) and class_weight == "balanced":
         weights = census.counts.sum() / (len(census.counts) * census.counts)
-        return Lookup(dict(zip(census.classes.tolist(), weights.tolist(), strict=True)))
-    if not isinstance(class_weight, Mapping):
+        class_weight = dict(zip(census.classes.tolist(), weights.tolist(), strict=True))
+    elif not isinstance(class_weight, Mapping):
         raise ValueError(f"class_weight must be None, 'balanced' or a dict by label, but is {class_weight!r}.")
-    labels = classes.tolist()
     # As in scikit-learn, a spare key is fine once every class has one: a fold may lack a rare class.
-    if (spare := class_weight.keys() - labels) and not class_weight.keys() >= set(labels):
+    elif (spare := class_weight.keys() - labels) and not class_weight.keys() >= set(labels):
         raise ValueError(f"class_weight names {list(spare)!r:.200}, but the classes are {labels!r:.200}.")
     for label, weight in class_weight.items():
         check_argument(f"class_weight[{label!r}]", weight, NON_NEGATIVE)
-    return Lookup({label: class_weight.get(label, 1.0) for label in labels})
-
-
-def weigh_rows(y: Any, weights: Lookup, sample_weight: Any) -> Any:
-    """Each row's class weight times its `sample_weight`, lazily if either is lazy."""
-    by_class = weights.apply(y)
-    if sample_weight is None:
-        return by_class
-    first, second = (by_class, sample_weight) if is_lazy(by_class) else (sample_weight, by_class)
-    if is_lazy(first):
-        return map_rows(_as_table(first), _product, None, second, shape=(), dtype=np.float64)
-    return _product(None, first, second)
-
-
-def _product(_: None, *columns: Any) -> np.ndarray:
-    first, second = (read_numbers(as_column(column, "sample_weight"), "sample_weight", 0) for column in columns)
-    if len(first) != len(second):
-        raise ValueError(f"sample_weight and y have inconsistent numbers of samples: {len(first)} and {len(second)}.")
-    return first * second
+    return np.array([class_weight.get(label, 1.0) for label in labels], np.float64)

@@ -13,10 +13,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
-from daskboost.classes import Census, Lookup, class_weights, weigh_rows
+from daskboost.classes import Census, ClassEncoder, class_weights
 from daskboost.data.dataset import BIN_LIMITS, Dataset
 from daskboost.data.execution import Executor, active_client
 from daskboost.data.inputs import is_lazy
+from daskboost.data.targets import EncodedLabels
 from daskboost.losses.links import Link
 from daskboost.model.model import Model
 from daskboost.options import FLAG, Options, check_argument, integer, is_default, one_of
@@ -119,8 +120,11 @@ class _Estimator(Options, BaseEstimator):
             check_is_fitted(self, "model_")
         return self.model_
 
+    def _threads_for(self, X: Any) -> int | None:
+        return None if self.n_jobs is None or is_lazy(X) else self.n_jobs  # Dask supplies the threads for chunks.
+
     def _predict(self, X: Any, output: str, n_rounds: int | None = None, base_margin: Any = None) -> Any:
-        n_jobs = None if self.n_jobs is None or is_lazy(X) else self.n_jobs  # Dask supplies the threads for chunks.
+        n_jobs = self._threads_for(X)
         return self._model.predict(X, output=output, n_rounds=n_rounds, base_margin=base_margin, n_jobs=n_jobs)
 
     def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
@@ -137,9 +141,14 @@ class _Estimator(Options, BaseEstimator):
         gains = self._model.feature_importance("gain")
         return gains / (gains.sum() or 1.0)
 
+    def _predictor(self, X: Any, output: str) -> Callable[[Any], np.ndarray]:
+        """A function that predicts for X, or for its chunks if it is lazy."""
+        return functools.partial(self._model.predict, output=output, n_jobs=self._threads_for(X))
+
     @property
-    def _scoring_client(self) -> Any:
-        return self.client if self.client is not None and self.client.status == "running" else active_client()
+    def _scoring_executor(self) -> Executor:
+        client = self.client if self.client is not None and self.client.status == "running" else active_client()
+        return Executor.of(self, client)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -214,7 +223,8 @@ class DaskBoostRegressor(RegressorMixin, _Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², computed chunk by chunk on Dask input."""
-        return r_squared(self.predict(X), y, sample_weight, self._scoring_client)
+        arguments = {"X": X, "y": y, "sample_weight": sample_weight}
+        return r_squared(self._predictor(X, "response"), arguments, self._scoring_executor)
 
 
 @_suggesting_names
@@ -235,7 +245,8 @@ class DaskBoostRanker(_Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, k: int | None = None) -> float:
         """The mean NDCG of the queries, over all their rows or the top `k`; computed chunk by chunk on Dask input."""
-        return ndcg(self._model, self._predict(X, "margin"), y, qid, sample_weight, k, self._scoring_client)
+        arguments = {"X": X, "y": y, "sample_weight": sample_weight, "qid": qid}
+        return ndcg(self._predictor(X, "margin"), self._model.objective, k, arguments, self._scoring_executor)
 
 
 @_suggesting_names
@@ -248,7 +259,8 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
     objective : str or function, optional
         By default "binary:logistic" for two classes, and "multi:softprob" for more.
     class_weight : dict or "balanced", optional
-        A factor on `sample_weight` for each label. "balanced" is inverse to the class's number of rows.
+        A factor on `sample_weight` for each label. "balanced" is inverse to the class's number of rows
+        of positive weight.
     warm_start, **options
         As for `DaskBoostRegressor`.
 
@@ -288,6 +300,8 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         census = self._take_census(arguments)
         classes = census.classes if classes is None else classes
         arguments = arguments | self._objective_for(len(classes)) | self._encoded(arguments, classes, census)
+        if callable(self.objective) and self.eval_metric is None and arguments["eval_set"]:
+            arguments["eval_metric"] = "mlogloss" if arguments["num_class"] else "logloss"  # Its margins are log odds.
         if not continues and self.base_score is None and len(census.classes) < len(classes):
             arguments["base_score"] = 0.5  # A class that started as all but impossible could hardly be learnt later.
         super()._fit(arguments, continues)
@@ -308,9 +322,9 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
             return Census.of(np.arange(int(X.summary.label_max) + 1))
         if y is None:
             raise ValueError("DaskBoostClassifier requires y to be passed, but the target y is None.")
-        client = find_client(options, is_lazy(y))
+        client = find_client(options, is_lazy(y) or is_lazy(arguments["sample_weight"]))
         with watching(client, options):
-            return Census.take(y, Executor.of(options, client))
+            return Census.take(y, arguments["sample_weight"], Executor.of(options, client))
 
     def _objective_for(self, n_classes: int) -> Arguments:
         if n_classes < 2:
@@ -324,22 +338,19 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         return {"objective": objective, "num_class": n_classes if is_multiclass else None}
 
     def _encoded(self, arguments: Arguments, classes: np.ndarray, census: Census) -> Arguments:
-        """The arguments that change: labels become positions in `classes`, and class weights go into sample_weight."""
+        """The arguments that change: labels are read as positions in `classes`, and bring their class's weight."""
 
-        def encode(X: Any, y: Any, argument: str) -> Any:
+        def encoded(X: Any, y: Any, weights: np.ndarray | None = None) -> Any:
             if isinstance(X, Dataset) and classes.tolist() != list(range(len(classes))):
                 raise ValueError(f"A Dataset's labels are 0, 1, ..., but the classes are {classes!r}. Pass (X, y).")
-            return None if y is None else Lookup.positions(classes, argument).apply(y)
+            return None if y is None else EncodedLabels(y, ClassEncoder(classes, weights).encode)
 
-        y, eval_set = arguments["y"], []
-        for i, (X, labels, *_) in enumerate(evaluation_sets(arguments.get("eval_set"), {})):
-            positions = encode(X, labels, f"eval_set[{i}]'s y")
+        eval_set = []
+        for X, labels, *_ in evaluation_sets(arguments.get("eval_set"), {}):
+            positions = encoded(X, labels)
             eval_set.append(X if isinstance(X, Dataset) else (X, positions))
-        encoded = {"y": encode(arguments["X"], y, "y"), "eval_set": eval_set}
-        if self.class_weight is not None:
-            weights = class_weights(self.class_weight, classes, census)
-            encoded["sample_weight"] = weigh_rows(y, weights, arguments["sample_weight"])
-        return encoded
+        weights = None if self.class_weight is None else class_weights(self.class_weight, classes, census)
+        return {"y": encoded(arguments["X"], arguments["y"], weights), "eval_set": eval_set}
 
     def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
         """The likeliest class of each row: a lazy Dask array for Dask or zarr input, otherwise a NumPy array."""
@@ -356,9 +367,13 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy, computed chunk by chunk on Dask input."""
-        predicted = _per_row(_likeliest, self._predict(X, "margin"), np.arange(len(self.classes_)))
-        labels = Lookup.positions(self.classes_, unknown=-1).apply(y)
-        return accuracy(predicted, labels, sample_weight, self._scoring_client)
+        predict = functools.partial(_likeliest_positions, self._predictor(X, "margin"), len(self.classes_))
+        arguments = {"X": X, "y": y, "sample_weight": sample_weight}
+        return accuracy(predict, self.classes_, arguments, self._scoring_executor)
+
+
+def _likeliest_positions(predict: Callable[[Any], np.ndarray], n_classes: int, X: Any) -> np.ndarray:
+    return _likeliest(predict(X), np.arange(n_classes))
 
 
 def _likeliest(margins: np.ndarray, classes: np.ndarray) -> np.ndarray:

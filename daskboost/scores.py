@@ -1,32 +1,41 @@
-"""What the estimators' `score` methods return. Lazy rows are summed up where they are."""
+"""What the estimators' `score` methods return. Lazy X and y are computed together, and summed in place."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.data.block import Block
-from daskboost.data.dataset import Dataset
-from daskboost.data.inputs import is_lazy, map_rows
-from daskboost.data.targets import as_column, read_numbers
+from daskboost.classes import ClassEncoder
+from daskboost.data.execution import Executor
+from daskboost.data.inputs import summarise_rows
+from daskboost.data.targets import (
+    LabelEncoder,
+    QueryRuns,
+    Summary,
+    Targets,
+    counted_rows,
+    find_query_starts,
+    read_targets,
+)
 from daskboost.losses.metrics import metric_named
-from daskboost.losses.objectives import objective_from
+from daskboost.losses.objectives import Objective, objective_from
 from daskboost.losses.rows import Rows
-from daskboost.model.model import Model
-from daskboost.options import Options
-from daskboost.validation import each_block_of
+
+Predict = Callable[[Any], np.ndarray]  # of rows in memory. It is sent to the workers.
+Arguments = dict[str, Any]  # X, y, sample_weight and qid
 
 
-def accuracy(predicted: Any, y: Any, sample_weight: Any, client: Any) -> float:
-    """The weighted share of rows where two columns of class positions agree."""
-    weights, hits = _summaries(_count_hits, predicted, y, sample_weight, client)
+def accuracy(predict: Predict, classes: np.ndarray, arguments: Arguments, executor: Executor) -> float:
+    """The weighted share of rows whose class is predicted. `predict` gives positions in `classes`."""
+    encoder = ClassEncoder(classes, allows_new=True).encode
+    weights, hits = _sums(_count_hits, predict, encoder, arguments, executor)
     return float(hits.sum() / weights.sum())
 
 
-def r_squared(predicted: Any, y: Any, sample_weight: Any, client: Any) -> float:
+def r_squared(predict: Predict, arguments: Arguments, executor: Executor) -> float:
     """The coefficient of determination. For a constant y it is 1 or 0, as in scikit-learn."""
-    weights, means, spreads, errors = _summaries(_sum_squares, predicted, y, sample_weight, client)
+    weights, means, spreads, errors = _sums(_sum_squares, predict, None, arguments, executor)
     spread = spreads.sum() + weights @ (means - np.average(means, weights=weights)) ** 2
     return float(1 - errors.sum() / spread if spread else not errors.sum())
 
@@ -41,54 +50,86 @@ def _sum_squares(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray)
     return [weights.sum(), mean, (weights * (labels - mean) ** 2).sum(), (weights * (labels - predicted) ** 2).sum()]
 
 
-def _summaries(summarise: Callable[..., list], predicted: Any, y: Any, sample_weight: Any, client: Any) -> np.ndarray:
+def _sums(
+    summarise: Callable[..., list],
+    predict: Predict,
+    encoder: LabelEncoder | None,
+    arguments: Arguments,
+    executor: Executor,
+) -> np.ndarray:
     """A column for each chunk, of ``summarise(predicted, labels, weights)``, which gives the total weight first."""
-    if is_lazy(predicted):
-        table = map_rows(predicted[:, None], _side_by_side, None, y, sample_weight, shape=(3,), dtype=np.float64)
-        chunks = (1,) * table.numblocks[0], (len(summarise(*np.empty((3, 0)))),)
-        each = table.map_blocks(_summarise_chunk, summarise, chunks=chunks, meta=np.empty((0, 0)))
-        summaries = each.compute(scheduler=client)
-    else:
-        summaries = _summarise_chunk(_side_by_side(None, predicted, y, sample_weight), summarise)
-    if not summaries[:, 0].any():
+    sums = _each_chunk(executor, _sum_chunk, (summarise, predict, encoder), arguments)
+    _check_weight(sum(each[0] for each in sums))
+    return np.array(sums).T
+
+
+def _each_chunk(executor: Executor, function: Callable[..., Any], shared: Any, arguments: Arguments) -> list[Any]:
+    if arguments["y"] is None:
+        raise ValueError("score requires y to be passed, but the target y is None.")
+    return summarise_rows(executor, function, shared, arguments)
+
+
+def _check_weight(total: float) -> None:
+    if not total:
         raise ValueError("There is nothing to score: X has no rows, or sample_weight is zero for all of them.")
-    return summaries.T
 
 
-def _side_by_side(_: None, predicted: np.ndarray, y: Any, sample_weight: Any) -> np.ndarray:
-    columns = [predicted.ravel()]
-    for name, values in (
-        ("y", y),
-        ("sample_weight", np.ones(len(predicted)) if sample_weight is None else sample_weight),
-    ):
-        columns.append(read_numbers(as_column(values, name), name, 0))
-        if len(columns[-1]) != len(predicted):
-            raise ValueError(f"X has {len(predicted)} rows, but {name} has {len(columns[-1])}.")
-    return np.array(columns).T
+def _sum_chunk(shared: tuple[Callable[..., list], Predict, LabelEncoder | None], X: Any, **columns: Any) -> list:
+    summarise, predict, encoder = shared
+    labels, weights, _ = read_targets(columns, 0, encoder)
+    table = predict(X), labels, np.ones(len(labels)) if weights is None else weights
+    counted = counted_rows(weights)
+    return summarise(*(column if counted is None else column[counted] for column in table))
 
 
-def _summarise_chunk(table: np.ndarray, summarise: Callable[..., list]) -> np.ndarray:
-    return np.array([summarise(*table.T)])
-
-
-def ndcg(model: Model, margins: Any, y: Any, qid: Any, sample_weight: Any, k: int | None, client: Any) -> float:
-    """The mean NDCG over queries. A Dataset of the margins alone brings each query's rows together."""
-    if qid is None:
+def ndcg(predict: Predict, objective: dict[str, Any], k: int | None, arguments: Arguments, executor: Executor) -> float:
+    """The mean NDCG over queries. `predict` gives margins, and `objective` is the model's."""
+    if arguments["qid"] is None:
         raise ValueError("A ranker's score needs qid, the query of each row.")
-    objective = objective_from(model.objective)
-    metric, options = metric_named("ndcg" if k is None else f"ndcg@{k}", objective), Options(max_bin=2)
-    data = Dataset.streamed(
-        margins[:, None], y, options=options, client=client, sample_weight=sample_weight, base_margin=margins, qid=qid
-    )
-    objective.check_labels(data.summary, "y")
-    each_block = each_block_of(data, options, client)
+    loss = objective_from(objective)
 
     def reduce(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
-        return functools.reduce(combine, each_block(functools.partial(_on_rows, per_block)))
+        chunks: list[_RankedChunk] = _each_chunk(executor, _rank_chunk, (predict, loss, per_block), arguments)
+        _check_weight(sum(chunk.n_weighted_rows for chunk in chunks))
+        find_query_starts([chunk.runs for chunk in chunks])  # It refuses a query that comes back.
+        starts = find_query_starts([chunk.outer_runs for chunk in chunks])
+        outer = _measure(per_block, loss, np.concatenate([chunk.outer for chunk in chunks], axis=1), starts)
+        return functools.reduce(combine, [*outer, *(each for chunk in chunks for each in chunk.inner)])
 
-    return metric.evaluate(reduce)
+    return metric_named("ndcg" if k is None else f"ndcg@{k}", loss).evaluate(reduce)
 
 
-def _on_rows(per_block: Callable[[Rows], Any], block: Block) -> Any:
-    assert block.base_margin is not None
-    return per_block(Rows(block.first_row, block.labels, block.weights, block.query_starts, block.base_margin))
+class _RankedChunk(NamedTuple):
+    """The first and the last query of a chunk may go on in its neighbours, so their rows are handed back."""
+
+    n_weighted_rows: int
+    runs: QueryRuns
+    inner: list[Any]  # what `_measure` gave for the other queries
+    outer_runs: QueryRuns
+    outer: np.ndarray  # float64 (3, n_rows): labels, weights and margins
+
+
+def _rank_chunk(
+    shared: tuple[Predict, Objective, Callable[[Rows], Any]], X: Any, qid: Any, **columns: Any
+) -> _RankedChunk:
+    predict, objective, per_block = shared
+    labels, weights, _ = read_targets(columns, 0)
+    table = np.array([labels, np.ones(len(labels)) if weights is None else weights, predict(X)])
+    runs = QueryRuns.of(qid)
+    is_outer = np.zeros(len(runs.ids), bool)
+    is_outer[[0, -1]] = True
+    outer_rows = is_outer.repeat(runs.lengths)
+    inner = _measure(per_block, objective, table[:, ~outer_rows], np.append(0, runs.lengths[~is_outer].cumsum()))
+    outer_runs = QueryRuns(runs.ids[is_outer], runs.lengths[is_outer])
+    return _RankedChunk(int(np.count_nonzero(table[1])), runs, inner, outer_runs, table[:, outer_rows])
+
+
+def _measure(per_block: Callable[[Rows], Any], objective: Objective, table: np.ndarray, starts: np.ndarray) -> list:
+    """`per_block` of some whole queries in a list, which is empty if they have no weight."""
+    labels, weights, margins = np.ascontiguousarray(table)
+    if not weights.any():
+        return []
+    targets = Targets(labels, weights, None)
+    summary = Summary.of(targets, has_queries=True)
+    objective.check_labels(summary, "y")
+    return [per_block(Rows(0, targets.filled(summary).labels, weights, starts, margins[None]))]

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
@@ -13,10 +13,11 @@ from dask.utils import format_bytes
 from daskboost.data.chunks import new_name
 from daskboost.data.containers import concatenate, is_sparse
 from daskboost.data.execution import Executor
+from daskboost.data.hashing import hash_rows
 from daskboost.data.schema import Schema
 from daskboost.data.source import RawRows, Source
 from daskboost.data.supplies import add_margins
-from daskboost.data.survey import Questions, find_fingerprint, first_schema, survey
+from daskboost.data.survey import Questions, check_same_reading, find_fingerprint, first_schema, survey
 from daskboost.data.targets import Summary, Targets
 from daskboost.options import Options
 
@@ -80,7 +81,11 @@ def gather(
     max_categories = options.max_categories if reference is None else 0
     found = survey(source, Questions(schema, source.n_rows, 0, max_categories, source.is_lazy), executor, on_progress)
     check_size(found.n_entries)
-    values, targets = zip(*_load(source, found.schema, initial, executor), strict=True)
+    values, targets, checksums = zip(
+        *_load(source, _Encoding(found.schema, found.summary, initial), executor), strict=True
+    )
+    if found.checksums is not None:
+        check_same_reading(sum(checksums) % 2**64, found.checksums.total(0, source.n_rows), 0, source.n_rows)
     matrix = concatenate(list(values))
     joined: list[Any] = [
         None if each[0] is None else concatenate(list(each), -1) for each in zip(*targets, strict=True)
@@ -90,20 +95,30 @@ def gather(
     return Gathered(found.schema, matrix, labels, weights, margin, source.query_starts, found.summary, fingerprint)
 
 
-def _load(source: Source, schema: Schema, initial: Any, executor: Executor) -> list[tuple[Any, Targets]]:
+class _Encoding(NamedTuple):
+    """All that it takes to encode raw rows."""
+
+    schema: Schema
+    summary: Summary
+    initial: Any  # a model whose margins the rows start from, or None
+
+    def encode(self, rows: RawRows, hashes: bool) -> tuple[Any, Targets, int]:
+        """The values, the targets, and the sum of the rows' hashes if `hashes` asks for it."""
+        targets, checksum = rows.targets(), 0
+        if hashes:
+            checksum = int(hash_rows(rows.first_row, self.schema.read(rows.X), targets, self.schema.absent).sum())
+        targets = targets.filled(self.summary)
+        if self.initial is not None:
+            margins = add_margins(targets.base_margin, self.initial.predict(rows.X, output="margin"))
+            targets = targets._replace(base_margin=margins)
+        return self.schema.encode(rows.X), targets, checksum
+
+
+def _load(source: Source, encoding: _Encoding, executor: Executor) -> list[tuple[Any, Targets, int]]:
     if not source.is_lazy:
-        return [_encode(source.take(0, source.n_rows), (schema, initial))]
+        return [encoding.encode(source.take(0, source.n_rows), False)]
     shared = new_name("schema")
-    graph = source.graph | {shared: DataNode(shared, (schema, initial))}
+    graph = source.graph | {shared: DataNode(shared, encoding)}
     ranges = itertools.pairwise(np.unique(source.edges["X"]).tolist())
-    tasks = [Task(None, _encode, source.take(*ends), TaskRef(shared)) for ends in ranges]
+    tasks = [Task(None, _Encoding.encode, TaskRef(shared), source.take(*ends), True) for ends in ranges]
     return executor.compute_all(graph, "gather", tasks)
-
-
-def _encode(rows: RawRows, shared: tuple[Schema, Any]) -> tuple[Any, Targets]:
-    schema, initial = shared
-    targets = rows.targets()
-    if initial is not None:
-        margins = add_margins(targets.base_margin, initial.predict(rows.X, output="margin"))
-        targets = targets._replace(base_margin=margins)
-    return schema.encode(rows.X), targets

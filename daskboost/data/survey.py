@@ -26,7 +26,7 @@ from daskboost.data.ranges import even_edges, snap
 from daskboost.data.schema import Schema
 from daskboost.data.source import RawRows, Source
 from daskboost.data.tables import Table
-from daskboost.data.targets import Summary
+from daskboost.data.targets import Summary, counted_rows
 from daskboost.options import Options
 from daskboost.threads import run_in_threads
 
@@ -172,7 +172,7 @@ def _survey_rows(
             hashes = hash_rows(piece.first_row, table, targets, questions.schema.absent)
             running = np.append(np.uint64(0), np.cumsum(hashes))
             sums += np.diff(running[(stretches - piece.first_row).clip(0, piece.n_rows)])
-        counted = None if targets.weights is None or targets.weights.all() else targets.weights > 0
+        counted = counted_rows(targets.weights)
         samples, distinct, levels = _survey_table(table, piece.first_row, counted, unfilled, questions)
         if distinct:
             unfilled = unfilled & (distinct.nonzero.lengths <= questions.n_bins)

@@ -1,12 +1,22 @@
 """What comes with each row besides its features: label, weight, base margin and query."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, get_type_hints
 
 import numpy as np
 
-from daskboost.data.containers import NUMERIC_KINDS, as_array, as_floats, is_frame, is_instance, is_sparse
+from daskboost.data.containers import NUMERIC_KINDS, as_array, as_floats, concatenate, is_frame, is_instance, is_sparse
+
+# Given some rows' labels as `as_column` gave them, and their weights, it returns the labels and weights to train on.
+LabelEncoder = Callable[[Any, np.ndarray | None], tuple[np.ndarray, np.ndarray | None]]
+
+
+class EncodedLabels(NamedTuple):
+    """A y that is turned into numbers while it is read, so that it stays beside X and keeps its index."""
+
+    y: Any
+    encoder: LabelEncoder
 
 
 class Targets(NamedTuple):
@@ -20,14 +30,14 @@ class Targets(NamedTuple):
     def filled(self, summary: "Summary") -> Self:
         """Replace the values in rows of weight zero that a loss could not take. It is given those rows too."""
         labels, weights, margin = self
-        if weights is None or weights.all():
+        if counted_rows(weights) is None:
             return self
         labels = np.where(summary.admits(labels), labels, summary.label_min)
         return type(self)(labels, weights, None if margin is None else np.where(np.isfinite(margin), margin, 0.0))
 
 
 class Summary(NamedTuple):
-    """What can be checked against the options before training starts."""
+    """What can be checked against the options before training starts. Labels at weight zero play no part."""
 
     label_min: float
     label_max: float
@@ -37,24 +47,28 @@ class Summary(NamedTuple):
     has_weights: bool
     has_queries: bool
     base_margin_outputs: int  # 0 if the user gave no base margin
+    n_weighted_rows: int  # those of positive weight
 
     @classmethod
     def of(cls, targets: Targets, has_queries: bool) -> Self:
         labels, weights, base_margin = targets
+        if (counted := counted_rows(weights)) is not None:
+            labels = labels[counted]
         return cls(
-            float(labels.min()) + 0.0,
-            float(labels.max()) + 0.0,
+            float(labels.min(initial=math.inf)) + 0.0,
+            float(labels.max(initial=-math.inf)) + 0.0,
             bool((np.rint(labels) == labels).all()),
             1.0 if weights is None else float(np.where(weights > 0, weights, math.inf).min()),
             1.0 if weights is None else float(weights.max()),
             weights is not None,
             has_queries,
             0 if base_margin is None else len(base_margin),
+            len(labels),
         )
 
     @classmethod
     def merge(cls, summaries: Sequence[Self]) -> Self:
-        merges: Any = min, max, all, min, max, any, any, max
+        merges: Any = min, max, all, min, max, any, any, max, sum
         return cls(*(merge(values) for merge, values in zip(merges, zip(*summaries, strict=True), strict=True)))
 
     @classmethod
@@ -91,18 +105,59 @@ def as_column(values: Any, argument: str) -> Any:
     return array
 
 
-def read_numbers(column: Any, argument: str, first_row: int) -> np.ndarray:
-    """What `as_column` gave as a new array of finite float64, rows last."""
+def join_columns(chunks: Sequence[Any], argument: str) -> Any:
+    """Consecutive chunks of an argument as one column, which keeps their index if they have one."""
+    columns = [as_column(chunk, argument) for chunk in chunks]
+    columns = [column for column in columns if len(column)] or columns[:1]  # Empty chunks may have any dtype.
+    if len(columns) > 1 and not isinstance(columns[0], np.ndarray):
+        import pandas as pd
+
+        return pd.concat(columns)
+    return concatenate(columns) if columns else np.empty(0)
+
+
+def counted_rows(weights: np.ndarray | None) -> np.ndarray | None:
+    """A mask of the rows of positive weight, or None if that is all of them."""
+    return None if weights is None or weights.all() else weights > 0
+
+
+def read_targets(columns: Mapping[str, Any], first_row: int, encoder: LabelEncoder | None = None) -> Targets:
+    """Read y, sample_weight and base_margin from what `as_column` gave. At weight zero, the others may hold NaN."""
+    weights, margin = columns.get("sample_weight"), columns.get("base_margin")
+    if weights is not None:
+        weights = read_numbers(weights, "sample_weight", first_row)
+    counted = counted_rows(weights)
+    if margin is not None:
+        margin = np.atleast_2d(read_numbers(margin, "base_margin", first_row, counted))
+    if encoder is None:
+        return Targets(read_numbers(columns["y"], "y", first_row, counted), weights, margin)
+    return Targets(*encoder(columns["y"], weights), margin)
+
+
+def _as_numbers(column: Any, argument: str) -> np.ndarray:
     if not isinstance(column, np.ndarray) or column.dtype.kind not in NUMERIC_KINDS:
         from daskboost.data.frames import numbers
 
         column = (
             numbers(column, argument) if column.ndim == 1 else np.stack([numbers(c, argument) for c in column.T], 1)
         )
-    values = np.array(as_floats(column).T, np.float64, order="C")
+    return np.array(as_floats(column).T, np.float64, order="C")
+
+
+def read_numbers(column: Any, argument: str, first_row: int, counted: np.ndarray | None = None) -> np.ndarray:
+    """What `as_column` gave as a new array of float64, rows last. It is finite in the rows that are `counted`."""
+    try:
+        values = _as_numbers(column, argument)
+    except (TypeError, ValueError):
+        if counted is None:
+            raise
+        values = np.full(column.shape[::-1], np.nan)  # Perhaps only rows that do not count hold something else.
+        values[..., counted] = _as_numbers(column[counted], argument)
     is_valid = np.isfinite(values)
     if argument == "sample_weight":
         is_valid &= values >= 0
+    if counted is not None:
+        is_valid |= ~counted
     if not is_valid.all():
         place = tuple(np.argwhere(~is_valid)[0])
         value = values[place]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from daskboost.data.containers import as_container
-from daskboost.data.inputs import is_lazy, map_rows
+from daskboost.data.inputs import is_lazy, map_rows, rows_beside
 from daskboost.data.schema import Encoded, Schema
 from daskboost.losses.objectives import objective_from
 from daskboost.model.atomic import PathLike, write_atomically
@@ -107,12 +107,15 @@ class Model:
         """
         request = self._checked_request(output, n_rounds, base_margin, n_jobs)
         if type(X) is np.ndarray or not is_lazy(X):
+            if base_margin is not None:
+                base_margin = rows_beside(X, {"base_margin": base_margin})["base_margin"]
             return _predict_rows((self, request), X, base_margin)
         _check_lazy_columns(self.schema, X)
-        others = () if base_margin is None else (base_margin,)
         # An empty prediction says what the chunks will look like.
         empty = self._predict_encoded(np.empty((0, self.schema.n_columns)), None, request)
-        return map_rows(X, _predict_rows, (self, request), *others, shape=empty.shape[1:], dtype=empty.dtype)
+        return map_rows(
+            X, _predict_rows, (self, request), {"base_margin": base_margin}, shape=empty.shape[1:], dtype=empty.dtype
+        )
 
     def _checked_request(self, output: str, n_rounds: int | None, base_margin: Any, n_jobs: int | None) -> "_Request":
         check_argument("output", output, _OUTPUTS)

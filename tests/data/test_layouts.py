@@ -116,9 +116,11 @@ def test_blocks_hold_the_targets_as_given():
     margin = np.column_stack([y, -y, 2 * y])
     dataset = streamed(da.from_array(X, chunks=5000), y, sample_weight=weights, base_margin=margin, qid=qid)
     rows = rows_of(dataset)
-    np.testing.assert_equal([rows["labels"], rows["weights"], rows["base_margin"]], [y, weights, margin.T])
+    np.testing.assert_equal([rows["weights"], rows["base_margin"]], [weights, margin.T])
+    counted = y[weights > 0]
+    np.testing.assert_array_equal(rows["labels"][weights > 0], counted)
     np.testing.assert_array_equal(rows["query_starts"], [*np.unique(qid, return_index=True)[1], N])
-    assert dataset.summary == (y.min(), y.max(), False, 1, 3, True, True, 3)
+    assert dataset.summary == (counted.min(), counted.max(), False, 1, 3, True, True, 3, len(counted))
 
 
 def test_the_fingerprint_notices_any_change():
@@ -179,17 +181,18 @@ def test_a_source_that_changes_is_refused():
 @pytest.mark.parametrize("form", ["column chunks", "empty chunks", "unknown sizes", "dask frame", "zarr v3"])
 @pytest.mark.parametrize("other", [None, y, da.from_array(y, chunks=777), unknown_sizes(y)])
 def test_map_rows_sees_whole_rows_beside_their_other_values(form, other):
-    def add(scale, chunk, more):
-        return scale * np.asarray(chunk)[:, [0, 3]] + (0 if more is None else more[:, None])
+    def add(scale, X, more=None):
+        return scale * np.asarray(X)[:, [0, 3]] + (0 if more is None else more[:, None])
 
     lazy = FORMS[form](None)
     assert is_lazy(lazy) and not is_lazy(X)
     np.testing.assert_array_equal(
-        map_rows(lazy, add, 2, other, shape=(2,), dtype=float).compute(), add(2, X, None if other is None else y)
+        map_rows(lazy, add, 2, {"more": other}, shape=(2,), dtype=float).compute(),
+        add(2, X, None if other is None else y),
     )
 
 
 def test_map_rows_computes_nothing_until_asked():
     reads = []
-    map_rows(counting(X, reads), lambda _, chunk, more: more, None, y, shape=(), dtype=float)
+    map_rows(counting(X, reads), lambda _, X, y: y, None, {"y": y}, shape=(), dtype=float)
     assert not reads

@@ -89,7 +89,7 @@ def test_an_evaluation_set_that_lacks_a_class_keeps_the_training_positions(data)
     fitted = DaskBoostClassifier(**FEW).fit(X, words, eval_set=[(X_valid, y_valid)])
     expected = log_loss(y_valid, fitted.predict_proba(X_valid), labels=fitted.classes_)
     assert fitted.model_.history["valid_0"]["mlogloss"][-1] == pytest.approx(expected)
-    with pytest.raises(ValueError, match=r"eval_set\[0\]'s y has the label 'high'"):
+    with pytest.raises(ValueError, match=r"eval_set\[0\]: y has the label 'high'"):
         DaskBoostClassifier().fit(X_valid, y_valid, eval_set=[(X, words)])
 
 
@@ -143,6 +143,39 @@ def test_zarr_and_column_vectors_are_read_as_labels(data):
             assert DaskBoostClassifier(**FEW).fit(da.from_array(X), column).model_.to_bytes() == expected
 
 
+@pytest.mark.parametrize("dtype", [">i4", ">f8", ">U1"])
+def test_labels_may_be_big_endian(data, dtype):
+    X, labels = data[0], (data[1] > 0).astype(int).astype(dtype)
+    expected = DaskBoostClassifier(**FEW).fit(X, data[1] > 0)
+    for given in labels, da.from_array(labels, 500):
+        fitted = DaskBoostClassifier(**FEW).fit(X, given)
+        assert fitted.model_.to_bytes() == expected.model_.to_bytes()
+        assert fitted.score(X, given) == expected.score(X, data[1] > 0)
+
+
+def test_score_takes_equal_or_new_labels_but_not_another_type(data):
+    X, labels = data[0], (data[1] > 0).astype(int)
+    fitted, by_text = DaskBoostClassifier(**FEW).fit(X, labels), DaskBoostClassifier(**FEW).fit(X, labels.astype(str))
+    for equal in labels > 0, labels * 1.0, labels.astype(object):
+        assert fitted.score(X, equal) == accuracy_score(labels, fitted.predict(X))
+    assert fitted.score(X, 7 * labels) == accuracy_score(7 * labels, fitted.predict(X))
+    for estimator, other in (fitted, labels.astype(str)), (by_text, labels), (by_text, labels.astype(bytes)):
+        for rows in X, da.from_array(X, 500):
+            with pytest.raises(ValueError, match="of another type than the classes"):
+                estimator.score(rows, other)
+    with pytest.raises(ValueError, match="continuous"):
+        fitted.score(X, data[1])
+
+
+def test_a_custom_objective_is_judged_by_log_loss(data):
+    X, labels = data[0], data[1] > 1
+    fitted = DaskBoostClassifier(objective=logistic, n_estimators=30, early_stopping_rounds=3)
+    fitted.fit(X[:800], labels[:800], eval_set=[(X[800:], labels[800:])])
+    expected = log_loss(labels[800:], fitted.predict_proba(X[800:]))
+    assert min(fitted.model_.history["valid_0"]["logloss"]) == pytest.approx(expected)
+    assert fitted.model_.n_rounds > 10
+
+
 def test_a_dataset_can_stand_for_the_rows(data):
     X, y, _ = data
     binned = Dataset(X, y > 0)
@@ -160,7 +193,7 @@ def test_r_squared_is_that_of_scikit_learn_on_any_chunks(data, offset):
     assert fitted.score(X, y, weights) == expected
     assert fitted.score(da.from_array(X, ((500, 0, 700), 4)), lazy_series(y), da.from_array(weights, 77)) == expected
     assert fitted.score(dd.from_pandas(pd.DataFrame(X), npartitions=3), lazy_series(y), weights) == expected
-    with pytest.raises(ValueError, match="X has 1200 rows, but y has 5"):
+    with pytest.raises(ValueError, match="X has 1200 rows, but the length of y is 5"):
         fitted.score(X, y[:5])
 
 

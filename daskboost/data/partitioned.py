@@ -1,0 +1,70 @@
+"""The lazy result for a Dask DataFrame, which combines with the arrays that Dask makes of that frame's columns."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+
+from daskboost.data.chunks import Graph, new_name
+
+_OPERATORS = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
+_SPECIAL = "eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert", "getitem", "array_ufunc", "array_function"
+_METHODS = "argmax", "argmin", "astype", "clip", "map_blocks", "max", "min", "round", "sum"
+
+
+class PartitionedArray(da.Array):
+    """A Dask array with a chunk for each partition of a frame, as ``frame.assign`` requires.
+
+    When Dask reads one column of a Parquet data set it joins neighbouring partitions, so ``frame.y.values`` has fewer
+    chunks than the frame, and Dask cannot combine chunks of unknown size. In an operation with such an array, this one
+    joins its own chunks in the same way.
+    """
+
+    __slots__ = ()
+
+    def _joined(self, n_chunks: int) -> "PartitionedArray":
+        keys, name = list(flatten(self.__dask_keys__())), new_name("join")
+        edges = [*(int(i * (len(keys) / n_chunks)) for i in range(n_chunks)), len(keys)]  # as Dask's `repartition`
+        layer: Graph = {}
+        for i, (start, stop) in enumerate(itertools.pairwise(edges)):
+            key = (name, i, *(0 for _ in self.shape[1:]))
+            layer[key] = Task(key, np.concatenate, List(*map(TaskRef, keys[start:stop])))
+        graph = HighLevelGraph.from_collections(name, layer, dependencies=[self])  # type: ignore[list-item]
+        return PartitionedArray(graph, name, ((math.nan,) * n_chunks, *self.chunks[1:]), meta=self._meta)
+
+
+def _has_unknown_rows(value: Any) -> bool:
+    """Whether `value` is a Dask array of whole rows, in chunks of unknown size."""
+    is_array = isinstance(value, da.Array) and value.ndim > 0
+    return is_array and math.isnan(value.shape[0]) and value.npartitions == value.numblocks[0]
+
+
+def _lined_up(operand: Any, n_chunks: int) -> Any:
+    if type(operand) in (tuple, list):
+        return type(operand)(_lined_up(each, n_chunks) for each in operand)
+    is_finer = isinstance(operand, PartitionedArray) and _has_unknown_rows(operand) and operand.npartitions > n_chunks
+    return operand._joined(n_chunks) if is_finer else operand
+
+
+def _lining_up(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`method` of `dask.array.Array`, on operands that have been cut alike, with a result that lines up in its turn."""
+
+    def lined_up(*operands: Any, **options: Any) -> Any:
+        arrays = filter(_has_unknown_rows, flatten(operands, (tuple, list)))
+        n_chunks = min((array.npartitions for array in arrays), default=0)
+        result = method(*_lined_up(operands, n_chunks), **options)
+        if _has_unknown_rows(result):
+            return PartitionedArray(result.dask, result.name, result.chunks, meta=result._meta)
+        return result
+
+    return lined_up
+
+
+for _name in (*_METHODS, *(f"__{name}__" for name in (*_SPECIAL, *_OPERATORS, *(f"r{name}" for name in _OPERATORS)))):
+    setattr(PartitionedArray, _name, _lining_up(getattr(da.Array, _name)))
