@@ -3,7 +3,7 @@
 import itertools
 import math
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,9 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from daskboost.data.containers import concatenate, is_instance
+from daskboost.data.shuffles import check_shuffled_alike, find_shuffles
 
 Graph = dict[Any, Any]
-
-KEEP_TOGETHER = (
-    "persist or write out the whole table first (`frame = frame.persist()`), and only then select X, y and the other "
-    "arguments from it. Persisted one by one, each may get its own order of rows."
-)
-
-# Dask's disk and peer-to-peer shuffles, and so its joins, give rows in the order in which these tasks happen to run.
-_SHUFFLE_TASKS = "shuffle-partition-", "shuffle-transfer-", "hash-join-transfer-"
 
 # zarr is read in bands of whole rows. Stored chunks are joined up to the first size, and split only past the second.
 _BAND_BYTES = 2**24, 2**27
@@ -78,24 +71,27 @@ def open_chunks(collections: Mapping[str, Any]) -> tuple[Graph, dict[str, Chunks
     arrays = {name: _as_dask_array(value, name) for name, value in collections.items() if name not in frames}
     graph: Graph = {}
     chunks = {}
+    shuffles = {name: find_shuffles(array.__dask_graph__()) for name, array in arrays.items() if len(collections) > 1}
     if arrays:
         import dask.array as da
 
         merged = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays.values()))
-        graph.update(da.optimize(merged, [array.__dask_keys__() for array in arrays.values()]))
+        if frames and any(shuffles.values()):  # Fusing renames a shuffle's tasks, which frames then cannot share.
+            graph.update(merged)
+        else:
+            graph.update(da.optimize(merged, [array.__dask_keys__() for array in arrays.values()]))
     for name, array in arrays.items():
         lengths = None if math.isnan(array.shape[0]) else list(map(int, array.chunks[0]))
         chunks[name] = Chunks(
             [list(flatten([row])) for row in array.__dask_keys__()], lengths, array._meta, array.shape
         )
-    shuffles = {name: _shuffles_in(array.__dask_graph__()) for name, array in arrays.items() if len(collections) > 1}
     if frames:
         frames_graph, frames_keys = _lower_together(list(frames.values()))
         graph.update(frames_graph)
-        shuffles[next(iter(frames))] = _shuffles_in(frames_graph)
+        shuffles[next(iter(frames))] = find_shuffles(frames_graph)
         for (name, frame), keys in zip(frames.items(), frames_keys, strict=True):
             chunks[name] = Chunks([[key] for key in keys], None, frame._meta, (math.nan, *frame._meta.shape[1:]))
-    _check_shuffled_together(shuffles)
+    check_shuffled_alike(shuffles)
     return graph, {name: chunks[name] for name in collections}
 
 
@@ -105,26 +101,11 @@ def _lower_together(frames: list[Any]) -> tuple[Graph, list[list[Any]]]:
     # Full optimisation would join the partitions of narrow selections, and so set y's apart from X's.
     expression = given.simplify().lower_completely()
     graph = expression.__dask_graph__()
-    if len(frames) > 1 and (n_shuffles := len(_shuffles_in(graph))) > 1:
+    if len(frames) > 1 and (n_shuffles := len(find_shuffles(graph))) > 1:
         plain = given.lower_completely()
-        if len(_shuffles_in(plain_graph := plain.__dask_graph__())) < n_shuffles:
+        if len(find_shuffles(plain_graph := plain.__dask_graph__())) < n_shuffles:
             return plain_graph, plain.__dask_keys__()
     return graph, expression.__dask_keys__()
-
-
-def _shuffles_in(graph: Iterable[Any]) -> set[str]:
-    names = {key[0] for key in graph if isinstance(key, tuple)}
-    return {name for name in names if isinstance(name, str) and name.startswith(_SHUFFLE_TASKS)}
-
-
-def _check_shuffled_together(shuffles: Mapping[str, set[str]]) -> None:
-    """An array that is taken from a shuffled frame runs a shuffle of its own, and has no index that would show it."""
-    for first, second in itertools.combinations([name for name in shuffles if shuffles[name]], 2):
-        if shuffles[first] != shuffles[second]:
-            raise ValueError(
-                f"{first} and {second} come from separate runs of a shuffle or a join, so their rows may be in "
-                f"different orders. Pass them as Dask DataFrames and Series, not as arrays, or {KEEP_TOGETHER}"
-            )
 
 
 def _as_dask_array(value: Any, argument: str) -> Any:

@@ -214,10 +214,10 @@ def summarise_rows(executor: Executor, function: Callable[..., Any], shared: Any
     (first, rows), *_ = arguments.items()
     if not is_lazy(rows):
         given = fetch_beside(executor, {name: value for name, value in arguments.items() if value is not None})
-        chunks = {name: as_rows(value, name) for name, value in given.items()}
-        check_lengths(_lengths_of(chunks))
+        lengths = {name: as_rows(value, name).shape[0] for name, value in given.items()}
+        check_lengths(lengths)
         check_order(given)
-        return [function(shared, **chunks)] if chunks[first].shape[0] else []
+        return [function(shared, **_as_columns(given))] if lengths[first] else []
 
     lazy = _SideBySide(arguments, shared)
     if not lazy.is_cut_alike:
@@ -240,5 +240,9 @@ def _summarise_chunk(
         return None
     check_lengths(lengths, " in one chunk")
     sketches = {} if is_counted or len(chunks) < 2 else sketch_indexes(chunks)
-    rows = {name: as_rows(chunk, name) for name, chunk in chunks.items()}
-    return sketches, [function(shared, **rows)] if any(lengths.values()) else []
+    return sketches, [function(shared, **_as_columns(chunks))] if any(lengths.values()) else []
+
+
+def _as_columns(arguments: Arguments) -> dict[str, Any]:
+    """X stays as the user gave it, which is how a model expects it."""
+    return {name: value if name == "X" else as_column(value, name) for name, value in arguments.items()}

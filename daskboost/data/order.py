@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from daskboost.data.chunks import KEEP_TOGETHER, is_dask_frame
+from daskboost.data.chunks import is_dask_frame
 from daskboost.data.containers import is_instance
+from daskboost.data.shuffles import KEEP_TOGETHER
 
 _SAMPLE_SIZE = 256
 

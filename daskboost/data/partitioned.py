@@ -12,6 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from daskboost.data.chunks import Graph, new_name
+from daskboost.data.shuffles import check_shuffled_alike, find_shuffles
 
 _OPERATORS = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
 _SPECIAL = "eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert", "getitem", "array_ufunc", "array_function"
@@ -23,7 +24,7 @@ class PartitionedArray(da.Array):
 
     When Dask reads one column of a Parquet data set it joins neighbouring partitions, so ``frame.y.values`` has fewer
     chunks than the frame, and Dask cannot combine chunks of unknown size. In an operation with such an array, this one
-    joins its own chunks in the same way.
+    joins its own chunks in the same way. It refuses an array whose rows were shuffled apart from its own.
     """
 
     __slots__ = ()
@@ -56,7 +57,10 @@ def _lining_up(method: Callable[..., Any]) -> Callable[..., Any]:
     """`method` of `dask.array.Array`, on operands that have been cut alike, with a result that lines up in its turn."""
 
     def lined_up(*operands: Any, **options: Any) -> Any:
-        arrays = filter(_has_unknown_rows, flatten(operands, (tuple, list)))
+        arrays = list(filter(_has_unknown_rows, flatten(operands, (tuple, list))))
+        for other in arrays[1:]:
+            pair = {"The predictions": arrays[0], "the array that they are combined with": other}
+            check_shuffled_alike({name: find_shuffles(array.dask) for name, array in pair.items()})
         n_chunks = min((array.npartitions for array in arrays), default=0)
         result = method(*_lined_up(operands, n_chunks), **options)
         if _has_unknown_rows(result):

@@ -10,7 +10,7 @@ import numpy as np
 from dask.task_spec import List, Task
 
 from daskboost.data.block import slice_queries
-from daskboost.data.chunks import KEEP_TOGETHER, Chunks, Graph, is_lazy, open_chunks, overlaps
+from daskboost.data.chunks import Chunks, Graph, is_lazy, open_chunks, overlaps
 from daskboost.data.containers import (
     NUMERIC_KINDS,
     check_matrix,
@@ -25,6 +25,7 @@ from daskboost.data.containers import (
 from daskboost.data.execution import Executor
 from daskboost.data.inputs import as_rows, check_lengths, fetch_beside, inspect_chunks
 from daskboost.data.ranges import even_edges
+from daskboost.data.shuffles import KEEP_TOGETHER
 from daskboost.data.targets import (
     EncodedLabels,
     LabelEncoder,

@@ -15,7 +15,7 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from daskboost.data.boundaries import find_cuts, sample_size, sampled_rows, take_sample
-from daskboost.data.chunks import KEEP_TOGETHER, new_name
+from daskboost.data.chunks import new_name
 from daskboost.data.containers import column_names, count_entries, is_sparse
 from daskboost.data.distinct import Distinct
 from daskboost.data.execution import FAN_IN, Executor, add_tasks, reduce_in_tree
@@ -24,6 +24,7 @@ from daskboost.data.levels import LevelCensus, extend_levels
 from daskboost.data.ragged import Ragged
 from daskboost.data.ranges import even_edges, snap
 from daskboost.data.schema import Schema
+from daskboost.data.shuffles import KEEP_TOGETHER
 from daskboost.data.source import RawRows, Source
 from daskboost.data.tables import Table
 from daskboost.data.targets import Summary, counted_rows

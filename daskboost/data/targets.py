@@ -90,12 +90,12 @@ class Summary(NamedTuple):
 
 
 def as_column(values: Any, argument: str) -> Any:
-    """An argument with an entry per row, as an array or Series: of shape (n,), or (n, k) for a base margin."""
+    """An argument with an entry per row, of shape (n,), or (n, k) for a base margin. pandas keeps its index."""
     if is_sparse(values):
         raise TypeError(f"{argument} must be dense, but is a sparse matrix. Pass {argument}.toarray().")
     if is_frame(values) and values.shape[1] == 1:
         values = values.iloc[:, 0]
-    if is_instance(values, "pandas", "Series"):
+    if is_instance(values, "pandas", "Series") or (is_frame(values) and values.shape[1] and argument == "base_margin"):
         return values
     array = as_array(values, argument)
     if array.ndim == 2 and array.shape[1] == 1:
@@ -135,6 +135,8 @@ def read_targets(columns: Mapping[str, Any], first_row: int, encoder: LabelEncod
 
 
 def _as_numbers(column: Any, argument: str) -> np.ndarray:
+    if is_frame(column):
+        return np.array([_as_numbers(each, argument) for _, each in column.items()])
     if not isinstance(column, np.ndarray) or column.dtype.kind not in NUMERIC_KINDS:
         from daskboost.data.frames import numbers
 

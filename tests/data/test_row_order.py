@@ -2,6 +2,7 @@
 
 import operator
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -150,6 +151,21 @@ def test_every_call_compares_every_argument(hold):
             call()
 
 
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_frame_of_margins_for_several_classes_is_compared_too(holder):
+    margins, options = table[["a", "b", "w"]], {"objective": "multi:softprob"}
+    expected = fit(table[FEATURES], table.grade, base_margin=margins.to_numpy(), **options)
+    X, given = HOLDERS[holder](table[FEATURES], margins)
+    assert fit(X, table.grade, base_margin=given, **options).to_bytes() == expected.to_bytes()
+    predicted = expected.predict(table[FEATURES], base_margin=margins.to_numpy())
+    np.testing.assert_array_equal(np.asarray(expected.predict(X, base_margin=given)), predicted)
+    X, wrong = HOLDERS[holder](table[FEATURES], shuffled(margins))
+    with pytest.raises(ValueError, match=REFUSED):
+        fit(X, table.grade, base_margin=wrong, **options)
+    with pytest.raises(ValueError, match=REFUSED):
+        np.asarray(expected.predict(X, base_margin=wrong))
+
+
 def reorderings_in_dask():
     frame, names = lazily(table, 6), lazily(pd.DataFrame({"k": range(30), "name": 1.0}), 5)
     return frame.shuffle("k"), frame.set_index("k", drop=False), frame.merge(names, on="k")
@@ -170,6 +186,32 @@ def test_scores_after_a_shuffle_or_join_are_those_of_the_table():
                     call(*arrays)
         whole = frame.persist()
         assert regressor.score(whole[FEATURES].values, whole.y.values, whole.w) == pytest.approx(r2)
+
+
+def mean_errors(frame):
+    """Two calls that each pair a frame with an array that is taken from it, and what they must give."""
+    regressor = DaskBoostRegressor(**FEW).fit(table[FEATURES], table.y)
+    X, y, predicted = frame.drop(columns="y"), frame.y.values, regressor.predict(table[FEATURES])
+    return [
+        (lambda: regressor.score(X, y), r2_score(table.y, predicted)),
+        (lambda: abs(regressor.predict(X) - y).mean().compute(), abs(predicted - table.y).mean()),
+    ]
+
+
+@pytest.mark.parametrize("method", ["disk", "tasks"])
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_an_array_whose_join_runs_on_other_partitions_is_refused(tmp_path, method, broadcast):
+    lazily(table, 9).to_parquet(tmp_path)
+    with dask.config.set({"dataframe.shuffle.method": method}):
+        frame = dd.read_parquet(tmp_path).merge(lazily(table[["k"]].drop_duplicates(), 2), broadcast=broadcast)
+        for call, _ in mean_errors(frame):
+            with pytest.raises(ValueError, match="separate runs"):
+                call()
+
+
+def test_an_array_whose_shuffle_repeats_its_order_is_taken():
+    for call, expected in mean_errors(lazily(table).shuffle("k", shuffle_method="tasks")):
+        assert call() == pytest.approx(expected)
 
 
 def test_a_ranker_scores_a_frame_that_dask_sorts_by_query():
