@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
+from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from daskboost.data.chunks import Chunks, Graph, is_dask_frame, is_lazy, new_name, open_chunks, overlaps
@@ -122,6 +123,12 @@ class _SideBySide:
     def is_cut_alike(self) -> bool:
         return all(map(self._is_cut_alike, self._others))
 
+    @property
+    def has_unrelated_indexes(self) -> bool:
+        """Whether frames have different sources, so that comparing their indexes chunk by chunk is not enough."""
+        firsts = [lazy.keys[0] for lazy in self._chunks.values() if has_index(lazy.meta)]
+        return len(firsts) > 1 and not set.intersection(*(set(cull(self.graph, keys)[0]) for keys in firsts))
+
     def count(self, executor: Executor) -> None:
         """Find the unknown chunk sizes, and compare the arguments' lengths and indexes."""
         unknown = {name: lazy for name, lazy in self._chunks.items() if lazy.lengths is None}
@@ -176,7 +183,7 @@ def map_rows(
 
     `shared` is in the graph once. `others` have one entry per row, and arrive as `as_column` gives them, cut at the
     same rows as `X`; those that are None are left out. `shape` is that of one row of the result. Chunks with no rows
-    never reach `function`. Nothing is computed, unless chunk sizes are unknown and needed to align `others`.
+    never reach `function`. Nothing is computed, unless that is needed to align `others` or to compare their indexes.
     """
     import dask.array as da
 
@@ -186,7 +193,7 @@ def map_rows(
     graph, rows, name = arguments.graph, arguments.rows, new_name("map")
     if not is_frame(rows.meta):
         check_matrix(rows.shape, rows.meta.dtype)
-    if not arguments.is_cut_alike:
+    if not arguments.is_cut_alike or arguments.has_unrelated_indexes:
         arguments.count(_default_executor())
     for i, chunks in enumerate(arguments.chunks()):
         key = (name, i, *(0 for _ in shape))

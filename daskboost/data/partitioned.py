@@ -40,30 +40,30 @@ class PartitionedArray(da.Array):
         return PartitionedArray(graph, name, ((math.nan,) * n_chunks, *self.chunks[1:]), meta=self._meta)
 
 
-def _has_unknown_rows(value: Any) -> bool:
-    """Whether `value` is a Dask array of whole rows, in chunks of unknown size."""
-    is_array = isinstance(value, da.Array) and value.ndim > 0
-    return is_array and math.isnan(value.shape[0]) and value.npartitions == value.numblocks[0]
+def _has_whole_rows(value: Any) -> bool:
+    return isinstance(value, da.Array) and value.ndim > 0 and value.npartitions == value.numblocks[0]
 
 
 def _lined_up(operand: Any, n_chunks: int) -> Any:
     if type(operand) in (tuple, list):
         return type(operand)(_lined_up(each, n_chunks) for each in operand)
-    is_finer = isinstance(operand, PartitionedArray) and _has_unknown_rows(operand) and operand.npartitions > n_chunks
-    return operand._joined(n_chunks) if is_finer else operand
+    if not (isinstance(operand, PartitionedArray) and _has_whole_rows(operand)) or operand.npartitions < n_chunks:
+        return operand
+    return operand if operand.npartitions == n_chunks and math.isnan(operand.shape[0]) else operand._joined(n_chunks)
 
 
 def _lining_up(method: Callable[..., Any]) -> Callable[..., Any]:
     """`method` of `dask.array.Array`, on operands that have been cut alike, with a result that lines up in its turn."""
 
     def lined_up(*operands: Any, **options: Any) -> Any:
-        arrays = list(filter(_has_unknown_rows, flatten(operands, (tuple, list))))
+        arrays = list(filter(_has_whole_rows, flatten(operands, (tuple, list))))
         for other in arrays[1:]:
             pair = {"The predictions": arrays[0], "the array that they are combined with": other}
             check_shuffled_alike({name: find_shuffles(array.dask) for name, array in pair.items()})
-        n_chunks = min((array.npartitions for array in arrays), default=0)
-        result = method(*_lined_up(operands, n_chunks), **options)
-        if _has_unknown_rows(result):
+        if unknown := [array.npartitions for array in arrays if math.isnan(array.shape[0])]:
+            operands = _lined_up(operands, min(unknown))
+        result = method(*operands, **options)
+        if _has_whole_rows(result):
             return PartitionedArray(result.dask, result.name, result.chunks, meta=result._meta)
         return result
 

@@ -245,6 +245,8 @@ def test_lazy_predictions_line_up_with_a_parquet_frame_and_with_its_columns(tmp_
     predicted, expected = model.predict(frame[FEATURES]), model.predict(X)
     for combine in operator.sub, operator.lt, np.maximum, lambda p, y: y - 2 * p, lambda p, y: np.where(y > 0, p, y):
         np.testing.assert_array_equal(combine(predicted, frame.y.values).compute(), combine(expected, rows.y.values))
+    with_margin = model.predict(frame[FEATURES], base_margin=np.full(N, model.base_margin[0]))  # Its sizes are known.
+    np.testing.assert_allclose((with_margin - frame.y.values).compute(), expected - rows.y)
     for hits in [
         frame.grade.values == classifier.predict(frame[FEATURES]),
         classifier.predict_proba(frame[FEATURES]).argmax(axis=1) == frame.grade.values,
