@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskboost.boosting.checkpoints import with_recorded_options
 from daskboost.boosting.fit import fit
 from daskboost.boosting.progress import Display
 from daskboost.boosting.stopping import check_validation
@@ -87,6 +88,7 @@ def train(
     }
     sets = [Given(X, y, sample_weight, base_margin, qid), *evaluation_sets(eval_set, extras)]
     check_validation(checked, has_validation=len(sets) > 1)
+    checked = with_recorded_options(checked, options)
     initial = _initial_model(init_model)
     client = client_for(sets, checked)
     with Display(checked.verbose) as display:

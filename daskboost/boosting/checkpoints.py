@@ -21,7 +21,7 @@ from daskboost.boosting.stopping import (
     Tolerant,
 )
 from daskboost.data.dataset import Dataset
-from daskboost.locations import Location, locate
+from daskboost.locations import Location, PathLike, locate
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
 from daskboost.model.model import Model
@@ -30,6 +30,7 @@ from daskboost.shards.journal import RoundStart
 
 FORMAT, VERSION = "daskboost-checkpoint", 2
 _FILE_NAME = "checkpoint.json"
+_TEXT_COLUMNS = "text_as_categories"  # An entry of the identity, in fits that began with version 1.
 _TRAINING_PER_SAVING = 10  # A save waits until training has run this many times as long as the last one took.
 _RULES = {
     rule.__name__: rule
@@ -71,7 +72,15 @@ def _read(file: Location) -> dict[str, Any] | None:
         raise _refusal(file, f"has format version {document['version']}, and this release reads up to {VERSION}")
     if document["sha256"] != _digest(orjson.dumps(document["model"]), document):
         raise _refusal(file, "is damaged: its checksum does not match")
+    if document["version"] == 1:  # Its release took all text for categories, even dates and amounts.
+        schema = document["model"]["schema"]
+        texts = [int(j) for j, levels in schema["levels"].items() if any(isinstance(level, str) for level in levels)]
+        document["identity"][_TEXT_COLUMNS] = [schema["names"][j] if schema["names"] else j for j in texts]
     return document
+
+
+def has_checkpoint(checkpoint_dir: PathLike | None) -> bool:
+    return bool(checkpoint_dir and (locate(checkpoint_dir) / _FILE_NAME).is_file())
 
 
 def with_recorded_options(options: Options, given: Mapping[str, Any]) -> Options:
@@ -88,6 +97,9 @@ def with_recorded_options(options: Options, given: Mapping[str, Any]) -> Options
         identity = document["identity"]
         unset = [option for option in fields(Options) if option.name in identity and given.get(option.name) is None]
         options = replace(options, **{option.name: _restore(file, option, identity[option.name]) for option in unset})
+        if texts := identity.get(_TEXT_COLUMNS):
+            marked = () if options.categorical_features is None else options.categorical_features
+            options = replace(options, categorical_features=[*marked, *texts])
         for name, value in options.learning_options(0).items():
             if name not in identity and not is_default(name, getattr(options, name)):  # It is newer than the file.
                 raise _other_option(file, name, None, value)
@@ -161,6 +173,7 @@ class Checkpoint:
             if (document := _read(self._file)) is not None:
                 self._check_identity(document)
                 self._resume(document, datasets[0], n_outputs)
+                self._identity[_TEXT_COLUMNS] = document["identity"].get(_TEXT_COLUMNS)
 
     def _refusal(self, reason: str) -> ValueError:
         return _refusal(self._file, reason)

@@ -8,6 +8,7 @@ import contextlib
 import dis
 import functools
 import hashlib
+import inspect
 import io
 import itertools
 import site
@@ -110,7 +111,7 @@ def _unordered(items: Any) -> list[str]:
 
 
 def _attributes_of(instance: Any, method: Any) -> dict[str, Any]:
-    """An object's class and state as `pickle` would see them, without the attributes that `method` updates."""
+    """An object's class and state as `pickle` would see them, less what `method` and those that it calls update."""
     parts: dict[str, Any] = {"__class__": instance if isinstance(instance, type) else type(instance)}
     try:
         reduced = instance.__reduce_ex__(4)
@@ -121,7 +122,11 @@ def _attributes_of(instance: Any, method: Any) -> dict[str, Any]:
     state = reduced[2] if len(reduced) > 2 else None
     if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict) and hasattr(instance, "__slots__"):
         state = (state[0] or {}) | state[1]
-    updated = _updated_names(method.__code__) if isinstance(method, FunctionType) else set()
+    methods = [method] if isinstance(method, FunctionType) else []
+    for caller in methods:
+        called = [inspect.getattr_static(type(instance), name, None) for name in caller.__code__.co_names]
+        methods += [other for other in called if isinstance(other, FunctionType) and other not in methods]
+    updated = {name for other in methods for name in _updated_names(other.__code__)}
     named = state.items() if isinstance(state, dict) else [("__state__", state)]
     return parts | {"__args__": reduced[1]} | dict(sorted((str(k), v) for k, v in named if k not in updated))
 

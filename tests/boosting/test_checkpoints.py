@@ -1,6 +1,9 @@
+import dataclasses
 import json
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import daskboost
@@ -113,3 +116,81 @@ def test_a_damaged_checkpoint_is_refused_or_gives_the_right_model(tmp_path):
             assert fit(X, Y, **options).to_bytes() == expected
         except ValueError as error:
             assert "checkpoint_dir" in str(error)
+
+
+def stop_at(number):
+    return [lambda progress: progress.round == number]
+
+
+def test_the_same_rows_in_other_bins_are_refused(tmp_path):
+    X = np.random.default_rng(0).normal(size=(600, 3))
+    borrowed = daskboost.Dataset(X, Y, reference=daskboost.Dataset(X[:50], Y[:50], max_bin=16))
+    daskboost.train(borrowed, checkpoint_dir=tmp_path, callbacks=stop_at(2))
+    with pytest.raises(ValueError, match="other bins"):
+        daskboost.train(daskboost.Dataset(X, Y, max_bin=16), checkpoint_dir=tmp_path)
+
+
+@dataclasses.dataclass
+class Pull:
+    strength: float
+    n_calls: int = 0
+
+    def __call__(self, y_true, margin):
+        self.n_calls += 1
+        return self.strength * (margin - y_true), np.ones_like(margin)
+
+
+def power_error(power):
+    return lambda y_true, y_pred: np.mean(np.abs(y_true - y_pred) ** power)
+
+
+def test_custom_code_must_be_the_same_and_be_passed_again(tmp_path):
+    options = {"objective": Pull(1.0), "eval_metric": ["rmse", power_error(3)]}
+    model, trained = interrupted_then_resumed(X, Y, tmp_path, 2, **options)
+    assert trained[0] == 3
+    assert [len(finished.trees) for finished in model.rounds] == [1] * model.n_rounds
+    np.testing.assert_array_equal(model.predict(X), fit(X, Y, **options).predict(X))
+    for change, message in [
+        ({"objective": Pull(2.0)}, "objective/strength has changed"),
+        ({"eval_metric": ["rmse", power_error(4)]}, r"eval_metric\[1\]/power has changed"),
+        ({"eval_metric": None}, "eval_metric was"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fit(X, Y, **options | change, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="objective was 'Pull'"):
+        fit(X, Y, checkpoint_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"objective": "reg:quantileerror", "quantile_alpha": 0.9, "max_bin": 8, "subsample": 0.5, "random_state": 3},
+        {"tree_method": "exact", "max_depth": 2},
+        {"stopping_rule": daskboost.LowProgress(0.2, 2), "eval_metric": "mae", "monotone_constraints": {0: 1}},
+        {"parallelism": "voting", "top_k": 1, "n_voters": 2},
+    ],
+    ids=" ".join,
+)
+def test_unset_options_take_the_recorded_values(options, tmp_path):
+    data = {"X": X[:400], "y": Y[:400], "eval_set": [(X[400:], Y[400:])]}
+    daskboost.train(**data, **options, n_estimators=5, checkpoint_dir=tmp_path, callbacks=stop_at(2))
+    resumed = daskboost.train(**data, checkpoint_dir=tmp_path)
+    assert resumed.to_bytes() == daskboost.train(**data, **options, n_estimators=5).to_bytes()
+
+
+def test_an_option_that_is_given_at_its_default_is_not_unset(tmp_path):
+    fit(X, Y, subsample=0.5, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"subsample was 0\.5 and is now 1"):
+        fit(X, Y, subsample=1.0, checkpoint_dir=tmp_path)
+
+
+def test_an_option_that_the_file_does_not_know_may_only_be_left_alone(tmp_path):
+    release = Path(__file__).parents[1] / "released" / "0.1.0"
+    document = json.loads((release / "checkpoint.json").read_text())
+    del document["identity"]["subsample"], document["identity"]["reg_lambda"]
+    (tmp_path / "checkpoint.json").write_text(json.dumps(document))
+    rows = pd.read_parquet(release / "rows.parquet")
+    labels = rows.pop("label")
+    with pytest.raises(ValueError, match="subsample"):
+        daskboost.train(rows, labels, subsample=0.5, checkpoint_dir=tmp_path)
+    assert daskboost.train(rows, labels, checkpoint_dir=tmp_path).n_rounds == 8

@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 
 import daskboost
+from tests.released.write import calls, last_leaves
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/model.json"))
+GROWN_DIFFERENTLY = {"no_splits"}  # A round without a split now takes a step at the root.
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -56,3 +58,30 @@ def test_checkpoint_resumes_to_the_uninterrupted_model(release):
     assert [progress.round for progress in rounds] == [5, 6, 7, 8]
     assert all(model.options[name] == recorded[name] for name in ("learning_rate", "max_leaves", "split_shrinkage"))
     np.testing.assert_array_equal(model.predict(X), expected(release, "probabilities"))
+
+
+def test_store_stays_whole_until_it_is_replaced(release):
+    X, y = read_rows(release)
+    store = release / "store.zarr"
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        daskboost.Dataset(X[:99], y[:99], store=store)
+    assert daskboost.Dataset(X, y, store=store).n_rows == len(X)  # The release's own call, run again.
+    assert not (store / "cuts").exists() and not (store / "blocks" / "0").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*found no split")
+@pytest.mark.parametrize("name", sorted(calls(RELEASES[0]).keys() - {"custom_classifier"}))
+def test_checkpoint_resumes_with_its_own_options_whatever_the_defaults_are_now(release, name):
+    folder, rounds = release / "checkpoints" / name, []
+    recorded = json.loads((folder / "checkpoint.json").read_text())["identity"]
+    call = calls(release)[name]
+    call(checkpoint_dir=folder, callbacks=[lambda progress: rounds.append(progress.round) or True])
+    model = call(
+        checkpoint_dir=folder, callbacks=[lambda progress: rounds.append(progress.round)]
+    )  # Now in our format.
+    assert rounds == [3, 4]
+    assert all(model.options[option] == recorded[option] for option in recorded.keys() - {"data", "init_model"})
+    n_same = 2 if name in GROWN_DIFFERENTLY else 4
+    with np.load(release / "checkpoints" / "leaves.npz") as leaves:
+        for number, values in enumerate(last_leaves(model)[:n_same]):
+            np.testing.assert_allclose(values, leaves[f"{name}_{number}"], rtol=1e-5)
