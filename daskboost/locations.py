@@ -76,8 +76,8 @@ class Location(ABC):
         """The names in this folder. There are none if it does not exist."""
 
     @abstractmethod
-    def remove_folder(self) -> None:
-        """Remove this folder and all that it holds."""
+    def remove(self) -> None:
+        """Remove this file, or this folder and all that it holds."""
 
 
 class LocalLocation(Location):
@@ -90,8 +90,8 @@ class LocalLocation(Location):
     def children(self) -> set[str]:
         return set(os.listdir(self.path)) if os.path.isdir(self.path) else set()
 
-    def remove_folder(self) -> None:
-        shutil.rmtree(self.path)
+    def remove(self) -> None:
+        (os.remove if self.is_file() else shutil.rmtree)(self.path)
 
     def _write(self, content: bytes) -> None:
         target = Path(os.path.realpath(self.path))  # Write through a link, as open() would.
@@ -176,7 +176,7 @@ class RemoteLocation(Location):
             return set()
         return {path.rpartition("/")[2] for path in paths - {self.path.rstrip("/")}}
 
-    def remove_folder(self) -> None:
+    def remove(self) -> None:
         filesystem = self._filesystem
         for path, about in sorted(filesystem.find(self.path, withdirs=True, detail=True).items(), reverse=True):
             if about["type"] != "directory":

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from daskboost.locations import PathLike
+from daskboost.locations import PathLike, is_url
 
 _ALIGNMENT = 64
 _HELD_IN_RAM = "tmpfs", "ramfs", "devtmpfs"
@@ -40,6 +40,8 @@ def _round_up(size: int, unit: int) -> int:
 
 def absolute_folder(cache_dir: PathLike | None) -> str | None:
     """`cache_dir` as any process would find it. Links stay, since each machine may point them at its own disk."""
+    if cache_dir and is_url(cache_dir):
+        raise ValueError(f"cache_dir must be the path of a folder on a local disk, but is the URL {cache_dir!r}.")
     return str(Path(cache_dir).expanduser().absolute()) if cache_dir else None
 
 

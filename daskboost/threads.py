@@ -94,11 +94,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)
 
 
-def _borrow() -> _Assistant:
+def _borrow(assistants: list[_Assistant], count: int) -> None:
+    """Fill a list. Idle threads move to it within one call, so that an interrupt cannot lose one on the way."""
     try:
-        return _idle.pop()
+        assistants.extend(map(_idle.pop, [-1] * count))
     except IndexError:
-        return _Assistant()
+        assistants.extend(_Assistant() for _ in range(count - len(assistants)))
 
 
 def run_in_threads(function: Callable[[Any], Any], items: Sequence[Any], n_threads: int) -> list[Any]:
@@ -124,9 +125,9 @@ def run_in_threads(function: Callable[[Any], Any], items: Sequence[Any], n_threa
 
     assistants: list[_Assistant] = []
     try:
-        for _ in range(n_threads - 1):
-            assistants.append(_borrow())
-            assistants[-1].start(work)
+        _borrow(assistants, n_threads - 1)
+        for assistant in assistants:
+            assistant.start(work)
         work()
         for assistant in assistants:
             assistant.wait()

@@ -115,7 +115,7 @@ def active_client() -> Any:
     """The `distributed.Client` that Dask would use, if this process can use it, or None."""
     distributed = sys.modules.get("distributed")
     try:
-        client = distributed and distributed.get_client()
+        client = distributed.get_client() if distributed else None
     except ValueError:
         return None
     return None if client in _inherited_clients else client

@@ -143,14 +143,19 @@ class Store:
         write_attributes(self.root, attributes)
 
     def _present_groups(self) -> set[str]:
-        blocks = filter(_BLOCK_NAME.fullmatch, (self.root / "blocks").children())
-        return {*filter(_BINS_NAME.fullmatch, self.root.children()), *(f"blocks/{name}" for name in blocks)}
+        """The paths of all that writing puts in a store, drafts of killed writers included, and of nothing else."""
+        return {
+            folder + name
+            for folder, pattern in (("", _BINS_NAME), ("blocks/", _BLOCK_NAME))
+            for name in (self.root / folder).children()
+            if pattern.fullmatch(name) or DRAFT_NAME.fullmatch(name)
+        }
 
     def _remove_unused(self) -> None:
         attributes = self._attributes()
         if attributes is not None and attributes["version"] <= VERSION:
             for path in self._present_groups() - _groups_of(attributes):
-                (self.root / path).remove_folder()
+                (self.root / path).remove()
 
     def _check_visible(self) -> None:
         if not (self.root / METADATA).is_file():

@@ -2,12 +2,12 @@
 
 import logging
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from daskboost.data.dataset import Dataset
+from daskboost.data.execution import active_client, check_not_inherited
 from daskboost.memory import Budget, current_worker
 from daskboost.options import Options
 from daskboost.runners.local import ThreadRunner
@@ -31,13 +31,9 @@ def find_client(options: Options, is_lazy: bool = True) -> Any:
     """
     client = options.client
     stays_local = not is_lazy and options.runner in ("auto", "threads") and current_worker() is not None
-    if client is None and "distributed" in sys.modules and not stays_local:
-        from distributed import get_client
-
-        try:
-            client = get_client()
-        except ValueError:
-            return None
+    if client is None and not stays_local:
+        client = active_client()
+    check_not_inherited(client)
     if client is not None and client.status in ("closing", "closed"):
         raise ValueError("The client is closed. Pass an open one, or none to train in this process.")
     if client is not None and client.asynchronous:

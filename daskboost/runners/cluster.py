@@ -25,10 +25,10 @@ from daskboost.runners.messages import FAN_IN, Courier, Parcel, Reply, Request, 
 from daskboost.runners.placement import balance_rows, balance_voters, tiling
 from daskboost.runners.runner import OnProgress, Runner, held_bytes
 from daskboost.runners.watch import Watch
-from daskboost.shards.paging import ScratchError
 from daskboost.shards.plan import Plan
 from daskboost.shards.site import Span
 from daskboost.shards.step import TRAINING_SET, Step
+from daskboost.spilling import ScratchError, absolute_folder
 from daskboost.threads import run_in_threads
 
 logger = logging.getLogger("daskboost")
@@ -50,8 +50,9 @@ class ClusterRunner(Runner):
         self.owned: dict[str, list[Span]] = {}  # The shards that each worker works on, in row order.
         self._is_replicated = options.parallelism == "feature"
         expected_bytes = held_bytes(datasets, plan) // (1 if self._is_replicated else max(1, len(watch.workers)))
+        cache_dir = absolute_folder(options.cache_dir)
         self._settings = Parcel.of(
-            Settings(plan, options.memory_limit, options.n_jobs, options.cache_dir, self.voter_edges, expected_bytes)
+            Settings(plan, options.memory_limit, options.n_jobs, cache_dir, self.voter_edges, expected_bytes)
         )
         self._serials = itertools.count()
         self._members: dict[str, int] = {}  # The workers when the shards were last settled; empty if they are not.

@@ -22,6 +22,7 @@ from daskboost.runners.lines import Branches, Socket, serve
 from daskboost.runners.messages import CALL, LINE, Courier, Parcel, Reply, failure, merge_replies, wait_for
 from daskboost.shards.plan import Plan
 from daskboost.shards.site import Site, Span, Visit, cut_block
+from daskboost.spilling import default_folder
 
 _UNCLAIMED_SECONDS = 60  # How long an unused host waits for the task that ties it to its client.
 
@@ -53,7 +54,7 @@ class Host:
     def __init__(self, worker: Any, fit: str, settings: Settings) -> None:
         n_threads = settings.n_jobs if settings.n_jobs and settings.n_jobs > 0 else worker.state.nthreads
         budget = Budget.of(settings.memory_limit, worker)
-        cache_dir = settings.cache_dir or worker.local_directory
+        cache_dir = settings.cache_dir or default_folder(worker.local_directory)
         self.site = Site(settings.plan, budget, n_threads, cache_dir, settings.voter_edges, settings.expected_bytes)
         self.worker, self.name = worker, (worker.id, fit)
         self.courier = Courier(fit, worker)

@@ -10,10 +10,10 @@ from daskboost.data.dataset import Dataset
 from daskboost.options import Options
 from daskboost.runners.errors import TrainingInterrupted
 from daskboost.runners.runner import OnProgress, Runner, held_bytes
-from daskboost.shards.paging import ScratchError
 from daskboost.shards.plan import Plan
 from daskboost.shards.site import Buffers, Site, Visit
 from daskboost.shards.step import Step
+from daskboost.spilling import ScratchError
 from daskboost.threads import run_in_threads
 
 _LEAST_SHARD_BYTES, _LEAST_SPARSE_SHARD_BYTES = 450_000, 4_000_000

@@ -13,11 +13,12 @@ import numpy as np
 
 from daskboost.data.block import Block
 from daskboost.memory import Budget, stays_in_file_cache
-from daskboost.shards.paging import Page, ScratchFile
+from daskboost.shards.paging import ScratchFile
 from daskboost.shards.plan import Plan
 from daskboost.shards.scratch import aligned_bytes
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import TRAINING_SET
+from daskboost.spilling import Page
 from daskboost.threads import run_in_threads
 
 Buffers = dict[Any, np.ndarray]

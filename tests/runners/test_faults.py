@@ -216,6 +216,15 @@ def test_an_error_on_a_worker_reaches_the_caller_and_leaves_nothing(client, rows
     del in_step, in_binning  # Until here their tracebacks were alive, as in a notebook.
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with SIGINT ignored, and Python then leaves it so."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("stage", ["binning", "step"])
 def test_ctrl_c_leaves_nothing(client, rows, runner, stage, tmp_path):
