@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 NUMERIC_KINDS = "biuf"
+_BY_POSITION = "position in the array"  # The name of the columns' index in a frame that was made from an array.
 
 
 def is_instance(value: Any, module: str, *names: str) -> bool:
@@ -42,7 +43,13 @@ def as_container(X: Any) -> Any:
         return array
     import pandas as pd
 
-    return pd.DataFrame(array)
+    frame = pd.DataFrame(array)
+    return frame if array.dtype.names else frame.rename_axis(columns=_BY_POSITION)
+
+
+def has_labels(X: Any) -> bool:
+    """Whether a container's columns were labelled by the user, if only with their numbers."""
+    return is_frame(X) and X.columns.name != _BY_POSITION
 
 
 def as_array(values: Any, argument: str) -> np.ndarray:
@@ -109,6 +116,22 @@ def column_names(X: Any) -> tuple[str, ...] | None:
     return names
 
 
+def integer_labels(X: Any) -> tuple[int, ...]:
+    """The positions of the columns whose labels are integers. Numbered columns count only if their dtype is category.
+
+    Other numbered columns are just those of an array, whereas XGBoost reads a category's code in place of its value.
+    """
+    if not has_labels(X):
+        return ()
+    if column_names(X) is None:
+        return tuple(j for j, dtype in enumerate(X.dtypes) if dtype.name == "category")
+    return tuple(j for j, label in enumerate(X.columns.tolist()) if is_integer(label))
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
 def slice_rows(rows: Any, start: int, stop: int) -> Any:
     if start == 0 and stop == rows.shape[0]:
         return rows
@@ -150,12 +173,3 @@ def as_floats(array: np.ndarray, missing: float = np.nan) -> np.ndarray:
     if is_instance(array, "numpy.ma", "MaskedArray"):
         floats = np.where(np.ma.getmaskarray(array), np.nan, floats)
     return floats
-
-
-def text_columns(X: Any) -> set[int]:
-    """The columns that can only be categorical."""
-    if not is_frame(X):
-        return set()
-    from daskboost.data.frames import is_text
-
-    return {j for j, dtype in enumerate(X.dtypes) if dtype.kind not in NUMERIC_KINDS and is_text(X.iloc[:, j])}

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from daskboost.data.binning import Binning
-from daskboost.data.block import FIRST_LEVEL_CODE, Block, SparseCodes
-from daskboost.data.levels import extend_levels
-from daskboost.data.schema import UNSEEN, Encoded, Schema
+from daskboost.data.block import FIRST_LEVEL_CODE, MISSING_CODE, Block, SparseCodes
+from daskboost.data.kinds import CODE, EMPTY, KIND_NAMES, NUMBER, TEXT
+from daskboost.data.levels import MAX_LEVELS, UNSEEN
+from daskboost.data.schema import Encoded, Schema
 from daskboost.data.supplies import add_margins
 
 _PIECE_CELLS = 2**19
@@ -32,16 +33,15 @@ class Continuation(NamedTuple):
         known: Schema = initial.schema
         _check_columns(known, schema)
         _check_thresholds(initial, schema, binning)
-        levels = {j: extend_levels(known.levels[j] or (), schema.levels[j] or ()) for j in schema.categorical}
-        extended = schema.with_levels(levels)
+        extended = _extended(known, schema)
         new = Binning.of(extended, binning.cuts)
         offsets, new_offsets = binning.layout.offsets, new.layout.offsets
         new_bins = np.arange(offsets[-1]) + np.repeat((new_offsets - offsets)[:-1], np.diff(offsets))
         values = new.representatives()
-        for j, listed in levels.items():
-            positions = {level: position for position, level in enumerate(listed)}
-            moved = np.array([positions.get(level, UNSEEN) for level in schema.levels[j] or ()], np.int64)
-            new_bins[offsets[j] + FIRST_LEVEL_CODE : offsets[j + 1]] = new_offsets[j] + FIRST_LEVEL_CODE + moved
+        for j in schema.categorical:
+            positions = np.array(extended.find_levels(j, schema.levels[j] or (), schema.kind(j) in (TEXT, None)))
+            codes = np.nan_to_num(FIRST_LEVEL_CODE + positions, nan=MISSING_CODE)
+            new_bins[offsets[j] + FIRST_LEVEL_CODE : offsets[j + 1]] = new_offsets[j] + codes
             values[new_offsets[j] + FIRST_LEVEL_CODE + len(known.levels[j] or ()) : new_offsets[j + 1]] = UNSEEN
         return cls(initial, extended, binning, new, new_bins, values)
 
@@ -67,15 +67,33 @@ class Continuation(NamedTuple):
         return SparseCodes(codes.starts, bins.astype(np.uint32)), self.initial.predict(Encoded(matrix), output="margin")
 
 
+def _extended(known: Schema, schema: Schema) -> Schema:
+    """The Dataset's schema, with the model's levels first and the model's types for the columns that it has read."""
+    others = {j: column for j, column in known.types.others.items() if column.kind != EMPTY}
+    filled = {j: schema.types.of(j) for j in known.types.others.keys() - others.keys()}
+    others |= {j: column for j, column in filled.items() if column.kind and column != known.types.usual}
+    levels = {j: known.levels[j] or () for j in schema.categorical}
+    merged = dataclasses.replace(schema.with_levels(levels), types=known.types._replace(others=others))
+    return merged.extended({j: schema.levels[j] or () for j in schema.categorical}, MAX_LEVELS)
+
+
 def _check_columns(known: Schema, schema: Schema) -> None:
     known.check_width(schema.n_columns)
     for what, differs in [
         ("column names, or their order", known.names and schema.names and known.names != schema.names),
         ("categorical columns", known.categorical != schema.categorical),
+        ("ordered columns", known.orders != schema.orders),
         ("values of `missing`", repr(known.missing) != repr(schema.missing)),
     ]:
         if differs:
             raise ValueError(f"init_model and the Dataset differ in their {what}. {_WAY_OUT}")
+    for j in sorted(known.types.others.keys() | schema.types.others.keys()):
+        was, now = NUMBER if known.kind(j) == CODE else known.kind(j), schema.kind(j)
+        if was and now and was != now and EMPTY not in (was, now):
+            raise ValueError(
+                f"Column {schema.label(j)} held {KIND_NAMES[was]} for init_model, but holds {KIND_NAMES[now]} in the "
+                f"Dataset. {_WAY_OUT}"
+            )
 
 
 def _check_thresholds(initial: Any, schema: Schema, binning: Binning) -> None:

@@ -19,12 +19,13 @@ from daskboost.data.chunks import new_name
 from daskboost.data.continuation import Continuation
 from daskboost.data.description import Description, binning_options
 from daskboost.data.execution import Executor, active_client
+from daskboost.data.inference import check_agreement, first_schema
 from daskboost.data.keeping import Part, for_each_block, keep_here, keep_on_cluster, make_loads
 from daskboost.data.ranges import part_edges
 from daskboost.data.schema import Schema
 from daskboost.data.source import Source
 from daskboost.data.supplies import Binner, SourceSupply, Supply
-from daskboost.data.survey import Questions, check_agreement, find_fingerprint, first_schema, survey
+from daskboost.data.survey import Questions, find_fingerprint, survey
 from daskboost.data.targets import Summary
 from daskboost.memory import Budget
 from daskboost.options import FLAG, PATH, Options, check_argument, instance, is_default
@@ -147,8 +148,7 @@ class Dataset:
         initial: Any = None,
         on_progress: Callable[[int], None] | None = None,
     ) -> None:
-        model = initial if reference is None else reference
-        schema = first_schema(source, options, None if model is None else model.schema)
+        schema = first_schema(source.example, source.profiles, options, reference, initial)
         limits = (count_bins(options.max_bin), options.max_categories) if reference is None else (0, 0)
         found = survey(source, Questions(schema, source.n_rows, *limits, hashes), executor, on_progress)
         if reference is None:

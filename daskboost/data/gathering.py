@@ -14,10 +14,11 @@ from daskboost.data.chunks import new_name
 from daskboost.data.containers import concatenate, is_sparse
 from daskboost.data.execution import Executor
 from daskboost.data.hashing import hash_rows
+from daskboost.data.inference import first_schema
 from daskboost.data.schema import Schema
 from daskboost.data.source import RawRows, Source
 from daskboost.data.supplies import add_margins
-from daskboost.data.survey import Questions, check_same_reading, find_fingerprint, first_schema, survey
+from daskboost.data.survey import Questions, check_same_reading, find_fingerprint, survey
 from daskboost.data.targets import Summary, Targets
 from daskboost.options import Options
 
@@ -65,8 +66,7 @@ def gather(
     """
     executor = Executor.of(options, client)
     source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
-    model = initial if reference is None else reference
-    schema = first_schema(source, options, None if model is None else model.schema)
+    schema = first_schema(source.example, source.profiles, options, reference, initial)
 
     def check_size(n_entries: float) -> None:
         n_bytes = int(n_entries * bytes_per_entry + source.n_rows * bytes_per_row)

@@ -9,6 +9,7 @@ import numpy as np
 
 Level = str | int | float
 MAX_LEVELS = 65_534  # With "missing" and "unlisted", that fills a uint16.
+UNSEEN = -1  # The position of a level that training did not see.
 
 
 def level_of(value: Any) -> Level:
@@ -41,6 +42,7 @@ class Factors(NamedTuple):
 
     codes: np.ndarray  # integers (n_rows,): positions in `levels`, or -1 for missing
     levels: list[Level]  # those that occur, in no particular order
+    is_text: bool = False  # Dates and decimals have levels that are strings too.
 
     def translate(self, per_level: Iterable[Any], for_missing: Any, dtype: Any) -> np.ndarray:
         """Each row's entry in a table that has one entry per level."""

@@ -20,9 +20,9 @@ from daskboost.data.containers import (
     is_frame,
     is_sparse,
     slice_rows,
-    text_columns,
 )
 from daskboost.data.execution import Executor
+from daskboost.data.inference import Profiles, merge_profiles, profile_columns
 from daskboost.data.inputs import as_rows, check_lengths, fetch_beside, inspect_chunks
 from daskboost.data.ranges import even_edges
 from daskboost.data.shuffles import KEEP_TOGETHER
@@ -89,7 +89,7 @@ class Source:
 
     n_rows: int
     example: Any  # X or an empty chunk of it, for its columns
-    text_columns: set[int]
+    profiles: Profiles
     query_starts: np.ndarray | None
     held: dict[str, Any]  # the arguments that are in memory
     chunks: dict[str, Chunks]  # those that are in `graph`
@@ -111,7 +111,7 @@ class Source:
         held = {name: as_rows(value, name) for name, value in in_memory.items()}
         if "X" in chunks and not is_frame(chunks["X"].meta):
             check_matrix(chunks["X"].shape, chunks["X"].meta.dtype)
-        example, text, runs = _inspect(executor, graph, chunks, in_memory, held)
+        example, profiles, runs = _inspect(executor, graph, chunks, in_memory, held)
         lengths = {name: rows.shape[0] for name, rows in held.items()}
         lengths |= {name: sum(lazy.lengths or ()) for name, lazy in chunks.items()}
         _check_shape(lengths, example.shape[1])
@@ -120,7 +120,7 @@ class Source:
         chunks.pop("qid", None)
         edges = {name: lazy.edges() for name, lazy in chunks.items()}
         queries = find_query_starts(runs) if runs else None
-        return cls(lengths["X"], example, text, queries, held, chunks, edges, graph, encoder)
+        return cls(lengths["X"], example, profiles, queries, held, chunks, edges, graph, encoder)
 
     @property
     def is_lazy(self) -> bool:
@@ -165,18 +165,18 @@ def _cut_chunks(chunks: list[Any], bounds: list[tuple[int, int, int]], argument:
 
 def _inspect(
     executor: Executor, graph: Graph, chunks: dict[str, Chunks], in_memory: dict[str, Any], held: dict[str, Any]
-) -> tuple[Any, set[int], list[QueryRuns]]:
-    """An example of X, its text columns and the runs of qid. Fills in chunk lengths, in one pass if any is needed."""
+) -> tuple[Any, Profiles, list[QueryRuns]]:
+    """An example of X, its profiles and the runs of qid. Fills in chunk lengths, in one pass if any is needed."""
     unclear = [name for name, lazy in chunks.items() if name == "qid" or not _is_clear(lazy)]
     found = inspect_chunks(executor, graph, {name: chunks[name] for name in unclear}, in_memory, _look_at)
     runs = [QueryRuns.of(held["qid"])] if "qid" in held else found.get("qid", [])
     if "X" in held:
-        return held["X"], text_columns(held["X"]), runs
+        return held["X"], profile_columns(held["X"]), runs
     example = chunks["X"].meta
     if not is_frame(example):
         n_columns = found["X"][0][0] if "X" in found else chunks["X"].shape[1]
         example = _empty_like(example, n_columns)
-    return example, text_columns(example).union(*(text for _, text in found.get("X", []))), runs
+    return example, merge_profiles([profiles for _, profiles in found.get("X", [])]), runs
 
 
 def _is_clear(lazy: Chunks) -> bool:
@@ -194,7 +194,7 @@ def _empty_like(meta: Any, n_columns: int) -> Any:
 def _look_at(chunk: Any, argument: str) -> Any:
     rows = as_rows(chunk, argument)
     if argument == "X":
-        return rows.shape[1], text_columns(rows)
+        return rows.shape[1], profile_columns(rows)
     return QueryRuns.of(rows) if argument == "qid" else None
 
 

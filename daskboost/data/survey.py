@@ -16,11 +16,11 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from daskboost.data.boundaries import find_cuts, sample_size, sampled_rows, take_sample
 from daskboost.data.chunks import new_name
-from daskboost.data.containers import column_names, count_entries, is_sparse
+from daskboost.data.containers import count_entries, is_sparse
 from daskboost.data.distinct import Distinct
 from daskboost.data.execution import FAN_IN, Executor, add_tasks, reduce_in_tree
 from daskboost.data.hashing import hash_rows
-from daskboost.data.levels import LevelCensus, extend_levels
+from daskboost.data.levels import LevelCensus
 from daskboost.data.ragged import Ragged
 from daskboost.data.ranges import even_edges, snap
 from daskboost.data.schema import Schema
@@ -28,7 +28,6 @@ from daskboost.data.shuffles import KEEP_TOGETHER
 from daskboost.data.source import RawRows, Source
 from daskboost.data.tables import Table
 from daskboost.data.targets import Summary, counted_rows
-from daskboost.options import Options
 from daskboost.threads import run_in_threads
 
 _TASK_ENTRIES = 2**22  # Smaller chunks are surveyed together.
@@ -211,17 +210,14 @@ def _survey_table(
 
 
 def _conclude(found: Findings, stretches: np.ndarray, questions: Questions, n_threads: int) -> Survey:
-    schema = questions.schema
-    levels = {
-        j: extend_levels(schema.levels[j] or (), census.by_frequency(), questions.max_categories)
-        for j, census in found.levels.items()
-    }
+    levels = {j: census.by_frequency() for j, census in found.levels.items()}
+    schema = questions.schema.extended(levels, questions.max_categories)
     cuts = None
     if questions.n_bins:
         is_zero = schema.absent == 0
         cuts = find_cuts(found.samples, found.distinct, questions.numeric, questions.n_bins, is_zero, n_threads)
     checksums = Checksums(stretches, np.concatenate(found.sums)) if questions.hashes else None
-    return Survey(schema.with_levels(levels), cuts, found.summary, found.n_entries, found.is_sparse, checksums)
+    return Survey(schema, cuts, found.summary, found.n_entries, found.is_sparse, checksums)
 
 
 def find_fingerprint(source: Source, found: Survey, executor: Executor) -> Callable[[], int]:
@@ -234,30 +230,3 @@ def find_fingerprint(source: Source, found: Survey, executor: Executor) -> Calla
 def _hash_source(source: Source, schema: Schema, executor: Executor) -> int:
     found = survey(source, Questions(schema, source.n_rows, 0, 0, hashes=True), executor)
     return find_fingerprint(source, found, executor)()
-
-
-def first_schema(source: Source, options: Options, known: Schema | None) -> Schema:
-    """The columns of a source, with no levels yet; or `known`, if the source and the options agree with it."""
-    if known is None:
-        schema = Schema.of(source.example.shape[1], column_names(source.example), None, options.missing)
-        return schema.with_levels(dict.fromkeys(source.text_columns | _marked_columns(schema, options), ()))
-    known.select(source.example)
-    check_agreement(known, options)
-    return known
-
-
-def check_agreement(known: Schema, options: Options) -> None:
-    """Refuse options that would give other columns than a model or a Dataset already has."""
-    if not math.isnan(options.missing) and options.missing != known.missing:
-        raise ValueError(f"missing={options.missing!r} differs from the {known.missing!r} that training began with.")
-    if numeric := _marked_columns(known, options) - set(known.categorical):
-        raise ValueError(
-            f"categorical_features has column {known.label(min(numeric))}, which was numeric when training began."
-        )
-
-
-def _marked_columns(schema: Schema, options: Options) -> set[int]:
-    marked = [] if options.categorical_features is None else list(options.categorical_features)
-    if len(marked) == schema.n_columns and all(isinstance(flag, bool | np.bool_) for flag in marked):
-        return set(np.flatnonzero(marked).tolist())
-    return {schema.column_index(column, "categorical_features") for column in marked}

@@ -1,10 +1,12 @@
 """Some rows of any container, read into the one form that surveying and encoding share."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskboost.data.containers import as_floats, is_frame, is_sparse
+from daskboost.data.kinds import DURATION, INSTANT, NUMBER, ColumnTypes, other_kind
 from daskboost.data.levels import Factors
 
 
@@ -15,14 +17,18 @@ class Table(NamedTuple):
     categories: dict[int, Factors]
 
 
-def read_table(X: Any, categorical: tuple[int, ...], missing: float) -> Table:
-    """Read what `as_container` gave."""
-    if not is_frame(X) and not categorical:
-        return Table(_read_sparse(X, missing) if is_sparse(X) else as_floats(X, missing), {})
+def read_table(
+    X: Any, categorical: tuple[int, ...], missing: float, types: ColumnTypes, label: Callable[[int], str]
+) -> Table:
+    """Read what `as_container` gave. `label` gives a column's name for messages."""
+    if not is_frame(X):
+        _check_no_times(X, categorical, types, label)
+        if not categorical:
+            return Table(_read_sparse(X, missing) if is_sparse(X) else as_floats(X, missing), {})
     from daskboost.data.frames import factorize, read_frame
 
     if is_frame(X):
-        return Table(*read_frame(X, categorical, missing))
+        return Table(*read_frame(X, categorical, missing, types, label))
     if is_sparse(X):
         values = _read_sparse(X, missing)
         by_column = values[:, list(categorical)].tocsc()
@@ -33,6 +39,15 @@ def read_table(X: Any, categorical: tuple[int, ...], missing: float) -> Table:
         columns = (X[:, j].astype(X.dtype.type) if is_exact else values[:, j] for j in categorical)
     categories = {j: factorize(column, missing, f"Column {j}") for j, column in zip(categorical, columns, strict=True)}
     return Table(values.copy(), categories)
+
+
+def _check_no_times(X: Any, categorical: tuple[int, ...], types: ColumnTypes, label: Callable[[int], str]) -> None:
+    """A number does not say whether it counts seconds, nanoseconds or a spreadsheet's days."""
+    for j, column in types.others.items():
+        if column.kind in (INSTANT, DURATION) and j not in categorical:
+            values = as_floats(X[:, [j]].toarray() if is_sparse(X) else X[:, j])
+            if len(present := values[~np.isnan(values)]):
+                raise other_kind(f"Column {label(j)}", column.kind, NUMBER, present[0].item())
 
 
 def _read_sparse(X: Any, missing: float) -> Any:

@@ -1,11 +1,10 @@
 """Which columns a node may split on, and in which direction: column sampling and both kinds of constraint."""
 
-import json
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskboost.data.inference import given_directions, parse_constraints
 from daskboost.data.schema import Schema
 from daskboost.jit import helper, kernel
 from daskboost.options import Options
@@ -17,23 +16,13 @@ _UNRESTRICTED = np.empty((0, 0, 0), np.bool_)
 def monotone_directions(given: Any, schema: Schema) -> np.ndarray:
     """int8 (n_columns,): 1 for rising, -1 for falling and 0 for free."""
     directions = np.zeros(schema.n_columns, np.int8)
-    if given is None:
-        return directions
-    if isinstance(given, Mapping):
-        by_index = {schema.column_index(name, "monotone_constraints"): value for name, value in given.items()}
-    else:
-        by_index = dict(enumerate(_parsed(given, "monotone_constraints")))
-        if len(by_index) != schema.n_columns:
-            raise ValueError(
-                f"monotone_constraints has {len(by_index)} entries, but X has {schema.n_columns} columns. "
-                "Give one for each column, or a dict of the constrained ones."
-            )
-    for column, direction in by_index.items():
-        if not np.isscalar(direction) or direction not in (-1, 0, 1):
-            raise ValueError(f"monotone_constraints must hold 1, 0 or -1, but holds {direction!r}.")
+    for column, direction in given_directions(given, schema).items():
         if direction and schema.levels[column] is not None:
-            name = schema.names[column] if schema.names else column
-            raise ValueError(f"monotone_constraints names column {name!r}, whose categories have no order.")
+            raise ValueError(
+                f"monotone_constraints names column {schema.label(column)}, which is read as unordered categories. To "
+                "constrain it, give it an ordered category dtype, leave it out of categorical_features, and pass X "
+                "and y themselves: a Dataset or an init_model that was made without the constraint keeps no order."
+            )
         directions[column] = direction
     return directions
 
@@ -41,20 +30,12 @@ def monotone_directions(given: Any, schema: Schema) -> np.ndarray:
 def interaction_groups(given: Any, schema: Schema) -> list[list[int]] | None:
     if given is None:
         return None
-    groups = _parsed(given, "interaction_constraints")
+    groups = parse_constraints(given, "interaction_constraints")
     if any(isinstance(group, str) or not np.iterable(group) for group in groups):
         raise ValueError(f"interaction_constraints must be a list of lists of columns, but is {given!r}.")
     return [
         sorted({schema.column_index(name, "interaction_constraints") for name in group}) for group in groups
     ] or None
-
-
-def _parsed(given: Any, argument: str) -> list[Any]:
-    """XGBoost also takes constraints as text, such as "(1,0,-1)"."""
-    try:
-        return list(json.loads(given.replace("(", "[").replace(")", "]")) if isinstance(given, str) else given)
-    except (ValueError, TypeError):
-        raise ValueError(f"{argument} must be a list, but is {given!r}.") from None
 
 
 class NodeChoice(NamedTuple):

@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 import pybase64
 
+from daskboost.data.kinds import UNRECORDED
 from daskboost.data.ragged import starts_of
 from daskboost.data.schema import Schema
 from daskboost.losses.objectives import objective_from
@@ -21,7 +22,7 @@ from daskboost.model.tree import LEAF, NODE, Round
 if TYPE_CHECKING:
     from daskboost.model.model import Model
 
-FORMAT, VERSION = "daskboost-model", 1
+FORMAT, VERSION = "daskboost-model", 2
 
 # A field is stored only for the nodes at which it means something.
 _NODE_FIELDS = ("feature", "value", "cover", "count")
@@ -35,7 +36,7 @@ def encode(model: "Model") -> bytes:
     forest = Forest.of(model.rounds)
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": _version_of(model),
         "objective": _spell(dict(sorted(model.objective.items()))),
         "options": _spell(dict(sorted(model.options.items()))),
         "schema": model.schema.to_json(),
@@ -58,6 +59,11 @@ def encode(model: "Model") -> bytes:
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
+def _version_of(model: "Model") -> int:
+    """Version 2 added the columns' types. A model without them keeps its bytes, on which checksums were taken."""
+    return 1 if model.schema.types == UNRECORDED else VERSION
+
+
 def decode(content: bytes, source: str) -> dict[str, Any]:
     """The checked arguments of `Model`. `source` names the content in errors."""
     try:
@@ -73,7 +79,7 @@ def decode(content: bytes, source: str) -> dict[str, Any]:
             "Upgrade daskboost."
         )
     try:
-        require(version == VERSION, f"its version is {version!r}")
+        require(version in (1, VERSION), f"its version is {version!r}")
         return _decode_model(document)
     except KeyError as error:
         raise ValueError(f"{source} is inconsistent: it lacks the entry {error}.") from None

@@ -67,7 +67,7 @@ def test_truncated_foreign_and_newer_files_are_refused_by_name(model, tmp_path):
         (content[:-1], "truncated"),
         (pickle.dumps(model), "not JSON"),
         (b'{"learner": {}}', "from_xgboost"),
-        (content.replace(b'"version":1', b'"version":2'), "newer"),
+        (content.replace(b'"version":1', b'"version":3'), "newer"),
         (content.replace(b'"base_margin"', b'"other"'), "lacks the entry 'base_margin'"),
     ]:
         path.write_bytes(changed)
