@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import orjson
 
-from daskboost.data.containers import is_frame
-from daskboost.data.levels import extend_levels, level_of
 from daskboost.data.ragged import starts_of
 from daskboost.data.schema import Schema
 from daskboost.losses.objectives import objective_from
@@ -18,22 +16,21 @@ from daskboost.model.atomic import PathLike, write_atomically
 from daskboost.model.float32 import to_float32
 from daskboost.model.forest import Forest
 from daskboost.model.tree import LEAF, NODE, Round, Tree
-from daskboost.model.xgboost_terms import base_score_of, margin_of, write_categories, write_objective
+from daskboost.model.xgboost_columns import Coding, codings_of, feature_names, write_categories
+from daskboost.model.xgboost_terms import base_score_of, margin_of, write_objective
 
 if TYPE_CHECKING:
     from daskboost.model.model import Model
 
-_VERSION = [3, 1, 0]  # The first with category names and a base score for each output.
+_VERSION = [3, 1, 0]  # The first with category names. Earlier ones read all the rest.
 _NO_PARENT = 2**31 - 1
-_MAX_CODE = 2**24 - 1  # XGBoost holds a category in a float32.
 _NEGLIGIBLE_MARGIN = 1e-6
 
 
 def export_to_xgboost(model: "Model", path: PathLike, like: Any) -> None:
     if os.fspath(path).lower().endswith(".ubj"):
         raise ValueError(f"XGBoost would read {os.fspath(path)} as binary, but the export is JSON. End it in .json.")
-    schema = model.schema if like is None else _with_levels_of(like, model.schema)
-    write_atomically(path, orjson.dumps(_document(model, schema), option=orjson.OPT_SERIALIZE_NUMPY))
+    write_atomically(path, orjson.dumps(_document(model, like), option=orjson.OPT_SERIALIZE_NUMPY))
     if not math.isnan(model.schema.missing):
         warnings.warn(
             f"XGBoost's file cannot record missing={model.schema.missing}: give XGBoost that argument with the data.",
@@ -46,39 +43,29 @@ def export_to_xgboost(model: "Model", path: PathLike, like: Any) -> None:
         )
 
 
-def _with_levels_of(frame: Any, schema: Schema) -> Schema:
-    if schema.names is None or not is_frame(frame):
-        raise ValueError("like must be a pandas DataFrame, and needs a model that was trained on named columns.")
-    frame, levels = schema.select(frame), {}
-    for j in schema.categorical:
-        listed = frame.iloc[:, j].astype("category").cat.categories
-        levels[j] = extend_levels(schema.levels[j] or (), map(level_of, listed), _MAX_CODE)
-    return schema.with_levels(levels)
-
-
-def _document(model: "Model", schema: Schema) -> dict[str, Any]:
-    n_outputs = model.n_outputs
+def _document(model: "Model", like: Any) -> dict[str, Any]:
+    schema, n_outputs = model.schema, model.n_outputs
     objective = write_objective(model.objective)
     forest = Forest.scaled(_with_every_output(model.rounds, n_outputs))
     base_score = _settle_base_score(model, forest)
     _check_expressible(forest, base_score, schema)
-    codes = {j: _category_codes(schema, j) for j in schema.categorical}
+    codings = codings_of(schema, like)
     booster = {
         "gbtree_model_param": {"num_trees": str(forest.n_trees), "num_parallel_tree": "1"},
         "iteration_indptr": np.arange(0, forest.n_trees + 1, n_outputs),
         "tree_info": forest.outputs,
-        "trees": [_tree(tree, index, codes, schema.n_columns) for index, tree in enumerate(forest.trees())],
+        "trees": [_tree(tree, index, codings, schema.n_columns) for index, tree in enumerate(forest.trees())],
     }
-    if schema.names is not None and codes:
-        booster["cats"] = write_categories([levels or () for levels in schema.levels])
+    if codings:
+        booster["cats"] = write_categories([codings[j].names if j in codings else () for j in range(schema.n_columns)])
     is_multiclass = objective["name"].startswith("multi:")
     learner = {
         "attributes": {},
-        "feature_names": schema.names or [],
-        "feature_types": ["float" if levels is None else "c" for levels in schema.levels] if codes else [],
+        "feature_names": feature_names(schema),
+        "feature_types": ["c" if j in codings else "float" for j in range(schema.n_columns)] if codings else [],
         "gradient_booster": {"name": "gbtree", "model": booster},
         "learner_model_param": {
-            "base_score": orjson.dumps(base_score, option=orjson.OPT_SERIALIZE_NUMPY).decode(),
+            "base_score": orjson.dumps(base_score[0], option=orjson.OPT_SERIALIZE_NUMPY).decode(),
             "boost_from_average": "0",
             "num_class": str(n_outputs if is_multiclass else 0),
             "num_feature": str(schema.n_columns),
@@ -101,9 +88,13 @@ def _with_every_output(rounds: list[Round], n_outputs: int) -> list[Round]:
 
 
 def _settle_base_score(model: "Model", forest: Forest) -> np.ndarray:
-    """The base score. What it cannot hold of the margin, as with a probability near 1, goes to the first trees."""
+    """The base score, as an array of one. What it cannot hold of the margins goes to the first trees.
+
+    That is a probability's distance from 1, and the margins of several outputs: before 3.1 XGBoost has one score for
+    all of them, and it ignores a list without a word.
+    """
     link = objective_from(model.objective).link
-    base_score = base_score_of(model.base_margin, link)
+    base_score = base_score_of(model.base_margin if model.n_outputs == 1 else np.zeros(1), link)
     for output, lost in enumerate(model.base_margin - margin_of(base_score, link)):
         if abs(lost) > _NEGLIGIBLE_MARGIN * max(abs(model.base_margin[output]), 1.0):
             forest.nodes["value"][forest.node_starts[output] : forest.node_starts[output + 1]] += lost
@@ -132,34 +123,18 @@ def _limits(thresholds: np.ndarray) -> np.ndarray:
     return np.where(thresholds == -np.inf, np.finfo(np.float32).min, limits)
 
 
-def _category_codes(schema: Schema, column: int) -> np.ndarray:
-    """XGBoost's code for each level. It recodes a DataFrame by name, but takes an array's values for the codes."""
-    levels: Any = schema.levels[column]
-    are_integers = all(isinstance(level, int) and level < 2**63 for level in levels)
-    if schema.names is None and are_integers and all(0 <= level <= _MAX_CODE for level in levels):
-        return np.array(levels, np.int64)
-    if schema.names is not None and (are_integers or all(isinstance(level, str) for level in levels)):
-        return np.arange(len(levels))
-    accepted = "all strings or all integers" if schema.names else f"integers from 0 to {_MAX_CODE:,}"
-    raise ValueError(
-        f"XGBoost cannot express the categories of column {schema.label(column)}, such as {list(levels[:3])}: "
-        f"they must be {accepted}. Convert the column and train again."
-    )
-
-
-def _tree(tree: Tree, index: int, codes: dict[int, np.ndarray], n_columns: int) -> dict[str, Any]:
+def _tree(tree: Tree, index: int, codings: dict[int, Coding], n_columns: int) -> dict[str, Any]:
     nodes = tree.nodes
     is_split = nodes["feature"] != LEAF
     lefts = np.where(is_split, nodes["left"], -1)
     parents = np.full(len(nodes), _NO_PARENT)
     parents[lefts[is_split]] = parents[lefts[is_split] + 1] = np.flatnonzero(is_split)
     # XGBoost has no empty set of categories. "Below infinity" sends the same rows left.
-    has_set = is_split & nodes["is_categorical"] & (nodes["category_stop"] > nodes["category_start"])
-    limits = _limits(np.where(nodes["is_categorical"], np.where(has_set, 0.0, np.inf), nodes["threshold"]))
-    sets = [
-        np.sort(codes[node["feature"]][tree.categories[node["category_start"] : node["category_stop"]]])
-        for node in nodes[has_set]
-    ]
+    is_coded = np.isin(nodes["feature"], list(codings))
+    found = {i: codings[nodes["feature"][i]].sent_right(nodes[i], tree.categories) for i in np.flatnonzero(is_coded)}
+    sets = [members for members in found.values() if len(members)]
+    has_set = np.isin(np.arange(len(nodes)), [i for i, members in found.items() if len(members)])
+    limits = _limits(np.where(is_coded, np.where(has_set, 0.0, np.inf), nodes["threshold"]))
     return {
         "base_weights": _floats(nodes["value"]),
         "categories": np.concatenate([np.empty(0, np.int64), *sets]),

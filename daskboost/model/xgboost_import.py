@@ -4,10 +4,12 @@ import itertools
 import json
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from daskboost.data.kinds import CODE, UNRECORDED, ColumnType
 from daskboost.data.ragged import starts_of
 from daskboost.data.schema import Schema
 from daskboost.losses.objectives import objective_from
@@ -16,31 +18,37 @@ from daskboost.model.float32 import largest_below, to_float32
 from daskboost.model.forest import Forest, count_levels, require
 from daskboost.model.model import Model
 from daskboost.model.tree import LEAF, NODE, Round, Tree
-from daskboost.model.xgboost_terms import margin_of, read_categories, read_numbers, read_objective
+from daskboost.model.xgboost_columns import categories_like, read_categories, type_of_categories
+from daskboost.model.xgboost_terms import margin_of, read_numbers, read_objective
+
+_SAVE = "Write the model with booster.save_model('model.json')."
 
 
-def from_xgboost(path: PathLike, *, missing: float = math.nan) -> Model:
+def from_xgboost(path: PathLike, *, missing: float = math.nan, like: Any = None) -> Model:
     """Read the model that XGBoost saved as JSON at a local path or an fsspec URL.
 
     The file does not record the value that meant missing, so give it as `missing`; 0 reads a sparse matrix's absent
-    entries as XGBoost does. What daskboost cannot express raises ValueError.
+    entries as XGBoost does. Before 3.1 it does not record what the category codes stand for either: give as `like` a
+    DataFrame with the dtypes of training, with or without rows. What daskboost cannot express raises ValueError.
     """
     try:
         document = json.loads(read_bytes(path))  # Not orjson: XGBoost writes NaN and Infinity.
     except (ValueError, RecursionError) as error:
         raise ValueError(
-            f"{os.fspath(path)} is truncated or is not JSON ({error}). XGBoost writes JSON only to a name that ends "
-            "in .json: booster.save_model('model.json')."
+            f"{os.fspath(path)} is truncated or is not JSON ({error}). It may be a text dump, or the binary format "
+            f"that XGBoost writes to a name that does not end in .json. {_SAVE}"
         ) from None
+    if isinstance(document, list) or (isinstance(document, dict) and "nodeid" in document):
+        raise ValueError(f"{os.fspath(path)} is a dump of the trees, which lacks the base score and objective. {_SAVE}")
     try:
-        return _read_model(document["learner"], missing)
+        return _read_model(document["learner"], missing, like)
     except KeyError as error:
-        raise ValueError(f"{os.fspath(path)} is not an XGBoost model: it lacks the entry {error}.") from None
+        raise ValueError(f"{os.fspath(path)} is not an XGBoost model: it lacks the entry {error}. {_SAVE}") from None
     except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
         raise ValueError(f"The XGBoost model {os.fspath(path)} cannot be read: {str(error).rstrip('.')}.") from None
 
 
-def _read_model(learner: dict[str, Any], missing: float) -> Model:
+def _read_model(learner: dict[str, Any], missing: float, like: Any) -> Model:
     parameters = learner["learner_model_param"]
     n_targets = int(parameters.get("num_target", 1))
     require(n_targets == 1, f"it has several targets or quantiles (num_target={n_targets}), and daskboost has one")
@@ -48,8 +56,8 @@ def _read_model(learner: dict[str, Any], missing: float) -> Model:
     base_margin = margin_of(read_numbers(parameters["base_score"]), objective.link)
     require(np.isfinite(base_margin), "its base_score is outside the objective's range")
     booster, multipliers = _unwrap_booster(learner["gradient_booster"])
-    schema = _read_schema(learner, booster, missing)
-    positions = None if _names_categories(booster) else {j: np.array(schema.levels[j]) for j in schema.categorical}
+    schema = _read_schema(learner, booster, missing, like)
+    positions = {j: np.array(schema.levels[j]) for j in schema.categorical if schema.kind(j) == CODE} or None
     trees = [
         _read_tree(stored, int(output), multiplier, schema, positions)
         for stored, output, multiplier in zip(booster["trees"], booster["tree_info"], multipliers, strict=True)
@@ -78,17 +86,24 @@ def _names_categories(booster: dict[str, Any]) -> bool:
     return bool(booster.get("cats", {}).get("enc"))
 
 
-def _read_schema(learner: dict[str, Any], booster: dict[str, Any], missing: float) -> Schema:
+def _read_schema(learner: dict[str, Any], booster: dict[str, Any], missing: float, like: Any) -> Schema:
     schema = Schema.of(int(learner["learner_model_param"]["num_feature"]), learner.get("feature_names") or None)
     codes: dict[int, set[int]] = {j: set() for j, kind in enumerate(learner.get("feature_types", ())) if kind == "c"}
     for tree in booster["trees"]:
         for node, members in _category_sets(tree).items():
             codes.setdefault(tree["split_indices"][node], set()).update(members)
-    levels: list[Any] = [None] * schema.n_columns
-    for j, used in codes.items():
-        # Without names, the codes are the levels; one that no split lists behaves as an unseen one does.
-        levels[j] = read_categories(booster["cats"]["enc"][j]) if _names_categories(booster) else sorted(used)
-    return Schema.of(schema.n_columns, schema.names, levels, missing)
+    if _names_categories(booster):
+        require(like is None, "it names its categories itself, so like would be ignored")
+        named = {j: read_categories(booster["cats"]["enc"][j]) for j in codes}
+    else:
+        named = {} if like is None else categories_like(like, schema, list(codes))
+    for j, names in named.items():
+        n_used = max(codes[j], default=-1) + 1
+        require(n_used <= len(names), f"column {schema.label(j)} had at least {n_used} categories, not {len(names)}")
+    # Without names, the codes are the levels; one that no split lists behaves as an unseen one does.
+    levels = [named.get(j, sorted(codes[j])) if j in codes else None for j in range(schema.n_columns)]
+    types = {j: type_of_categories(named[j]) if j in named else ColumnType(CODE) for j in codes}
+    return replace(Schema.of(schema.n_columns, schema.names, levels, missing), types=UNRECORDED._replace(others=types))
 
 
 def _category_sets(tree: dict[str, Any]) -> dict[int, list[int]]:

@@ -1,13 +1,10 @@
-"""How XGBoost's JSON format spells objectives, base scores and category names, in both directions."""
+"""How XGBoost's JSON format spells objectives and base scores, in both directions."""
 
-import itertools
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from daskboost.data.ragged import starts_of
 from daskboost.losses.links import Link
 from daskboost.losses.objectives import OBJECTIVES, objective_from
 from daskboost.model.float32 import to_float32
@@ -30,7 +27,6 @@ _PARAMETERS: dict[str, tuple[str, str, Any] | None] = {
     "rank:ndcg": ("lambdarank_param", "lambdarank_pair_method", "topk"),
 }
 _LEAST_PROBABILITY = np.float32(1e-6)
-_INT64 = 15  # XGBoost's code for the type of a list of integer categories.
 
 
 def write_objective(description: dict[str, Any]) -> dict[str, Any]:
@@ -80,27 +76,3 @@ def margin_of(base_score: np.ndarray, link: Link) -> np.ndarray:
             odds_against = 1 / base_score.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY) - 1
             return -np.log(odds_against.astype(np.float64))
         return np.log(base_score.astype(np.float64)) if link is Link.LOG else base_score.astype(np.float64)
-
-
-def write_categories(columns: Sequence[Sequence[Any]]) -> dict[str, Any]:
-    """The `cats` object, by which XGBoost recodes a DataFrame. Each column has only strings, only integers, or none."""
-    encodings, orders = [], []
-    for levels in columns:
-        if levels and isinstance(levels[0], int):
-            keys = list(levels)
-            encodings.append({"type": _INT64, "values": keys})
-        else:
-            # XGBoost searches these in the order of signed bytes.
-            keys = [np.frombuffer(level.encode(), np.int8).tolist() for level in levels]
-            offsets = starts_of([len(key) for key in keys]).tolist() if keys else []
-            encodings.append({"offsets": offsets, "values": list(itertools.chain(*keys))})
-        orders += sorted(range(len(keys)), key=keys.__getitem__)
-    return {"enc": encodings, "feature_segments": starts_of([len(c) for c in columns]), "sorted_idx": orders}
-
-
-def read_categories(encoding: dict[str, Any]) -> list[Any]:
-    """One column's levels, from its entry in `cats`."""
-    if "offsets" not in encoding:
-        return encoding["values"]
-    text = bytes(value % 256 for value in encoding["values"])
-    return [text[start:stop].decode() for start, stop in itertools.pairwise(encoding["offsets"])]

@@ -1,3 +1,5 @@
+"""The exchange of models with XGBoost. These tests run under every release from 1.7 on."""
+
 import json
 
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import daskboost
 from daskboost import from_xgboost
 
+RELEASE = tuple(map(int, xgboost.__version__.split(".")[:2]))
 OBJECTIVES = {
     "reg:squarederror": {},
     "reg:absoluteerror": {},
@@ -24,6 +27,8 @@ OBJECTIVES = {
     "multi:softmax": {"num_class": 3},
     "rank:ndcg": {},
 }
+if RELEASE < (2, 0):
+    del OBJECTIVES["reg:quantileerror"]
 LEARNING = {
     "n_estimators": 6,
     "learning_rate": 0.3,
@@ -69,8 +74,13 @@ def path(tmp_path):
     return tmp_path / "model.json"
 
 
-def export(model, path):
-    model.to_xgboost(path)
+def like(X):
+    """Before 3.1, XGBoost knows a category only by its position in the dtype."""
+    return {"like": X} if RELEASE < (3, 1) and isinstance(X, pd.DataFrame) else {}
+
+
+def export(model, path, **arguments):
+    model.to_xgboost(path, **arguments)
     json.loads(path.read_bytes(), parse_constant=pytest.fail)
     return xgboost.Booster(model_file=path)
 
@@ -80,9 +90,11 @@ def export(model, path):
 def test_an_imported_model_predicts_the_same_and_exports_again(objective, as_frame, path):
     X, y = make_data(objective, as_frame)
     data = matrix(X, y, qid=QID if objective == "rank:ndcg" else None)
-    booster = xgboost.train({"objective": objective, "max_depth": 4, **OBJECTIVES[objective]}, data, 6)
+    booster = xgboost.train(
+        {"objective": objective, "max_depth": 4, "tree_method": "hist", **OBJECTIVES[objective]}, data, 6
+    )
     booster.save_model(path)
-    model = from_xgboost(path)
+    model = from_xgboost(path, **like(X))
     assert model.objective.items() >= OBJECTIVES[objective].items()
     assert_alike(model, booster, X)
     assert_alike(model, export(model, path), X)
@@ -95,7 +107,7 @@ def test_xgboost_predicts_the_same_from_a_trained_model(objective, as_frame, pat
     given = {"qid": QID} if objective == "rank:ndcg" else {}
     given |= {} if as_frame else {"categorical_features": [2, 3]}
     model = daskboost.train(X, y, objective=objective, **LEARNING, **OBJECTIVES[objective], **given)
-    booster = export(model, path)
+    booster = export(model, path, **like(X))
     assert_alike(model, booster, X)
     assert_array_equal(model.predict(X, output="leaf"), booster.predict(matrix(X), pred_leaf=True))
     assert_allclose(from_xgboost(path).predict(X), model.predict(X), rtol=1e-5, atol=2e-6)
@@ -111,8 +123,8 @@ def test_other_kinds_of_training_export(options, dtype, path):
 
 def test_an_imported_model_can_be_trained_further(path):
     X, y = make_data(as_frame=True)
-    xgboost.train({"max_depth": 3}, matrix(X, y), 3).save_model(path)
-    imported = from_xgboost(path)
+    xgboost.train({"max_depth": 3, "tree_method": "hist"}, matrix(X, y), 3).save_model(path)
+    imported = from_xgboost(path, **like(X))
     model = daskboost.train(X, y, init_model=imported, **LEARNING)
     assert_allclose(model.predict(X, n_rounds=3), imported.predict(X))
     assert np.std(model.predict(X) - y) < 0.7 * np.std(imported.predict(X) - y)
@@ -213,7 +225,7 @@ def test_categories_that_training_never_saw_can_be_listed(random_model, path):
     assert_allclose(xgboost.Booster(model_file=path).inplace_predict(X), model.predict(X), atol=1e-5)
 
 
-@pytest.mark.skipif(xgboost.__version__ < "3.4", reason="earlier releases cut such names short")
+@pytest.mark.skipif(RELEASE < (3, 4), reason="earlier releases cut such names short")
 def test_category_names_beyond_ascii_cross_both_ways(random_model, path):
     words = ("zé", "b", "日本", "", "z")
     model = random_model(levels=(words,), names=["word"])
@@ -248,9 +260,76 @@ def test_what_xgboost_cannot_express_is_refused(shape, message, random_model, pa
     ],
 )
 def test_what_daskboost_cannot_express_is_refused(parameters, message, path):
+    if RELEASE < (2, 0) and len(parameters) > 1:
+        pytest.skip("XGBoost 2.0 added these")
     xgboost.train(parameters, xgboost.DMatrix(*make_data("multi")), 2).save_model(path)
     with pytest.raises(ValueError, match=message):
         from_xgboost(path)
+
+
+@pytest.mark.parametrize("dump_format", ["json", "text"])
+def test_a_dump_is_called_one(dump_format, path):
+    xgboost.train({}, xgboost.DMatrix(*make_data()), 2).dump_model(str(path), dump_format=dump_format)
+    with pytest.raises(ValueError, match=r"is .* dump.*save_model"):
+        from_xgboost(path)
+
+
+def cylinders(labels):
+    """A number, and integer categories that are not their own codes."""
+    rng = np.random.default_rng(0)
+    codes, size = rng.integers(4, size=N_ROWS), rng.normal(size=N_ROWS)
+    X = pd.DataFrame({0: size, 1: pd.Categorical.from_codes(codes, [2, 3, 6, 80])}).set_axis(labels, axis=1)
+    return X, size + np.array([0.0, 5, 1, 9])[codes]
+
+
+LABELS = [range(2), [7, 1], ["a", "b"], pd.MultiIndex.from_tuples([("pay", "a"), ("pay", 2)])]
+
+
+@pytest.mark.parametrize("labels", LABELS)
+def test_integer_categories_export_under_any_labels(labels, path):
+    X, y = cylinders(labels)
+    model = daskboost.train(X, y, **LEARNING)
+    assert_alike(model, export(model, path), X)
+    assert_allclose(from_xgboost(path).predict(X), model.predict(X), atol=1e-5)
+    X.isetitem(1, X.iloc[:, 1].cat.set_categories([80, 1, 6, 3, 2]))
+    assert_alike(model, export(model, path, like=X[:0]), X)
+
+
+@pytest.mark.parametrize("labels", LABELS)
+def test_integer_categories_import_under_any_labels(labels, path):
+    X, y = cylinders(labels)
+    booster = xgboost.train({"tree_method": "hist"}, matrix(X, y), 4)
+    document = json.loads(booster.save_raw("json"))
+    if document["learner"]["gradient_booster"]["model"].pop("cats", None):
+        booster.save_model(path)
+        assert_alike(from_xgboost(path), booster, X)
+        with pytest.raises(ValueError, match="like would be ignored"):
+            from_xgboost(path, like=X)
+    path.write_text(json.dumps(document))
+    assert_alike(from_xgboost(path, like=X[:0]), booster, X)
+    nameless = daskboost.Model.from_bytes(from_xgboost(path).to_bytes())
+    with pytest.raises(ValueError, match=r"only their codes.*like=frame"):
+        nameless.predict(X)
+    codes = np.column_stack([X.iloc[:, 0], X.iloc[:, 1].cat.codes])
+    assert_allclose(nameless.predict(codes), booster.predict(matrix(X)), atol=1e-5)
+    assert_allclose(export(nameless, path).inplace_predict(codes), nameless.predict(codes), atol=1e-5)
+
+
+@pytest.mark.skipif(RELEASE < (3, 1), reason="earlier releases do not match categories by value")
+def test_a_model_of_an_array_takes_the_same_values_in_a_frame(path):
+    X, y = cylinders(range(2))
+    model = daskboost.train(X.to_numpy(float), y, categorical_features=[1], **LEARNING)
+    for rows in (X, X.to_numpy(float)):
+        assert_allclose(export(model, path).inplace_predict(rows), model.predict(X), atol=1e-5)
+
+
+def test_a_constrained_ordered_column_exports_as_categories(path):
+    X, y = cylinders(["a", "b"])
+    X["b"] = X["b"].cat.reorder_categories([2, 6, 3, 80], ordered=True).mask(X["a"] > 1)
+    model = daskboost.train(X, y, monotone_constraints={"b": 1}, **LEARNING)
+    assert_alike(model, export(model, path), X)
+    X["b"] = X["b"].cat.add_categories([5]).fillna(5)
+    assert_alike(model, export(model, path, like=X), X)
 
 
 def test_damaged_and_binary_files_are_refused(path):
