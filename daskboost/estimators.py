@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
+from daskboost.boosting.checkpoints import has_checkpoint
 from daskboost.classes import Census, ClassEncoder, class_weights
 from daskboost.data.dataset import BIN_LIMITS, Dataset
 from daskboost.data.execution import Executor, active_client
@@ -300,8 +301,9 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         census = self._take_census(arguments)
         classes = census.classes if classes is None else classes
         arguments = arguments | self._objective_for(len(classes)) | self._encoded(arguments, classes, census)
-        if callable(self.objective) and self.eval_metric is None and arguments["eval_set"]:
-            arguments["eval_metric"] = "mlogloss" if arguments["num_class"] else "logloss"  # Its margins are log odds.
+        needs_metric = callable(self.objective) and self.eval_metric is None and arguments["eval_set"]
+        if needs_metric and not has_checkpoint(self.checkpoint_dir):  # A resumed fit keeps the metric that it recorded.
+            arguments["eval_metric"] = "mlogloss" if arguments["num_class"] else "logloss"  # The margins are log odds.
         if not continues and self.base_score is None and len(census.classes) < len(classes):
             arguments["base_score"] = 0.5  # A class that started as all but impossible could hardly be learnt later.
         super()._fit(arguments, continues)

@@ -176,6 +176,15 @@ def test_a_custom_objective_is_judged_by_log_loss(data):
     assert fitted.model_.n_rounds > 10
 
 
+def test_a_resumed_fit_with_a_custom_objective_keeps_its_metric(data, tmp_path):
+    rows, options = (data[0], data[1] > 1), FEW | {"objective": logistic}
+    expected = DaskBoostClassifier(**options).fit(*rows, eval_set=[rows])
+    for callbacks in [lambda progress: progress.round == 2], None:
+        fitted = DaskBoostClassifier(**options, checkpoint_dir=tmp_path, callbacks=callbacks)
+        fitted.fit(*rows, eval_set=[rows])
+    assert fitted.model_.history == expected.model_.history
+
+
 def test_a_dataset_can_stand_for_the_rows(data):
     X, y, _ = data
     binned = Dataset(X, y > 0)
