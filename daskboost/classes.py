@@ -88,15 +88,23 @@ class ClassEncoder(NamedTuple):
 
     def encode(self, column: Any, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
         """A `LabelEncoder`. A row of weight zero may have any label; if that is no class, its position is NaN."""
-        codes, distinct = factorize(column)
-        known = {label: position for position, label in enumerate(self.classes.tolist())}
-        positions = np.array([*(known.get(label, -1) for label in distinct.tolist()), -1]).take(codes)
+        positions = self._positions(column)
         is_unknown = positions < 0 if weights is None else (positions < 0) & (weights > 0)
         if is_unknown.any():
             self._check_unknown(column[is_unknown])
         if self.class_weights is not None:
             weights = self.class_weights.take(positions) * (1.0 if weights is None else weights)
         return np.where(positions < 0, np.nan, positions), weights
+
+    def _positions(self, column: Any) -> np.ndarray:
+        """Each label's position among the classes, or -1."""
+        if type(column) is np.ndarray and column.dtype.kind == self.classes.dtype.kind == "U":
+            # pandas would make a Python string of every row, which takes several times as long.
+            positions = self.classes[:-1].searchsorted(column)
+            return np.where(self.classes.take(positions) == column, positions, -1)
+        codes, distinct = factorize(column)
+        known = {label: position for position, label in enumerate(self.classes.tolist())}
+        return np.array([*(known.get(label, -1) for label in distinct.tolist()), -1]).take(codes)
 
     def _check_unknown(self, column: Any) -> None:
         codes, distinct = factorize(column)
