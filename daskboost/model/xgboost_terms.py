@@ -26,6 +26,7 @@ _PARAMETERS: dict[str, tuple[str, str, Any] | None] = {
     "multi:softmax": _CLASSES,
     "rank:ndcg": ("lambdarank_param", "lambdarank_pair_method", "topk"),
 }
+_BEFORE_2_0 = {"lambda_rank_param": {"num_pairsample": "1", "fix_list_weight": "0"}}  # 1.7 loads no ranker without it.
 _LEAST_PROBABILITY = np.float32(1e-6)
 
 
@@ -38,7 +39,8 @@ def write_objective(description: dict[str, Any]) -> dict[str, Any]:
         return {"name": name}
     group, parameter, fallback = entry
     value = objective_from(description).describe().get(parameter, fallback)
-    return {"name": name, group: {parameter: f"[{value}]" if parameter == "quantile_alpha" else str(value)}}
+    written = {"name": name, group: {parameter: f"[{value}]" if parameter == "quantile_alpha" else str(value)}}
+    return written | _BEFORE_2_0 if name == "rank:ndcg" else written
 
 
 def read_objective(stored: dict[str, Any]) -> dict[str, Any]:

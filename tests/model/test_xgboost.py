@@ -69,6 +69,14 @@ def assert_alike(model, booster, X):
     assert_allclose(model.predict(X, output="contributions"), booster.predict(matrix(X), pred_contribs=True), atol=1e-4)
 
 
+@pytest.fixture(autouse=True)
+def names_that_old_releases_rely_on(monkeypatch):
+    """NumPy 2 and scikit-learn 1.8 removed them."""
+    if RELEASE < (3, 1):
+        monkeypatch.setattr(np, "NaN", np.nan, raising=False)
+        monkeypatch.setattr(xgboost.XGBRegressor, "_estimator_type", "regressor", raising=False)
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.json"
@@ -138,7 +146,7 @@ def test_an_imported_model_can_be_trained_further(path):
         {"booster": "dart", "rate_drop": 0.5},
         {"num_parallel_tree": 3, "subsample": 0.6, "objective": "multi:softprob", "num_class": 3},
         {"tree_method": "exact", "gamma": 3.0},
-        {"grow_policy": "lossguide", "max_leaves": 40, "max_depth": 0},
+        {"grow_policy": "lossguide", "max_leaves": 40, "max_depth": 0, "tree_method": "hist"},
     ],
 )
 def test_other_kinds_of_xgboost_model_import(parameters, path):
