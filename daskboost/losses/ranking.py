@@ -1,11 +1,11 @@
-"""LambdaMART's gradients and NDCG. Memory follows the longest query's rows, never its pairs."""
+"""LambdaMART's gradients and NDCG. Memory follows the longest query's rows, and so does time once it is long."""
 
 import functools
 from dataclasses import dataclass
 
 import numpy as np
 
-from daskboost.jit import helper, kernel
+from daskboost.jit import helper, kernel, subroutine
 from daskboost.losses.elementary import exp32, log
 from daskboost.losses.gradients import store
 from daskboost.losses.lanes import N_LANES, exceeds, larger, load_lanes, repeated, store_lanes, sum_lanes
@@ -16,7 +16,9 @@ from daskboost.losses.sums import weighted_totals
 
 DEFAULT_GAINS = tuple(2.0**label - 1 for label in range(32))
 
-_LONGEST_QUERY = 1_000_000
+# A longer query takes every pair of its top rows, and a sample of the others in which a row has twice _N_GAPS partners.
+_MOST_PAIRED_ROWS, _N_TOP_ROWS, _N_GAPS = 10_000, 64, 64
+_MOST_COUNTED_ROWS = 2048  # Up to here, ranking by counting is faster than merging.
 _WIDEST_SPREAD = 40.0  # Of a query's margins, for one exponential per row to serve all its pairs in float32.
 _GAIN, _DISCOUNT, _ODDS, _MARGIN, _GRADIENT, _HESSIAN = range(6)  # The rows of a query's table.
 
@@ -51,11 +53,6 @@ def _query_arguments(rows: Rows, gains: tuple[float, ...], user: str) -> tuple[t
     if rows.query_starts is None:
         raise ValueError(f"{user} needs qid: pass the query of each row, for evaluation sets too.")
     longest = int(np.diff(rows.query_starts).max())
-    if longest > _LONGEST_QUERY:
-        raise ValueError(
-            f"{user} compares all pairs in a query, so it takes up to {_LONGEST_QUERY:,} rows in one, "
-            f"but qid gives {longest:,} rows the same query. Divide that query, or sample its rows."
-        )
     room = longest + 2 * N_LANES
     discounts = _discounts(1 << room.bit_length())
     indices, counts = np.empty((4, room), np.uint64), np.empty(len(gains) + 1, np.int64)
@@ -99,7 +96,10 @@ def _arrange(
             place = np.uint64(counts[grade])
             counts[grade] += 1
             indices[0, place], scores[0, place] = row, margins[row]
-    _sort_falling(scores[0, : counts[top]], keys, indices, scores)
+    if counts[top] > _MOST_COUNTED_ROWS:
+        _merge_falling(scores[0, : counts[top]], indices[1], indices[2], scores[1])
+    else:
+        _sort_falling(scores[0, : counts[top]], keys, indices, scores)
     return counts[top]
 
 
@@ -130,6 +130,27 @@ def _sort_falling(listed: np.ndarray, keys: np.ndarray, indices: np.ndarray, sco
         while i > 0 and ordered[i] > ordered[i - 1]:
             ordered[i], ordered[i - 1], places[i], places[i - 1] = ordered[i - 1], ordered[i], places[i - 1], places[i]
             i -= 1
+
+
+@subroutine
+def _merge_falling(listed: np.ndarray, places: np.ndarray, spare: np.ndarray, ordered: np.ndarray) -> None:
+    """A stable merge sort. `ordered` gets the scores in falling order, and `places` where each is in `listed`."""
+    count, width = len(listed), 1
+    for i in range(count):
+        places[i] = i
+    while width < count:
+        for start in range(0, count, 2 * width):
+            middle, stop = min(start + width, count), min(start + 2 * width, count)
+            left, right = start, middle
+            for i in range(start, stop):
+                takes_right = right < stop and (left == middle or listed[places[right]] > listed[places[left]])
+                spare[i] = places[right if takes_right else left]
+                left, right = left + (not takes_right), right + takes_right
+        for i in range(count):
+            places[i] = spare[i]
+        width *= 2
+    for i in range(count):
+        ordered[i] = listed[places[i]]
 
 
 @helper
@@ -210,11 +231,19 @@ def _lambdas(
             continue
         highest = scores[1, 0]
         spread = highest - scores[1, count - 1]
+        is_sampled = count > _MOST_PAIRED_ROWS
+        if is_sampled:  # The table then lists the rows by rank, not by label.
+            for i in range(count):
+                indices[2, i] = listed[indices[1, i]]
+            listed = indices[2, :count]
         for i in range(count):
             table[_GAIN, i] = gains[_grade(labels[listed[i]], len(gains) - 1)] / ideal
-            table[_DISCOUNT, indices[1, i]] = discounts[i]
-            table[_MARGIN, i] = scores[0, i] - highest
-        total = _add_pairs(table, scores[0, :count], spread > _WIDEST_SPREAD, by_distance and spread > 0)
+            table[_DISCOUNT, np.uint64(i) if is_sampled else indices[1, i]] = discounts[i]
+            table[_MARGIN, i] = scores[np.int64(is_sampled), i] - highest
+        if is_sampled:
+            total = _add_sampled_pairs(table, count, by_distance and spread > 0)
+        else:
+            total = _add_pairs(table, scores[0, :count], spread > _WIDEST_SPREAD, by_distance and spread > 0)
         factor = 1.0
         if normalise and total > 0:
             factor = 10 * (log(1 + total) / total if total > 1e-8 else 1.0)
@@ -263,3 +292,50 @@ def _add_pairs(table: np.ndarray, scores: np.ndarray, is_wide: bool, by_distance
         hessians[high] += sum_lanes(curvature)
         total += sum_lanes(pull)
     return 4 * total
+
+
+@subroutine
+def _add_sampled_pairs(table: np.ndarray, count: int, by_distance: bool) -> float:
+    """Like `_add_pairs`, in linear time, for rows that are listed by rank.
+
+    The top rows, whose pairs matter most, meet every other row. The rest stand in a ring, and each meets those at
+    _N_GAPS evenly spaced distances on either side. Such a pair stands for all the pairs at the distances around it.
+    """
+    for i in range(count):
+        table[_GRADIENT, i] = table[_HESSIAN, i] = 0
+    total, n_others = 0.0, count - _N_TOP_ROWS
+    for top in range(_N_TOP_ROWS):
+        gradient = hessian = 0.0
+        for other in range(top + 1, count):
+            pull, curvature = _add_pair(table, top, other, 1.0, by_distance)
+            gradient, hessian, total = gradient + pull, hessian + curvature, total + abs(pull)
+        table[_GRADIENT, top] += gradient
+        table[_HESSIAN, top] += hessian
+    spacing = (n_others - 1) / (2 * _N_GAPS)
+    for number in range(_N_GAPS):
+        gap = 1 + int((number + 0.5) * spacing)
+        for row in range(_N_TOP_ROWS, count):
+            other = row + gap if row + gap < count else row + gap - n_others
+            pull, curvature = _add_pair(table, row, other, spacing, by_distance)
+            table[_GRADIENT, row] += pull
+            table[_HESSIAN, row] += curvature
+            total += abs(pull)
+    return 4 * total
+
+
+@helper
+def _add_pair(table: np.ndarray, row: int, other: int, weight: float, by_distance: bool) -> tuple[float, float]:
+    """Add a pair's gradient and hessian to those of `other`, and return the ones that `row` is due."""
+    gain = table[_GAIN, row] - table[_GAIN, other]
+    if gain == 0:
+        return 0.0, 0.0
+    lead = table[_MARGIN, row] - table[_MARGIN, other]
+    change = weight * gain * abs(table[_DISCOUNT, row] - table[_DISCOUNT, other])
+    if by_distance:
+        change /= 0.01 + abs(lead)
+    odds = exp32(min(lead if gain > 0 else -lead, np.float32(_WIDEST_SPREAD)))  # Of the pair being in order.
+    gradient = -change / (1 + odds)
+    hessian = abs(gradient) * odds / (1 + odds)
+    table[_GRADIENT, other] -= gradient
+    table[_HESSIAN, other] += hessian
+    return gradient, hessian

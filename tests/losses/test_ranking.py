@@ -6,6 +6,7 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import ndcg_score
 
+import daskboost
 from tests.losses.blocks import divide, gradients_of, measure, objective_for
 
 STARTS = np.cumsum([0, 1, 2, 7, 8, 9, 16, 17, 33, 150, 5])
@@ -96,7 +97,31 @@ def test_a_long_query_needs_memory_for_its_rows_only():
     assert (gradients[y == 0] > 0).all()
 
 
-def test_a_query_of_millions_of_rows_is_refused():
-    y = np.zeros(1_000_001)
-    with pytest.raises(ValueError, match="qid"):
-        gradients_of(objective_for(y, objective="rank:ndcg"), divide(y, starts=[0, len(y)]))
+@pytest.mark.parametrize("kind", MARGINS)
+@pytest.mark.parametrize("options", [{}, {"distance_weight": True, "normalize_lambdas": True}], ids=str)
+def test_the_sampled_pairs_of_a_long_query_stand_for_all_of_them(kind, options):
+    rng = np.random.default_rng(0)
+    y = rng.choice(5, 10_001, p=[0.6, 0.2, 0.1, 0.07, 0.03])
+    s, objective = MARGINS[kind](y / 2 + rng.normal(size=len(y))), objective_for(y, objective="rank:ndcg", **options)
+    y[-1], s[-1] = 0, s.min()
+    sampled = gradients_of(objective, divide(y, s, starts=[0, len(y)]))[:, :-1]
+    every_pair = gradients_of(objective, divide(y[:-1], s[:-1], starts=[0, len(y) - 1]))
+    for actual, expected in zip(sampled, every_pair, strict=True):
+        assert np.linalg.norm(actual - expected) < 0.3 * np.linalg.norm(expected)  # Rows are noisy; sums are not.
+        np.testing.assert_allclose(np.bincount(y[:-1], actual), np.bincount(y[:-1], expected), rtol=0.1)
+
+
+@pytest.mark.parametrize("kind", MARGINS)
+def test_ndcg_of_a_long_query_matches_scikit_learn(kind):
+    rng = np.random.default_rng(0)
+    y, s = rng.integers(5, size=5001), MARGINS[kind](rng.normal(size=5001))
+    actual = measure("ndcg", objective_for(y, objective="rank:ndcg"), divide(y, s, starts=[0, len(y)]))
+    assert actual == pytest.approx(ndcg_score([2.0**y - 1], [s]), rel=1e-12)
+
+
+def test_one_query_of_all_rows_is_learnt():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40_000, 3))
+    y = np.digitize(X[:, 0] + rng.normal(size=len(X)) / 3, [1, 2, 3])
+    model = daskboost.train(X[:20_000], y[:20_000], qid=np.zeros(20_000, int), objective="rank:ndcg", n_estimators=20)
+    assert ndcg_score([2.0 ** y[20_000:] - 1], [model.predict(X[20_000:])], k=1000) > 0.8
