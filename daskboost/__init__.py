@@ -12,7 +12,7 @@ from daskboost.boosting.stopping import (
     Tolerant,
 )
 from daskboost.data.dataset import Dataset
-from daskboost.losses.custom import maximize
+from daskboost.losses.custom import maximize, minimize
 from daskboost.model.files import load
 from daskboost.model.model import Model
 from daskboost.model.xgboost_import import from_xgboost
@@ -42,6 +42,7 @@ __all__ = [
     "from_xgboost",
     "load",
     "maximize",
+    "minimize",
     "train",
 ]
 

@@ -115,6 +115,9 @@ class Options:
         "A factor on the weight of rows labelled 1.", _when("objective", "binary:logistic"))
     huber_slope: float = option(OBJECTIVE, 1.0, POSITIVE,
         "The residual at which the loss turns from quadratic to linear.", _when("objective", "reg:pseudohubererror"))
+    huber_hessian: Any = option(OBJECTIVE, None, one_of("exact", "scaled"),
+        "The second derivative, as in XGBoost, or one that follows the size of the residuals. "
+        "None: see [defaults](defaults.md).", _when("objective", "reg:pseudohubererror"))
     quantile_alpha: float = option(OBJECTIVE, 0.5, interval("(0, 1)"),
         "The quantile to predict.", _when("objective", "reg:quantileerror"))
     tweedie_variance_power: float = option(OBJECTIVE, 1.5, interval("[1, 2]"),
@@ -152,7 +155,7 @@ class Options:
         "How much to shorten the steps of splits that barely stand out from noise; 0 is off. "
         "None: see [defaults](defaults.md).", _when("gain", "newton"))
     max_delta_step: Any = option(TREES, None, NON_NEGATIVE,
-        "Clip leaf values before the learning rate, in the gain too; 0 is off. None: 0.7 for Poisson, else 0.")
+        "Clip leaf values before the learning rate, in the gain too; 0 is off. None: see [defaults](defaults.md).")
     max_tree_output: Any = option(TREES, None, POSITIVE, "Clip leaf values after the learning rate or line search.")
     monotone_constraints: Any = option(TREES, None,
         Range("a list or a dict", lambda value: np.iterable(value)),

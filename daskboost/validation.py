@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from daskboost.boosting.booster import Booster
-from daskboost.boosting.evaluation import TRAIN, Evaluation, Measured, history_of, reducer
-from daskboost.boosting.fit import open_booster, prepare, report
-from daskboost.boosting.progress import Display, Progress
-from daskboost.boosting.stopping import chosen_round, stopping_rules
+from daskboost.boosting.evaluation import TRAIN, Evaluation, Measured, history_of, reducer, stops_on_training
+from daskboost.boosting.fit import open_booster, prepare
+from daskboost.boosting.progress import Display
+from daskboost.boosting.rounds import run_rounds
 from daskboost.data.dataset import Dataset
 from daskboost.data.execution import Executor
 from daskboost.data.keeping import for_each_block
@@ -90,16 +90,16 @@ def cv(
             each_block = each_block_of(data, checked, client)
             folds = Folds.deal(each_block, n_folds, _count_classes(data, objective), checked.seed)
         metrics = make_metrics(checked.eval_metric, objective)
-        with_training = return_train_score or any(rule.needs_training for rule in stopping_rules(checked))
+        with_training = return_train_score or stops_on_training(checked)
         display.begin("Loading folds", "row", n_folds * data.n_rows * (1 + data.summary.has_weights))
         n_at_once, checked = _with_shared_threads(checked, client, n_folds)
         boosters = []
         for fold in range(n_folds):
             datasets = _datasets_of(data, folds, fold)
             booster = open_folds.enter_context(open_booster(datasets, objective, checked, client, None, display))
-            booster.evaluation = _FoldEvaluation(booster.runner, checked, metrics, with_training)
+            booster.evaluation = _fold_evaluation(booster.runner, metrics, with_training)
             boosters.append(booster)
-        return _table(_chosen_rounds(_boost_in_step(boosters, n_at_once), metrics[-1], checked, display))
+        return _table(_chosen_rounds(boosters, n_at_once, display))
 
 
 def _with_shared_memory(options: Options, client: Any, n_shares: int) -> Options:
@@ -148,25 +148,15 @@ def _datasets_of(data: Dataset, folds: Folds, fold: int) -> list[Dataset]:
     return [data.reweighted(functools.partial(mask, fold)) for mask in masks]
 
 
-class _FoldEvaluation(Evaluation):
+def _fold_evaluation(runner: Runner, metrics: list[Metric], with_training: bool) -> Evaluation:
     """Measures the held-out rows of one fold, in the last of its data sets."""
+    last = len(runner.datasets) - 1
+    reduce = reducer(runner, last)
 
-    def __init__(self, runner: Runner, options: Options, metrics: list[Metric], with_training: bool) -> None:
-        super().__init__(runner, options)
-        last = len(runner.datasets) - 1
-        reduce = reducer(runner, last)
+    def held_out(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        return reduce(functools.partial(_on_held_out, per_block, last == TRAINING_SET), combine)
 
-        def held_out(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
-            return reduce(functools.partial(_on_held_out, per_block, last == TRAINING_SET), combine)
-
-        self._metrics = metrics
-        self._reducers = ({TRAIN: reducer(runner, TRAINING_SET)} if with_training else {}) | {TEST: held_out}
-
-    def measure(self) -> Measured:
-        return {
-            name: {metric.name: metric.evaluate(reduce) for metric in self._metrics}
-            for name, reduce in self._reducers.items()
-        }
+    return Evaluation(metrics, ({TRAIN: reducer(runner, TRAINING_SET)} if with_training else {}) | {TEST: held_out})
 
 
 def _on_held_out(per_block: Callable[[Rows], Any], is_training_set: bool, rows: Rows) -> Any:
@@ -194,23 +184,16 @@ def _boost_in_step(boosters: list[Booster], n_at_once: int) -> Iterator[list[Mea
         yield from ([booster.records[number].measured for booster in boosters] for number in numbers)
 
 
-def _chosen_rounds(
-    boosted: Iterator[list[Measured]], deciding: Metric, options: Options, display: Display
-) -> list[list[Measured]]:
+def _chosen_rounds(boosters: list[Booster], n_at_once: int, display: Display) -> list[list[Measured]]:
     """Take rounds until their mean says to stop, and keep those up to the best."""
-    rules, rounds = stopping_rules(options), []
-    series: dict[str, list[float]] = {TEST: [], TRAIN: []}
-    display.begin("Boosting", "round", options.n_estimators)
-    for folds in boosted:
-        rounds.append(folds)
-        means = _means(folds)
-        for name, values in means.items():
-            series[name].append(values[deciding.name])
-        if report(Progress(len(rounds), options.n_estimators, means), options, display):
-            break
-        if any(rule.should_stop(series[TEST], series[TRAIN], deciding.higher_is_better) for rule in rules):
-            break
-    best = chosen_round(series[TEST], deciding.higher_is_better, options)
+    options, boosted = boosters[0].options, _boost_in_step(boosters, n_at_once)
+    rounds: list[list[Measured]] = []
+
+    def boost() -> Measured:
+        rounds.append(next(boosted))
+        return _means(rounds[-1])
+
+    best = run_rounds(boost, boosters[0].evaluation, options, display)
     return rounds if best is None or options.keep_last_ensemble else rounds[: best + 1]
 
 

@@ -37,12 +37,12 @@ class Booster:
         self, runner: Runner, builder: Builder, optimizer: Optimizer, options: Options, initial: Model | None
     ) -> None:
         self.runner, self.options, self.initial = runner, options, initial
-        self.evaluation = Evaluation(runner, options)
+        self.evaluation = Evaluation.of_fit(runner, options)
         self.records: list[Record] = []
         self._builder, self._optimizer, self._objective = builder, optimizer, runner.plan.objective
         self._rounds: list[Round] = []
         shrinks = options.split_shrinkage or (options.cat_split == "shrunk" and runner.datasets[0].schema.categorical)
-        self._stride = stride_for(runner.datasets[0].n_rows) if shrinks else 0
+        self._stride = stride_for(runner.datasets[0].summary.n_weighted_rows) if shrinks else 0
         self._first_variance = 0.0
         if options.split_shrinkage:
             self._first_variance = variance_before_trees(self._objective, reducer(runner, TRAINING_SET))
@@ -61,7 +61,7 @@ class Booster:
     def boost(self) -> Measured:
         """Add one round."""
         runner, options = self.runner, self.options
-        start = self._optimizer.start(self._rounds)
+        start = self._optimizer.start(self._rounds, runner)
         if constant := self._objective.round_constant(reducer(runner, TRAINING_SET, start)):
             start = start._replace(loss_constant=constant)
         start = self._optimizer.direct(start, runner)

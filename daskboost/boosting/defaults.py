@@ -1,6 +1,8 @@
 """The values of the options that were left as None, some of which depend on the data. The manual gives the rules."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,10 @@ import numpy as np
 from daskboost.data.dataset import Dataset
 from daskboost.growth.constraints import interaction_groups, monotone_directions
 from daskboost.losses.links import Link
-from daskboost.losses.objectives import Objective, Poisson, QuantileError, Tweedie
+from daskboost.losses.objectives import Objective, Poisson, PseudoHuber, QuantileError, Tweedie
+from daskboost.losses.rows import Reduce, Rows
+from daskboost.losses.score_bins import label_quantile
+from daskboost.losses.sums import add_totals, ratio, to_float, weighted_totals
 from daskboost.options import Options
 
 # XGBoost's. They keep a fit whose trees the user has shaped free of anything that was not asked for.
@@ -33,20 +38,67 @@ _LEAST_SAMPLED_COLUMNS = 6  # With fewer, a node too often draws none that it ca
 _MOST_SAMPLED_COLUMNS = 1000  # With more, drawing them would cost more than the search of sparse data does.
 _LEAST_SHRUNK_ROWS = 100  # In fewer, no split stands out from noise.
 _LEAST_TAIL_ROWS = 15  # of a leaf, beyond its quantile. With fewer it covers too few new rows.
+_WIDEST_EXACT_HUBER = 100  # In slopes. Over labels that span more, the exact hessian is all but 0 for many rows.
+_TYPICAL_WEIGHTS = 0.999  # Weights are clipped at this quantile, so that a few rows cannot set the defaults.
 
 
 def resolve(options: Options, data: Dataset, objective: Objective) -> Options:
-    """Options with every learning default filled in, the data's own binning, and constraints as lists by index."""
-    defaults = _tree_defaults(options, data, objective) | _category_defaults(options)
-    defaults |= {"max_delta_step": objective.default_max_delta_step, "random_state": 0}
+    """Options with every learning default filled in, the data's own binning, and constraints as lists by index.
+
+    Under unequal weights, automatic values of `max_leaves` and `reg_lambda` stay None for `resolve_from_weights`.
+    """
+    defaults: dict[str, Any] = {"max_delta_step": objective.default_max_delta_step, "random_state": 0}
+    if isinstance(objective, PseudoHuber):
+        is_narrow = data.summary.label_max - data.summary.label_min <= _WIDEST_EXACT_HUBER * objective.huber_slope
+        defaults |= {"huber_hessian": "exact" if is_narrow else "scaled"}
+    defaults |= _tree_defaults(options, data, objective) | _category_defaults(options)
     directions = monotone_directions(options.monotone_constraints, data.schema)
     return replace(
-        options,
-        **{name: value for name, value in defaults.items() if getattr(options, name) is None},
+        _filled(options, defaults),
         **data.binning_options,
         monotone_constraints=directions.tolist() if directions.any() else None,
         interaction_constraints=interaction_groups(options.interaction_constraints, data.schema),
     )
+
+
+def awaits_weights(options: Options) -> bool:
+    """Whether `resolve` has left defaults for `resolve_from_weights`."""
+    return options.max_leaves is None or options.reg_lambda is None
+
+
+def resolve_from_weights(options: Options, reduce: Reduce) -> Options:
+    """Fill in the defaults that unequal weights bear on, which takes a few passes over the loaded rows.
+
+    Such rows hold only as much evidence as (Σ w)² / Σ w² rows would that all had the weight Σ w² / Σ w.
+    """
+
+    def reduce_weights(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        return reduce(partial(_on_weights, per_block), combine)
+
+    limit = label_quantile(reduce_weights, _TYPICAL_WEIGHTS)
+    squares, total = reduce_weights(partial(_relative_totals, limit), add_totals)
+    n_effective = round(to_float(total) * ratio(total, squares))
+    return _filled(options, {"max_leaves": _leaves_for(n_effective), "reg_lambda": limit * ratio(squares, total)})
+
+
+def _filled(options: Options, defaults: dict[str, Any]) -> Options:
+    return replace(options, **{name: value for name, value in defaults.items() if getattr(options, name) is None})
+
+
+def _on_weights(per_block: Callable[[Rows], Any], rows: Rows) -> Any:
+    """Call `per_block` with the weights for labels. Each row of positive weight counts once."""
+    assert rows.weights is not None
+    return per_block(rows._replace(labels=rows.weights, weights=np.sign(rows.weights)))
+
+
+def _relative_totals(limit: float, rows: Rows) -> tuple[int, int]:
+    """The totals of the squared labels and of the labels, clipped at `limit` and in units of it."""
+    shares = np.minimum(rows.labels, limit) / limit
+    return weighted_totals(shares, shares)
+
+
+def _leaves_for(n_rows: int) -> int:
+    return min(max(n_rows // 16, 8), 63)
 
 
 def _any_given(options: Options, *names: str) -> bool:
@@ -66,26 +118,30 @@ def _tree_defaults(options: Options, data: Dataset, objective: Objective) -> dic
 
 def _automatic(options: Options, data: Dataset, objective: Objective) -> dict[str, Any]:
     """Large trees, whose weak splits are shrunk. Hessians get no minimum, since their scale varies with the data."""
-    is_tiny = data.n_rows < _LEAST_SHRUNK_ROWS
+    n_rows = data.summary.n_weighted_rows
+    is_tiny = n_rows < _LEAST_SHRUNK_ROWS
     # The hessians of these overstate the loss's curvature, as in XGBoost, which about halves their steps.
     steps_are_halved = objective.link is Link.SOFTMAX or isinstance(objective, Poisson)
     hessians_scale_with_y = isinstance(objective, Poisson | Tweedie)
-    weight_nearest_one = min(max(1.0, data.summary.min_weight), data.summary.max_weight)
+    common_weight = data.summary.max_weight if data.summary.min_weight == data.summary.max_weight else None
     defaults = {
         "grow_policy": "lossguide",
         "max_depth": 0,
-        "max_leaves": min(max(data.n_rows // 16, 8), 63),
+        "max_leaves": common_weight and _leaves_for(n_rows),
         "learning_rate": (0.1 if is_tiny else 0.2) * (2 if steps_are_halved else 1),
-        "split_shrinkage": 0 if is_tiny else min(35, data.n_rows // 7),
+        "split_shrinkage": 0 if is_tiny else min(35, n_rows // 7),
         "min_child_samples": 1 if is_tiny else 4,
         "min_child_weight": 0.0,
-        "reg_lambda": 0.0 if hessians_scale_with_y else weight_nearest_one,
+        "reg_lambda": 0.0 if hessians_scale_with_y else common_weight,
+        "max_delta_step": objective.safe_max_delta_step,
         "colsample_bynode": 0.5 if _suits_sampling(options, data) else 1.0,
     }
+    if isinstance(objective, PseudoHuber):
+        return defaults | {"huber_hessian": "scaled"}
     if isinstance(objective, QuantileError) and not is_tiny:  # Its steps are short too, and a tail needs more rows.
         tail = min(objective.quantile_alpha, 1 - objective.quantile_alpha)
-        for_tail = min(round(_LEAST_TAIL_ROWS / tail), data.n_rows // 20)
-        return defaults | {"learning_rate": 0.3, "min_child_samples": max(min(data.n_rows // 100, 40), for_tail)}
+        for_tail = min(round(_LEAST_TAIL_ROWS / tail), n_rows // 20)
+        return defaults | {"learning_rate": 0.3, "min_child_samples": max(min(n_rows // 100, 40), for_tail)}
     return defaults
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from daskboost.boosting.stopping import chosen_round, stopping_rules
+from daskboost.boosting.stopping import stopping_rules
+from daskboost.losses.metric import Metric
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.rows import Reduce, Rows
 from daskboost.options import Options
@@ -41,37 +42,51 @@ def history_of(rounds: Sequence[Measured]) -> History:
 
 
 class Evaluation:
-    """The last metric on the last evaluation set decides when to stop."""
+    """Measures each metric on each of the named `sets`. The last metric on the last set decides when to stop.
 
-    def __init__(self, runner: Runner, options: Options) -> None:
-        self._runner, self._options, self._rules = runner, options, stopping_rules(options)
-        self._metrics = make_metrics(options.eval_metric, runner.plan.objective)
-        self._valid = {f"valid_{i - 1}": i for i in range(1, len(runner.datasets))}
-        wants_training = any(rule.needs_training for rule in self._rules) or (options.eval_metric and not self._valid)
-        self._recorded = ({TRAIN: TRAINING_SET} if wants_training else {}) | self._valid
+    `training` gives the training rows, for a log to show even if they are not among the sets.
+    """
+
+    def __init__(self, metrics: list[Metric], sets: dict[str, Reduce], training: Reduce | None = None) -> None:
+        self._metrics, self._sets, self._training = metrics, sets, training
+        self._deciding = next((name for name in reversed(sets) if name != TRAIN), None)
+
+    @classmethod
+    def of_fit(cls, runner: Runner, options: Options) -> Self:
+        training = reducer(runner, TRAINING_SET)
+        valid = {f"valid_{i - 1}": reducer(runner, i) for i in range(1, len(runner.datasets))}
+        wants_training = stops_on_training(options) or (options.eval_metric and not valid)
+        sets = ({TRAIN: training} if wants_training else {}) | valid
+        return cls(make_metrics(options.eval_metric, runner.plan.objective), sets, training)
 
     def measure(self) -> Measured:
         """What the history records of the finished rounds."""
-        return {name: self._measure(data_set) for name, data_set in self._recorded.items()}
+        return {name: self._measure(reduce) for name, reduce in self._sets.items()}
 
     def with_training(self, measured: Measured) -> Measured:
         """For a log. It stays out of the history, since `verbose` must not change the model's file."""
-        return measured if TRAIN in measured else {TRAIN: self._measure(TRAINING_SET)} | measured
+        if TRAIN in measured or self._training is None:
+            return measured
+        return {TRAIN: self._measure(self._training)} | measured
 
-    def _measure(self, data_set: int) -> dict[str, float]:
-        return {metric.name: metric.evaluate(reducer(self._runner, data_set)) for metric in self._metrics}
+    def _measure(self, reduce: Reduce) -> dict[str, float]:
+        return {metric.name: metric.evaluate(reduce) for metric in self._metrics}
 
-    def _series(self, rounds: Sequence[Measured], name: str) -> list[float]:
-        return [measured[name][self._metrics[-1].name] for measured in rounds if name in measured]
+    @property
+    def has_validation(self) -> bool:
+        return self._deciding is not None
 
-    def _deciding(self, rounds: Sequence[Measured]) -> list[float]:
-        return self._series(rounds, f"valid_{len(self._valid) - 1}")
+    def higher_is_better(self) -> bool:
+        """The direction of the deciding metric, which may have to be tried out on the validation rows."""
+        assert self._deciding
+        return self._metrics[-1].find_direction(self._sets[self._deciding])
 
-    def should_stop(self, rounds: Sequence[Measured]) -> bool:
-        if not (self._rules and rounds):
-            return False
-        values = self._deciding(rounds), self._series(rounds, TRAIN), self._metrics[-1].higher_is_better
-        return any(rule.should_stop(*values) for rule in self._rules)
+    def deciding_values(self, measured: Measured) -> tuple[float, float | None]:
+        """The deciding metric on the validation rows, and on the training rows if they were measured."""
+        assert self._deciding
+        name = self._metrics[-1].name
+        return measured[self._deciding][name], measured.get(TRAIN, {}).get(name)
 
-    def chosen_round(self, rounds: Sequence[Measured]) -> int | None:
-        return chosen_round(self._deciding(rounds), self._metrics[-1].higher_is_better, self._options)
+
+def stops_on_training(options: Options) -> bool:
+    return any(rule.needs_training for rule in stopping_rules(options))

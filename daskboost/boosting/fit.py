@@ -11,9 +11,11 @@ import numpy as np
 from daskboost.boosting.booster import Booster
 from daskboost.boosting.checkpoints import Checkpoint
 from daskboost.boosting.compression import compress
-from daskboost.boosting.defaults import resolve
+from daskboost.boosting.defaults import awaits_weights, resolve, resolve_from_weights
+from daskboost.boosting.evaluation import Measured, reducer
 from daskboost.boosting.optimizers import make_optimizer
-from daskboost.boosting.progress import Display, Progress
+from daskboost.boosting.progress import Display
+from daskboost.boosting.rounds import run_rounds
 from daskboost.data.dataset import Dataset
 from daskboost.growth.exact.builder import ExactBuilder
 from daskboost.growth.grower import Grower
@@ -25,6 +27,7 @@ from daskboost.options import Options
 from daskboost.runners.choice import open_runner
 from daskboost.runners.errors import TrainingInterrupted
 from daskboost.shards.plan import Plan
+from daskboost.shards.step import TRAINING_SET
 
 
 def fit(datasets: Sequence[Dataset], options: Options, client: Any, initial: Model | None, display: Display) -> Model:
@@ -35,11 +38,13 @@ def fit(datasets: Sequence[Dataset], options: Options, client: Any, initial: Mod
     phase = "Loading" if options.tree_method == "exact" else "Binning"
     display.begin(phase, "row", sum(data.n_rows for data in datasets))
     with open_booster(datasets, objective, options, client, initial, display) as booster:
+        if checkpoint and awaits_weights(options):  # It has to record the values that the weights have given.
+            options = replace(booster.options, n_voters=options.n_voters)
+            checkpoint = Checkpoint(datasets, options, initial, objective.n_outputs)
         for record in checkpoint.records if checkpoint else ():
             booster.restore(record)
         try:
-            _boost(booster, checkpoint, display)
-            return _final_model(booster)
+            return _final_model(booster, _boost(booster, checkpoint, display))
         except BaseException as error:
             if isinstance(error, TrainingInterrupted) and booster.records:
                 error.model = booster.model()
@@ -69,7 +74,8 @@ def prepare(datasets: Sequence[Dataset], options: Options, initial: Model | None
             )
     if initial:
         _check_continues(initial, objective, options)
-    return objective, resolve(options, datasets[0], objective)
+    options = resolve(options, datasets[0], objective)
+    return make_objective(options, datasets[0].summary), options  # The objective reads some of the defaults.
 
 
 def _check_continues(initial: Model, objective: Objective, options: Options) -> None:
@@ -102,41 +108,34 @@ def open_booster(
     plan = Plan(data.binning.layout, data.is_sparse, objective, optimizer.descent, *sampling)
     is_exact = options.tree_method == "exact"  # Its rows have been gathered, and the cluster has no further part.
     with open_runner(datasets, plan, options, None if is_exact else client, display.advance) as runner:
+        if awaits_weights(options):
+            options = resolve_from_weights(options, reducer(runner, TRAINING_SET))
         if options.parallelism == "voting":
             options = replace(options, n_voters=runner.n_voters)
         builder = ExactBuilder(runner, options) if is_exact else Grower(runner, options, earlier)
         yield Booster(runner, builder, optimizer, replace(options, random_state=users_seed), initial)
 
 
-def _boost(booster: Booster, checkpoint: Checkpoint | None, display: Display) -> None:
-    options, measured = booster.options, booster.measured
-    display.begin("Boosting", "round", options.n_estimators, len(measured))
-    while len(measured) < options.n_estimators and not booster.evaluation.should_stop(measured):
-        measured.append(booster.boost())
+def _boost(booster: Booster, checkpoint: Checkpoint | None, display: Display) -> int | None:
+    """Add the rounds that remain. Returns the best one, if anything asks for it."""
+
+    def boost() -> Measured:
+        measured = booster.boost()
         if checkpoint:
             checkpoint.save(booster, only_if_due=True)
-        progress = Progress(len(measured), options.n_estimators, measured[-1])
-        if display.logs(progress.round, progress.n_rounds):
-            progress = progress._replace(metrics=booster.evaluation.with_training(progress.metrics))
-        if report(progress, options, display):
-            break
+        return measured
+
+    best = run_rounds(boost, booster.evaluation, booster.options, display, booster.measured)
     if checkpoint:
         checkpoint.save(booster)
+    return best
 
 
-def report(progress: Progress, options: Options, display: Display) -> bool:
-    """Show a round and tell every callback of it. Returns whether one of them asks to stop."""
-    display.show(progress)
-    answers = [callback(progress) for callback in options.callbacks or ()]
-    return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
-
-
-def _final_model(booster: Booster) -> Model:
+def _final_model(booster: Booster, best: int | None) -> Model:
     options = booster.options
     n_unsplit = sum(not has_split(record.round.trees) for record in booster.records)
     if n_unsplit and options.tree_method == "hist":
         message = f"{n_unsplit} of {len(booster.records)} rounds found no split, and moved all predictions alike."
         warnings.warn(message, stacklevel=4)
-    best = booster.evaluation.chosen_round(booster.measured)
     model = booster.model(None if best is None or options.keep_last_ensemble else best + 1, best)
     return compress(model, booster) if options.compress_ensemble else model

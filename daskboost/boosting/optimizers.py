@@ -1,27 +1,32 @@
 """The driver's half of each optimiser: what it decides before a round's trees are grown."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
+from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.sums import ratio
-from daskboost.model.multipliers import round_multipliers
+from daskboost.model.multipliers import Multipliers
 from daskboost.model.tree import Round
 from daskboost.options import Options
 from daskboost.randomness import DROPOUT, RANDOM_START, stream, uniforms
 from daskboost.runners.runner import Runner
 from daskboost.shards.descent import ConjugateDescent, Descent, DropoutDescent, MomentumDescent
 from daskboost.shards.journal import RoundStart
-from daskboost.shards.steps import GradientProducts
+from daskboost.shards.shard import Shard
+from daskboost.shards.steps import GradientProducts, ShardStep
 
 
 class Optimizer:
-    """Gradient descent. Optimisers keep no state, so a resumed fit decides as the first one would have."""
+    """Gradient descent. Optimisers go by the finished rounds alone, so a resumed fit decides as the first one did."""
 
     descent = Descent()
 
     def __init__(self, options: Options) -> None:
         self.options = options
 
-    def start(self, rounds: list[Round]) -> RoundStart:
+    def start(self, rounds: list[Round], runner: Runner) -> RoundStart:
         """Where the round after `rounds` takes its gradients."""
         is_noisy = self.options.random_start and not rounds
         return RoundStart(len(rounds), noise_key=stream(self.options.seed, RANDOM_START, 0) if is_noisy else None)
@@ -31,11 +36,42 @@ class Optimizer:
         return start
 
 
+@dataclass
+class LastLosses(ShardStep):
+    """The totals of `loss` before and after the last finished round, under accelerated descent."""
+
+    loss: OnePassMetric
+
+    def on_shard(self, shard: Shard, journal: list) -> list[Any]:
+        shard.catch_up(journal)
+        rows = shard.rows()
+        before = rows._replace(margins=shard.arrays["previous_margins"])
+        return [self.loss.per_block(before), self.loss.per_block(rows)]
+
+    def combine(self, a: list[Any], b: list[Any]) -> list[Any]:
+        return list(map(self.loss.combine, a, b))
+
+
 class Accelerated(Optimizer):
+    """Nesterov's momentum (k - 1) / (k + 2), where k goes back to 1 after a round that worsened the training loss.
+
+    One tree cannot correct all that momentum carries on, so without that restart the errors add up and diverge.
+    """
+
     descent = MomentumDescent()
 
-    def start(self, rounds: list[Round]) -> RoundStart:
-        return super().start(rounds)._replace(momentum=max(len(rounds) - 1, 0) / (len(rounds) + 2))
+    def start(self, rounds: list[Round], runner: Runner) -> RoundStart:
+        start = super().start(rounds, runner)
+        if len(rounds) < 2 or self._has_worsened(runner):
+            return start
+        k = round((1 + 2 * rounds[-1].momentum) / (1 - rounds[-1].momentum)) + 1  # The last round's, plus one.
+        return start._replace(momentum=(k - 1) / (k + 2))
+
+    def _has_worsened(self, runner: Runner) -> bool:
+        loss = runner.plan.objective.line_search_loss
+        assert isinstance(loss, OnePassMetric)
+        before, after = map(loss.finish, runner.run(LastLosses(loss)))
+        return not (after >= before if loss.higher_is_better else after <= before)
 
 
 class Conjugate(Optimizer):
@@ -49,13 +85,16 @@ class Conjugate(Optimizer):
 class Dropout(Optimizer):
     descent = DropoutDescent()
 
-    def start(self, rounds: list[Round]) -> RoundStart:
-        eligible = np.flatnonzero([len(finished.trees) for finished in rounds])
-        draws = uniforms(stream(self.options.seed, DROPOUT, len(rounds)), 0, len(eligible))
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._multipliers = Multipliers()
+
+    def start(self, rounds: list[Round], runner: Runner) -> RoundStart:
+        draws = uniforms(stream(self.options.seed, DROPOUT, len(rounds)), 0, len(rounds))
         # At least one is dropped, and the least draw is a uniform choice.
-        dropped = eligible[(draws < self.options.dropout_rate) | (draws == draws.min(initial=1.0))]
-        multipliers = round_multipliers(rounds)[dropped]
-        return super().start(rounds)._replace(dropped=tuple(zip(dropped.tolist(), multipliers.tolist(), strict=True)))
+        numbers = np.flatnonzero((draws < self.options.dropout_rate) | (draws == draws.min(initial=1.0)))
+        dropped = zip(numbers.tolist(), self._multipliers.of(rounds)[numbers].tolist(), strict=True)
+        return super().start(rounds, runner)._replace(dropped=tuple(dropped))
 
 
 def make_optimizer(options: Options) -> Optimizer:

@@ -1,7 +1,8 @@
 """When to stop, and how many rounds to keep. Both follow from the metric's history alone."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,14 +13,30 @@ from daskboost.options import NON_NEGATIVE, UNIT, Options, check_argument, integ
 Values = Sequence[float]
 
 
-def best_round(values: Values, higher_is_better: bool) -> int:
-    """The earliest round, from 0, with the best value. NaN is the worst."""
-    losses = np.multiply(values, -1.0 if higher_is_better else 1.0)
-    return int(np.where(np.isnan(losses), np.inf, losses).argmin())
+class Curve:
+    """A metric's value after each round. It keeps track of the best, so that a round's work does not grow."""
 
+    def __init__(self, higher_is_better: bool, values: Iterable[float] = ()) -> None:
+        self.higher_is_better = higher_is_better
+        self.values: list[float] = []
+        self.best_round = 0  # The earliest, from 0, with the best value. NaN is the worst.
+        self._least_loss = math.inf
+        for value in values:
+            self.append(value)
 
-def _best(values: Values, higher_is_better: bool) -> float:
-    return values[best_round(values, higher_is_better)]
+    def append(self, value: float) -> None:
+        loss = -value if self.higher_is_better else value
+        if loss < self._least_loss:
+            self.best_round, self._least_loss = len(self.values), loss
+        self.values.append(value)
+
+    @property
+    def best(self) -> float:
+        return self.values[self.best_round]
+
+    @property
+    def last(self) -> float:
+        return self.values[-1]
 
 
 class StoppingRule(ABC):
@@ -28,7 +45,7 @@ class StoppingRule(ABC):
     needs_training: ClassVar[bool] = False
 
     @abstractmethod
-    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool: ...
+    def should_stop(self, valid: Curve, train: Values) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -37,8 +54,8 @@ class Patience(StoppingRule):
 
     rounds: int
 
-    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool:
-        return len(valid) - 1 - best_round(valid, higher_is_better) >= self.rounds
+    def should_stop(self, valid: Curve, train: Values) -> bool:
+        return len(valid.values) - 1 - valid.best_round >= self.rounds
 
 
 @dataclass(frozen=True)
@@ -50,8 +67,8 @@ class Tolerant(StoppingRule):
     def __post_init__(self) -> None:
         check_argument("threshold", self.threshold, NON_NEGATIVE)
 
-    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool:
-        return abs(valid[-1] - _best(valid, higher_is_better)) > self.threshold
+    def should_stop(self, valid: Curve, train: Values) -> bool:
+        return abs(valid.last - valid.best) > self.threshold
 
 
 @dataclass(frozen=True)
@@ -61,27 +78,27 @@ class _RatioRule(StoppingRule):
     def __post_init__(self) -> None:
         check_argument("threshold", self.threshold, UNIT)
 
-    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool:
-        least = min([valid[-1], *train[-1:]])
+    def should_stop(self, valid: Curve, train: Values) -> bool:
+        least = min([valid.last, *train[-1:]])
         if least < 0:
             raise ValueError(
                 f"{type(self).__name__} compares ratios, which mean nothing for a negative metric ({least:.6g}). "
                 "Use another eval_metric, or Tolerant."
             )
         # With this sign, "greater" means "worse" for either kind of metric.
-        sign = -1 if higher_is_better else 1
+        sign = -1 if valid.higher_is_better else 1
         return self._fires(valid, train, sign, sign * (1 + sign * self.threshold))
 
     @abstractmethod
-    def _fires(self, valid: Values, train: Values, sign: int, signed_ratio: float) -> bool: ...
+    def _fires(self, valid: Curve, train: Values, sign: int, signed_ratio: float) -> bool: ...
 
 
 @dataclass(frozen=True)
 class GeneralityLoss(_RatioRule):
     """Stop when the validation metric is worse than its best by more than the fraction `threshold`."""
 
-    def _fires(self, valid: Values, train: Values, sign: int, signed_ratio: float) -> bool:
-        return sign * valid[-1] > signed_ratio * _best(valid, sign < 0)
+    def _fires(self, valid: Curve, train: Values, sign: int, signed_ratio: float) -> bool:
+        return sign * valid.last > signed_ratio * valid.best
 
 
 @dataclass(frozen=True)
@@ -95,14 +112,14 @@ class _ProgressRule(_RatioRule):
 
     def _mean_and_best(self, train: Values, sign: int) -> tuple[float, float]:
         recent = train[-self.window :]
-        return sum(recent) / len(recent), _best(recent, sign < 0)
+        return sum(recent) / len(recent), Curve(sign < 0, recent).best
 
 
 @dataclass(frozen=True)
 class LowProgress(_ProgressRule):
     """Stop when the training metric's mean over `window` rounds is within the fraction `threshold` of their best."""
 
-    def _fires(self, valid: Values, train: Values, sign: int, signed_ratio: float) -> bool:
+    def _fires(self, valid: Curve, train: Values, sign: int, signed_ratio: float) -> bool:
         mean, best = self._mean_and_best(train, sign)
         return len(train) > self.window and sign * mean <= signed_ratio * best
 
@@ -111,9 +128,9 @@ class LowProgress(_ProgressRule):
 class GeneralityToProgressRatio(_ProgressRule):
     """Stop when the relative loss on validation exceeds the relative progress in training by `threshold`."""
 
-    def _fires(self, valid: Values, train: Values, sign: int, signed_ratio: float) -> bool:
+    def _fires(self, valid: Curve, train: Values, sign: int, signed_ratio: float) -> bool:
         mean, best = self._mean_and_best(train, sign)
-        return len(train) > self.window and sign * valid[-1] * best >= signed_ratio * _best(valid, sign < 0) * mean
+        return len(train) > self.window and sign * valid.last * best >= signed_ratio * valid.best * mean
 
 
 @dataclass(frozen=True)
@@ -125,9 +142,9 @@ class ConsecutiveGeneralityLoss(StoppingRule):
     def __post_init__(self) -> None:
         check_argument("window", self.window, integer(1))
 
-    def should_stop(self, valid: Values, train: Values, higher_is_better: bool) -> bool:
-        changes = np.diff(valid[-self.window - 1 :])
-        return len(changes) == self.window and bool(np.all(changes < 0 if higher_is_better else changes >= 0))
+    def should_stop(self, valid: Curve, train: Values) -> bool:
+        changes = np.diff(valid.values[-self.window - 1 :])
+        return len(changes) == self.window and bool(np.all(changes < 0 if valid.higher_is_better else changes >= 0))
 
 
 def stopping_rules(options: Options) -> list[StoppingRule]:
@@ -142,14 +159,17 @@ def check_validation(options: Options, has_validation: bool) -> None:
             raise ValueError(f"{name} needs a validation set. Pass eval_set=[(X_valid, y_valid)].")
 
 
-def chosen_round(valid: Values, higher_is_better: bool, options: Options) -> int | None:
-    """The last round worth keeping, from 0, or None if nothing asks for one. A stopping rule overrides pruning."""
-    if not valid or not (stopping_rules(options) or options.pruning or options.keep_last_ensemble):
-        return None
+def chooses_round(options: Options) -> bool:
+    """Whether anything asks which round is best."""
+    return bool(stopping_rules(options) or options.pruning or options.keep_last_ensemble)
+
+
+def chosen_round(valid: Curve, options: Options) -> int:
+    """The last round worth keeping, from 0. A stopping rule overrides pruning."""
     window = options.pruning_window
-    if stopping_rules(options) or options.pruning != "tolerant" or len(valid) < window:
-        return best_round(valid, higher_is_better)
-    means = np.lib.stride_tricks.sliding_window_view(valid, window).mean(axis=1)
-    best = means[best_round(means.tolist(), higher_is_better)]
+    if stopping_rules(options) or options.pruning != "tolerant" or len(valid.values) < window:
+        return valid.best_round
+    means = np.lib.stride_tricks.sliding_window_view(valid.values, window).mean(axis=1)
+    best = Curve(valid.higher_is_better, means.tolist()).best
     first_near = int(np.argmax(np.abs(means - best) <= options.pruning_threshold * abs(best)))
     return first_near + window - window // 2 - 1

@@ -41,7 +41,7 @@ def rules_of(options: Options) -> Rules:
         max(1, options.min_child_samples),
         float(options.gamma),
         options.gain == "first_order",
-        not (options.reg_alpha or options.max_delta_step or options.monotone_constraints),
+        not (options.reg_alpha or options.monotone_constraints),
         _ENTROPY_UNIT * options.entropy_coefficient,
         NormalDist().inv_cdf((1 + options.gain_confidence_level) / 2) ** 2,
         float(options.softmax_temperature),

@@ -28,7 +28,7 @@ class Rules(NamedTuple):
     min_child_samples: int  # at least 1
     gamma: float
     first_order: bool
-    is_plain: bool  # no alpha, clipping or monotone constraint
+    is_plain: bool  # no alpha or monotone constraint
     entropy_bonus: float
     confidence: float  # z squared
     temperature: float
@@ -52,13 +52,20 @@ def score(sums: Sums, bounds: Bounds, rules: Rules) -> float:
 
 
 @helper
+def _clipped_square(gradient: float, weight: float, rules: Rules) -> float:
+    """A side's score times its `weight`, H + lambda. That is exactly G^2 unless max_delta_step clips its value."""
+    size, limit = abs(gradient), rules.max_delta_step * weight
+    used = limit if limit < size else size
+    return used * (2 * size - used)
+
+
+@helper
 def plain_gain(left: Sums, total: Sums, parent_score: float, rules: Rules) -> float:
     """The gain under plain rules, with one division, for sides that are known to be heavy enough."""
-    right = total[0] - left[0]
     left_weight, right_weight = left[2] + rules.reg_lambda, total[2] - left[2] + rules.reg_lambda
-    return (left[0] * left[0] * right_weight + right * right * left_weight) / (
-        left_weight * right_weight
-    ) - parent_score
+    left_square = _clipped_square(left[0], left_weight, rules)
+    right_square = _clipped_square(total[0] - left[0], right_weight, rules)
+    return (left_square * right_weight + right_square * left_weight) / (left_weight * right_weight) - parent_score
 
 
 @helper

@@ -1,17 +1,24 @@
 """The user's own objectives and metrics. They get copies, so nothing that they do can damage training."""
 
+import contextlib
 import functools
 import inspect
+import math
 import numbers
 import operator
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from daskboost.losses.links import Link
 from daskboost.losses.metric import Metric
 from daskboost.losses.rows import Reduce, Rows
+
+_DOUBT = 1e-3  # Trial probabilities and means stay this far inside their range, where a user's logarithm is finite.
+_NUDGE = 1e-9  # Trial predictions miss the labels by this share of their range, so that ties decide nothing.
 
 
 def maximize(metric: Callable[..., float]) -> Callable[..., float]:
@@ -26,8 +33,22 @@ def maximize(metric: Callable[..., float]) -> Callable[..., float]:
     --------
     >>> accuracy = maximize(lambda y_true, y_pred: ((y_pred > 0.5) == y_true).mean())
     """
+    return _marked(metric, higher_is_better=True)
+
+
+def minimize(metric: Callable[..., float]) -> Callable[..., float]:
+    """Mark a function for `eval_metric` as one whose lower values are better. See `maximize`.
+
+    Examples
+    --------
+    >>> coverage_gap = minimize(lambda y_true, y_pred: abs((y_true <= y_pred).mean() - 0.9))
+    """
+    return _marked(metric, higher_is_better=False)
+
+
+def _marked(metric: Callable[..., float], higher_is_better: bool) -> Callable[..., float]:
     marked = functools.partial(metric)
-    vars(marked).update(higher_is_better=True, __name__=_name_of(metric))
+    vars(marked).update(higher_is_better=higher_is_better, __name__=_name_of(metric))
     return marked
 
 
@@ -75,23 +96,81 @@ def _gather(rows: Rows) -> list[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
     return [(rows.first_row, labels, margins, weights)]
 
 
+def _gathered(reduce: Reduce) -> list[np.ndarray]:
+    """The labels, (n_rows, n_outputs) margins and weights of all rows that have weight, in order."""
+    parts = sorted(reduce(_gather, operator.add), key=operator.itemgetter(0))
+    return [np.concatenate(column) for column in list(zip(*parts, strict=True))[1:]]
+
+
+def _trial_margins(labels: np.ndarray, n_outputs: int, link: Link | None) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Several (n_rows, n_outputs) margins that predict the labels all but perfectly, and several that do badly."""
+    if n_outputs > 1:
+        perfect = -math.log(_DOUBT) * (labels[:, None] == np.arange(n_outputs))
+        return [perfect], [np.roll(perfect, 1, axis=1)]
+    # A custom objective's margins for two classes are read as logits, and others as being on the labels' scale.
+    scale = link or (Link.LOGIT if np.isin(labels, (0, 1)).all() else Link.IDENTITY)
+    if scale is Link.LOGIT:
+        labels = np.clip(labels, _DOUBT, 1 - _DOUBT)
+    elif scale is Link.LOG:
+        labels = np.where(labels > 0, labels, _DOUBT * labels.min(where=labels > 0, initial=1.0))
+    perfect = scale.margin(labels)[:, None]
+    order, opposite = np.argsort(labels, kind="stable"), np.empty_like(perfect)
+    opposite[order] = perfect[order[::-1]]
+    # On an unknown scale a constant may well beat the labels themselves, but their opposite order cannot.
+    constants = [np.full_like(perfect, end) for end in (perfect.min(), perfect.max())] if link else []
+    nudge = _NUDGE * np.ptp(perfect)
+    return [perfect + nudge, perfect - nudge], [opposite, *constants]
+
+
 @dataclass
 class CustomMetric(Metric):
     """A function of all rows at once, which are gathered to the driver for it."""
 
     function: Callable[..., float]
     response: Callable[[np.ndarray], np.ndarray]
+    link: Link | None  # The objective's, or None if that is the user's own.
 
     @classmethod
-    def of(cls, function: Callable[..., float], response: Callable[[np.ndarray], np.ndarray]) -> "CustomMetric":
+    def of(
+        cls, function: Callable[..., float], response: Callable[[np.ndarray], np.ndarray], link: Link | None
+    ) -> "CustomMetric":
         name = _name_of(function)
         # scikit-learn ends a name in "_score" exactly when higher is better.
         higher_is_better = bool(getattr(function, "higher_is_better", name.endswith("_score")))
-        return cls(name, function, response, higher_is_better=higher_is_better)
+        return cls(name, function, response, link, higher_is_better=higher_is_better)
 
     def evaluate(self, reduce: Reduce) -> float:
-        parts = sorted(reduce(_gather, operator.add), key=operator.itemgetter(0))
-        labels, margins, weights = (np.concatenate(column) for column in list(zip(*parts, strict=True))[1:])
+        return self._value(*_gathered(reduce))
+
+    def find_direction(self, reduce: Reduce) -> bool:
+        """Unless the function is marked, see whether it rates perfect predictions above bad ones or below them."""
+        if hasattr(self.function, "higher_is_better"):
+            return self.higher_is_better
+        labels, margins, weights = _gathered(reduce)
+        good, bad = (
+            [self._trial_value(labels, trial, weights) for trial in trials]
+            for trials in _trial_margins(labels, margins.shape[1], self.link)
+        )
+        leads = np.array([one - other for one in good for other in bad])
+        rounding = 1e-6 * np.abs(leads[np.isfinite(leads)]).max(initial=0.0)
+        is_above, is_below = bool((leads > rounding).any()), bool((leads < -rounding).any())
+        if is_above != is_below:
+            return is_above
+        if self.higher_is_better:  # Its name says so.
+            return True
+        self._value(labels, margins, weights)  # If it fails on any input, its own error says more.
+        raise ValueError(
+            f"eval_metric {self.name!r} decides which round is best, but it rates perfect predictions neither above "
+            "nor below bad ones, so its direction is unknown. Wrap it in daskboost.maximize or daskboost.minimize."
+        )
+
+    def _trial_value(self, labels: np.ndarray, margins: np.ndarray, weights: np.ndarray) -> float:
+        """NaN if the function is not defined there, as a correlation is not for constant predictions."""
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError, ArithmeticError):
+            return self._value(labels.copy(), margins, weights.copy())
+        return math.nan
+
+    def _value(self, labels: np.ndarray, margins: np.ndarray, weights: np.ndarray) -> float:
         takes_weights = inspect.signature(self.function).parameters.get("sample_weight")
         weighted = takes_weights and (takes_weights.default is takes_weights.empty or (weights != 1).any())
         value = self.function(labels, self.response(margins), **({"sample_weight": weights} if weighted else {}))

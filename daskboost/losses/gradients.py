@@ -14,7 +14,9 @@ from daskboost.losses.elementary import exp, exp32
 
 _ONE, _LEAST_HESSIAN = np.float32(1), np.float32(1e-16)
 _TILE = 1024
-_CORNER = 0.04  # The absolute and quantile losses are rounded off within this share of a typical residual.
+# The absolute and quantile losses are rounded off within this share of a typical residual. XGBoost rounds the absolute
+# loss over the whole of one, which on skewed noise finds the 59th percentile.
+CORNER = 0.04
 
 
 @helper
@@ -87,13 +89,12 @@ def huber_gradients(
 
 @kernel
 def absolute_gradients(
-    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float
+    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float, corner: float
 ) -> None:
-    """The sign of the residual times `scale`, rounded off near 0, with XGBoost's hessian.
+    """The sign of the residual times `scale`, rounded off within `corner` of 0, with XGBoost's hessian.
 
-    XGBoost rounds the gradient over the whole of `scale`, which on skewed noise finds the 59th percentile.
+    That is the gradient of the pseudo-Huber loss whose slope is `corner`, times ``scale / corner``.
     """
-    corner = _CORNER * scale
     for i in range(len(labels)):
         residual = margins[i] - labels[i]
         square = residual * residual
@@ -106,8 +107,8 @@ def quantile_gradients(
     labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float, level: float
 ) -> None:
     """The pinball loss times `scale`, with the step in its gradient smoothed to a tanh."""
-    sharpness = 1 / (_CORNER * scale) if scale > 0 else 0.0
-    peak = 0.5 / _CORNER if scale > 0 else 0.0
+    sharpness = 1 / (CORNER * scale) if scale > 0 else 0.0
+    peak = 0.5 / CORNER if scale > 0 else 0.0
     for i in range(len(labels)):
         x = (margins[i] - labels[i]) * sharpness
         tanh = 1 - 2 / (exp(2 * x) + 1)

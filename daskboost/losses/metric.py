@@ -25,6 +25,10 @@ class Metric(ABC):
     @abstractmethod
     def evaluate(self, reduce: Reduce) -> float: ...
 
+    def find_direction(self, reduce: Reduce) -> bool:
+        """Whether higher values are better. A metric that does not know tries itself out on these rows."""
+        return self.higher_is_better
+
     def check_labels(self, rows: Rows) -> None:
         if self.labels:
             self.labels.check_values(rows.labels, "y", f"eval_metric {self.name!r}")

@@ -85,8 +85,9 @@ def make_metrics(eval_metric: Any, objective: "Objective") -> list[Metric]:
     """The metrics that the option `eval_metric` asks for, in order and with distinct names."""
     wanted = listed_metrics(objective.default_metric if eval_metric is None else eval_metric)
     metrics: dict[str, Metric] = {}
+    link = None if objective.name == "custom" else objective.link
     for position, item in enumerate(wanted):
-        metric = CustomMetric.of(item, objective.response) if callable(item) else metric_named(item, objective)
+        metric = CustomMetric.of(item, objective.response, link) if callable(item) else metric_named(item, objective)
         if metric.name in metrics:
             metric = replace(metric, name=f"{metric.name}_{position}")
         metrics[metric.name] = metric

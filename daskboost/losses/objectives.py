@@ -13,6 +13,7 @@ import numpy as np
 
 from daskboost.losses.custom import custom_gradients
 from daskboost.losses.gradients import (
+    CORNER,
     absolute_gradients,
     huber_gradients,
     logistic_gradients,
@@ -41,12 +42,16 @@ class Objective(ABC):
 
     name: ClassVar[str]
     link: ClassVar[Link] = Link.IDENTITY
-    default_max_delta_step: ClassVar[float] = 0.0
+    default_max_delta_step: ClassVar[float] = 0.0  # XGBoost's, for the plain defaults.
+    # For the automatic defaults. Where hessians can vanish while gradients do not, a Newton step has no bound.
+    safe_max_delta_step: ClassVar[float] = 0.0
 
     @classmethod
     def from_options(cls, options: Options) -> Self:
         given = {field.name: getattr(options, field.name) for field in fields(cls)}
-        return cls(**{name: value for name, value in given.items() if value is not None})
+        given = {name: value for name, value in given.items() if value is not None}
+        # A checkpoint gives 1 back for 1.0, which must not change the model's file.
+        return cls(**given | {name: float(given[name]) for name in given if isinstance(getattr(cls, name), float)})
 
     def describe(self) -> dict[str, Any]:
         """What a model stores, and `objective_from` reads."""
@@ -120,19 +125,6 @@ class SquaredError(Objective):
 
 
 @dataclass(frozen=True)
-class PseudoHuber(Objective):
-    name = "reg:pseudohubererror"
-    default_metric = "mphe"
-    huber_slope: float = Options.huber_slope
-
-    def _estimate_margin(self, reduce: Reduce) -> float:
-        return label_quantile(reduce, 0.5)  # A Newton step from 0 lands far away unless the labels are near 0.
-
-    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        huber_gradients(*_flat(rows, out), float(self.huber_slope))
-
-
-@dataclass(frozen=True)
 class _Smoothed(Objective):
     """A loss with a corner, which is rounded off in proportion to the current residuals so that sums suffice."""
 
@@ -150,7 +142,32 @@ class AbsoluteError(_Smoothed):
     default_metric = "mae"
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        absolute_gradients(*_flat(rows, out), constant)
+        absolute_gradients(*_flat(rows, out), constant, CORNER * constant)
+
+
+@dataclass(frozen=True)
+class PseudoHuber(_Smoothed):
+    """Its exact hessian vanishes far beyond the slope, where Newton steps stall or overshoot.
+
+    The scaled one is that of the absolute loss, which this one then resembles.
+    """
+
+    name = "reg:pseudohubererror"
+    default_metric = "mphe"
+    huber_slope: float = Options.huber_slope
+    huber_hessian: str = "exact"
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "huber_slope": self.huber_slope}  # The hessian is no part of the loss.
+
+    def round_constant(self, reduce: Reduce) -> float:
+        return max(super().round_constant(reduce), self.huber_slope) if self.huber_hessian == "scaled" else 0.0
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        if self.huber_hessian == "scaled":
+            absolute_gradients(*_flat(rows, out), constant, self.huber_slope)
+        else:
+            huber_gradients(*_flat(rows, out), self.huber_slope)
 
 
 @dataclass(frozen=True)
@@ -160,7 +177,7 @@ class QuantileError(_Smoothed):
     quantile_alpha: float = Options.quantile_alpha
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        quantile_gradients(*_flat(rows, out), constant, float(self.quantile_alpha))
+        quantile_gradients(*_flat(rows, out), constant, self.quantile_alpha)
 
 
 @dataclass(frozen=True)
@@ -169,11 +186,12 @@ class Logistic(Objective):
     link = Link.LOGIT
     labels = PROBABILITIES
     default_metric = "logloss"
+    safe_max_delta_step = 4.0
     scale_pos_weight: float = Options.scale_pos_weight
 
     @property
     def line_search_loss(self) -> Metric:
-        return MeanLoss("logloss", "logistic_losses", (float(self.scale_pos_weight),))
+        return MeanLoss("logloss", "logistic_losses", (self.scale_pos_weight,))
 
     def _estimate_margin(self, reduce: Reduce) -> float | np.ndarray:
         if self.scale_pos_weight == 1:
@@ -181,11 +199,11 @@ class Logistic(Objective):
         return 4 * ratio(*reduce(self._rescaled_totals, add_totals)) - 2  # One Newton step from 0, as in XGBoost.
 
     def _rescaled_totals(self, rows: Rows) -> tuple[int, int]:
-        factors = np.where(rows.labels == 1, float(self.scale_pos_weight), 1.0)
+        factors = np.where(rows.labels == 1, self.scale_pos_weight, 1.0)
         return weighted_totals(rows.labels, factors if rows.weights is None else factors * rows.weights)
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        logistic_gradients(*_flat(rows, out), float(self.scale_pos_weight))
+        logistic_gradients(*_flat(rows, out), self.scale_pos_weight)
 
 
 @dataclass(frozen=True)
@@ -199,6 +217,7 @@ class Softprob(Objective):
     name = "multi:softprob"
     link = Link.SOFTMAX
     default_metric = "mlogloss"
+    safe_max_delta_step = 4.0
     num_class: int = 2
 
     @property
@@ -239,11 +258,11 @@ class Poisson(Objective):
     link = Link.LOG
     labels = NON_NEGATIVE_LABELS
     default_metric = "poisson-nloglik"
-    default_max_delta_step = 0.7
+    default_max_delta_step = safe_max_delta_step = 0.7
     max_delta_step: float = 0.7
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        tweedie_gradients(*_flat(rows, out), 1.0, float(self.max_delta_step))
+        tweedie_gradients(*_flat(rows, out), 1.0, self.max_delta_step)
 
 
 @dataclass(frozen=True)
@@ -252,6 +271,7 @@ class Gamma(Objective):
     link = Link.LOG
     labels = POSITIVE_LABELS
     default_metric = "gamma-deviance"
+    safe_max_delta_step = 1.0  # No step upwards is longer in any case.
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
         tweedie_gradients(*_flat(rows, out), 2.0, 0.0)
@@ -261,6 +281,7 @@ class Gamma(Objective):
 class Tweedie(Objective):
     name = "reg:tweedie"
     link = Link.LOG
+    safe_max_delta_step = 0.5  # A leaf of zeros steps down by 1 / (2 - power) each round, however low it is.
     tweedie_variance_power: float = Options.tweedie_variance_power
 
     @property
@@ -272,7 +293,7 @@ class Tweedie(Objective):
         return f"tweedie-nloglik@{self.tweedie_variance_power}".removesuffix(".0")
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        tweedie_gradients(*_flat(rows, out), float(self.tweedie_variance_power), 0.0)
+        tweedie_gradients(*_flat(rows, out), self.tweedie_variance_power, 0.0)
 
 
 @dataclass(frozen=True)

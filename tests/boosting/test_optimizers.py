@@ -105,11 +105,11 @@ def test_optimizers_follow_their_recurrences(optimizer):
     weights = np.random.default_rng(0).uniform(0.5, 2, len(y))
     least = 2.0 * (optimizer == "conjugate")  # Under squared error, beta is positive only after an overshoot.
     options = {"optimizer": optimizer, "line_search": True, "line_search_steps": 1, "min_step_size": least}
-    model = fit(X, y, sample_weight=weights, n_estimators=8, base_score=0, **LEARNER, **options)
+    model = fit(X, y, sample_weight=weights, n_estimators=16, base_score=0, **LEARNER, **options)
 
     margins = ahead = direction = np.zeros(len(y))
-    size, previous, betas = max(1.0, least), None, [0]
-    for k in range(1, 9):
+    size, previous, betas, since_restart, n_restarts = max(1.0, least), None, [0], 0, 0
+    for k in range(1, 17):
         gradients = weights * (ahead - y)
         if optimizer == "conjugate" and k > 1:
             betas.append(max(0, gradients @ (gradients - previous) / (previous @ previous)))
@@ -117,9 +117,22 @@ def test_optimizers_follow_their_recurrences(optimizer):
         tree = Learner(learning_rate=1, **LEARNER).tree(X, direction, weights)
         size = fasttree_search(lambda a, s=ahead, t=tree: weights @ (s + a * t - y) ** 2, size, least, 1)
         moved = ahead + size * tree
-        margins, ahead = moved, moved + (optimizer == "accelerated") * (k - 1) / (k + 2) * (moved - margins)
+        has_risen = weights @ (moved - y) ** 2 > weights @ (margins - y) ** 2
+        since_restart, n_restarts = 1 if has_risen else since_restart + 1, n_restarts + has_risen
+        momentum = (optimizer == "accelerated") * (since_restart - 1) / (since_restart + 2)
+        margins, ahead = moved, moved + momentum * (moved - margins)
         np.testing.assert_allclose(model.predict(X, n_rounds=k), margins, atol=1e-5)
     assert (max(betas) > 0) == (optimizer == "conjugate")
+    assert n_restarts or optimizer != "accelerated"
+
+
+@pytest.mark.parametrize("objective", ["reg:squarederror", "binary:logistic", "multi:softprob"])
+def test_accelerated_descent_keeps_descending(objective):
+    X, y = coarse_table(1, n_rows=2000)
+    y = y if objective == "reg:squarederror" else classes_of(y, 2 + (objective == "multi:softprob"))
+    model = fit(X, y, objective=objective, optimizer="accelerated", max_depth=2, n_estimators=100, eval_set=[(X, y)])
+    (losses,) = model.history["valid_0"].values()
+    assert losses[-1] < min(losses[:50])
 
 
 def test_uphill_rounds_do_not_end_learning():

@@ -21,7 +21,10 @@ def scripted(valid, train=None, higher=False, **options):
     def metric(y_true, y_pred):
         return next(values[len(y_true)])
 
-    options |= {"eval_metric": daskboost.maximize(metric) if higher else metric, "n_estimators": len(valid)}
+    options |= {
+        "eval_metric": (daskboost.maximize if higher else daskboost.minimize)(metric),
+        "n_estimators": len(valid),
+    }
     return fit(X[:100], Y[:100], eval_set=[(X[100:], Y[100:])], max_depth=1, learning_rate=0.01, **options)
 
 
