@@ -264,11 +264,13 @@ class Options:
         "The cluster to use. None: the active client, if any.")
     n_jobs: Any = option(EXECUTION, None,
         Range("a positive integer or -1", lambda value: integer(-1).accepts(value) and value != 0),
-        "Threads in each process. None or -1: a worker's own threads, one inside a task, else every core.")
+        "Threads in each process. None or -1: a worker's own threads, one inside a task, else every core, "
+        "up to OMP_NUM_THREADS.")
     memory_limit: Any = option(EXECUTION, None, Range("a size such as '2GB', or bytes, from 100 kB", _is_size),
         "What training may hold in each process. None: a share of the worker's or the machine's limit.")
     cache_dir: Any = option(EXECUTION, None, PATH,
-        "Where rows past the limit are paged. None: the worker's local directory, or a temporary one.", HIST)
+        "Where rows past the limit are paged. "
+        "None: the worker's local directory or a temporary one, if it is not in RAM.", HIST)
     histogram_pool_size: Any = option(EXECUTION, None, integer(2),
         "The most node histograms kept for subtraction. None: what the memory limit allows.", HIST)
     checkpoint_dir: Any = option(EXECUTION, None, PATH, "Save progress here, and resume from what is here.")

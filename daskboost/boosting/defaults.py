@@ -45,7 +45,7 @@ _TYPICAL_WEIGHTS = 0.999  # Weights are clipped at this quantile, so that a few 
 def resolve(options: Options, data: Dataset, objective: Objective) -> Options:
     """Options with every learning default filled in, the data's own binning, and constraints as lists by index.
 
-    Under unequal weights, automatic values of `max_leaves` and `reg_lambda` stay None for `resolve_from_weights`.
+    Under unequal weights, automatic `max_leaves` and `reg_lambda` may stay None for `resolve_from_weights`.
     """
     defaults: dict[str, Any] = {"max_delta_step": objective.default_max_delta_step, "random_state": 0}
     if isinstance(objective, PseudoHuber):
@@ -123,16 +123,18 @@ def _automatic(options: Options, data: Dataset, objective: Objective) -> dict[st
     # The hessians of these overstate the loss's curvature, as in XGBoost, which about halves their steps.
     steps_are_halved = objective.link is Link.SOFTMAX or isinstance(objective, Poisson)
     hessians_scale_with_y = isinstance(objective, Poisson | Tweedie)
-    common_weight = data.summary.max_weight if data.summary.min_weight == data.summary.max_weight else None
+    lightest, heaviest = data.summary.min_weight, data.summary.max_weight
+    # A tiny table's weights are read as repeats of its rows, as scikit-learn expects.
+    row_weight = min(max(1.0, lightest), heaviest) if is_tiny or lightest == heaviest else None
     defaults = {
         "grow_policy": "lossguide",
         "max_depth": 0,
-        "max_leaves": common_weight and _leaves_for(n_rows),
+        "max_leaves": row_weight and _leaves_for(n_rows),
         "learning_rate": (0.1 if is_tiny else 0.2) * (2 if steps_are_halved else 1),
         "split_shrinkage": 0 if is_tiny else min(35, n_rows // 7),
         "min_child_samples": 1 if is_tiny else 4,
         "min_child_weight": 0.0,
-        "reg_lambda": 0.0 if hessians_scale_with_y else common_weight,
+        "reg_lambda": 0.0 if hessians_scale_with_y else row_weight,
         "max_delta_step": objective.safe_max_delta_step,
         "colsample_bynode": 0.5 if _suits_sampling(options, data) else 1.0,
     }

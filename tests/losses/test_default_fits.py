@@ -43,7 +43,7 @@ def draw_labels(objective, signal, scale, rng):
         margins = signal - 3 + rng.logistic(size=n)
         return (margins > 0) * 1.0 if objective == "binary:logistic" else expit(margins)
     if objective.startswith("multi:"):
-        return (np.outer(signal, [0, 1, -0.3, 1.5]) + [2, 0, 0, -4] + rng.gumbel(size=(n, 4))).argmax(axis=1)
+        return (np.outer(signal, [0, 1, -0.3, 1.5]) + rng.gumbel([2, 0, 0, -4], size=(n, 4))).argmax(axis=1)
     if objective == "rank:ndcg":
         return np.digitize(signal + rng.normal(size=n), [0, 2, 4])
     return scale * (100 + 3 * signal + rng.standard_t(3 if objective == "reg:squarederror" else 1.5, n))
