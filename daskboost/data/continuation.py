@@ -74,7 +74,7 @@ def _extended(known: Schema, schema: Schema) -> Schema:
     others |= {j: column for j, column in filled.items() if column.kind and column != known.types.usual}
     levels = {j: known.levels[j] or () for j in schema.categorical}
     merged = dataclasses.replace(schema.with_levels(levels), types=known.types._replace(others=others))
-    return merged.extended({j: schema.levels[j] or () for j in schema.categorical}, MAX_LEVELS)
+    return merged.extended({j: dict.fromkeys(schema.levels[j] or (), 1) for j in schema.categorical}, MAX_LEVELS)
 
 
 def _check_columns(known: Schema, schema: Schema) -> None:

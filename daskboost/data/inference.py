@@ -66,7 +66,7 @@ def _with_types(schema: Schema, profiles: Profiles, marked: set[int], options: O
         if is_categorical:
             levels[j] = ()
     others = {j: column for j, column in types.items() if column != schema.types.usual}
-    return replace(schema.with_levels(levels), types=schema.types._replace(others=others))
+    return replace(schema.with_levels(levels), types=schema.types._replace(others=others), verbatim=frozenset(marked))
 
 
 def _with_filled_columns(known: Schema, profiles: Profiles, places: Sequence[int] | None, options: Options) -> Schema:

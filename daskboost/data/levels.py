@@ -68,7 +68,11 @@ class LevelCensus(NamedTuple):
             levels = None if levels is None or census.levels is None else levels | census.levels
         return cls(None if levels is None or len(levels) > limit else levels, sampled)
 
-    def by_frequency(self) -> list[Level]:
-        """Every level; or, if there were too many, those that the sample holds twice, which an identifier is not."""
+    def by_frequency(self) -> dict[Level, int]:
+        """Each level with its count in the sample, the most frequent first.
+
+        If there were too many, only those that the sample holds twice are given, which an identifier is not.
+        """
         levels = self.levels if self.levels is not None else [key for key, n in self.sampled.items() if n > 1]
-        return sorted(in_order(levels), key=self.sampled.__getitem__, reverse=True)
+        ordered = sorted(in_order(levels), key=self.sampled.__getitem__, reverse=True)
+        return {level: self.sampled[level] for level in ordered}

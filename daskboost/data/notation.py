@@ -26,7 +26,7 @@ from daskboost.data.kinds import (
 
 # What programs and spreadsheets write in a cell that has no value. A dash is not here, since it also stands for zero.
 NULL_WORDS = frozenset(
-    {"", "?", ".", "na", "n/a", "n.a.", "nan", "nat", "<na>", "none", "null", "\\n"}
+    {"", "?", ".", "na", "n/a", "n.a.", "n.a", "nan", "nat", "<na>", "none", "null", "\\n"}
     | {"#n/a", "#value!", "#div/0!", "#ref!", "#num!", "#name?", "#null!"}
 )
 FLAG_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}

@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,39 @@ from daskboost.data.levels import UNSEEN, Level, level_of
 from daskboost.data.notation import FLAG_WORDS, NULL_WORDS, as_texts, find_notation, matches, shapes_of, values_of
 
 _FLAGS = FLAG_WORDS | {"t": 1, "f": 0, "y": 1, "n": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
+_RARE = 10  # A spelling is a slip if another one of the same word is this many times as frequent.
 
 Meaning = tuple[str, Any]  # A kind and a value. A date that cannot be read, or has two readings, keeps its text.
 
 
-def distinct_values(levels: Sequence[Level], kind: str) -> list[Level]:
-    """The levels, in order, with equal ones reduced to their shortest spelling."""
-    spellings: dict[Hashable, Level] = {}
-    for key, level in zip(_identities(levels, kind), levels, strict=True):
-        if (other := spellings.setdefault(key, level)) is not level:
-            spellings[key] = min(other, level, key=lambda spelling: (len(repr(spelling)), repr(spelling)))
-    return list(spellings.values())
+def distinct_levels(counts: Mapping[Level, int], kind: str, is_verbatim: bool) -> list[Level]:
+    """The levels that deserve a place of their own, in the order given. `Respellings` finds the others among them.
+
+    Equal values keep their shortest spelling. Unless `is_verbatim`, text also loses its blanks and its slips.
+    """
+    levels = list(counts)
+    keys = list(map(str, levels)) if kind == TEXT and is_verbatim else _identities(levels, kind)
+    totals = {_shortest(group): sum(map(counts.__getitem__, group)) for group in _grouped(levels, keys)}
+    if kind != TEXT or is_verbatim:
+        return list(totals)
+    dropped: set[Level] = {level for level in totals if isinstance(level, str) and level.isspace()}
+    for group in _grouped(totals, map(_folded, totals)):
+        if len(group) > 1:
+            usual, *others = sorted(group, key=totals.__getitem__, reverse=True)
+            if _folded(usual) in FLAG_WORDS or totals[usual] >= _RARE * max(totals[others[0]], 1):
+                dropped.update(others)
+    return [level for level in totals if level not in dropped]
+
+
+def _grouped(levels: Iterable[Level], keys: Iterable[Hashable]) -> Iterable[list[Level]]:
+    groups: dict[Hashable, list[Level]] = {}
+    for key, level in zip(keys, levels, strict=True):
+        groups.setdefault(key, []).append(level)
+    return groups.values()
+
+
+def _shortest(spellings: list[Level]) -> Level:
+    return spellings[0] if len(spellings) == 1 else min(spellings, key=lambda level: (len(ascii(level)), ascii(level)))
 
 
 class Respellings:
@@ -114,7 +136,8 @@ def _read(levels: Sequence[Level], date_notation: str | None) -> list[Meaning]:
 
 
 def _folded(level: Level) -> str:
-    return unicodedata.normalize("NFC", " ".join(str(level).split()).casefold())
+    """Text without its case, padding, width or closing full stop."""
+    return " ".join(unicodedata.normalize("NFKC", str(level)).casefold().split()).rstrip(".\0")
 
 
 def _rounded(value: Any) -> Any:

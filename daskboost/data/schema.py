@@ -44,6 +44,7 @@ class Schema:
     missing: float
     types: ColumnTypes = UNRECORDED
     integer_labels: tuple[int, ...] = ()  # the columns that a DataFrame labelled with an integer
+    verbatim: frozenset[int] = frozenset()  # the columns in which each spelling that is found becomes a level
 
     @classmethod
     def of(
@@ -75,17 +76,20 @@ class Schema:
             listed[column] = new
         return replace(self, levels=tuple(listed))
 
-    def extended(self, found: Mapping[int, Sequence[Level]], limit: int) -> Self:
-        """This schema with more levels, up to `limit` in a column. Those that come first in `found` are preferred."""
-        return self.with_levels({j: self._extended_levels(j, levels, limit) for j, levels in found.items()})
+    def extended(self, found: Mapping[int, Mapping[Level, int]], limit: int) -> Self:
+        """This schema with more levels, up to `limit` in a column. `found` counts them, the most frequent first."""
+        extended = self.with_levels({j: self._extended_levels(j, counts, limit) for j, counts in found.items()})
+        return replace(extended, verbatim=frozenset()) if self.verbatim else extended
 
-    def _extended_levels(self, column: int, found: Sequence[Level], limit: int) -> tuple[Level, ...]:
-        if (kind := self.types.of(column).kind) is not None:
-            from daskboost.data.respelling import distinct_values
+    def _extended_levels(self, column: int, counts: Mapping[Level, int], limit: int) -> tuple[Level, ...]:
+        new = list(counts)
+        if (kind := self.kind(column)) is not None:
+            from daskboost.data.respelling import distinct_levels
 
-            positions = self.find_levels(column, found, is_text=True)
-            found = distinct_values([x for x, place in zip(found, positions, strict=True) if place == UNSEEN], kind)
-        return extend_levels(self.levels[column] or (), found, limit)
+            positions = self.find_levels(column, new, is_text=True)
+            unseen = {level: counts[level] for level, place in zip(new, positions, strict=True) if place == UNSEEN}
+            new = distinct_levels(unseen, kind, column in self.verbatim)
+        return extend_levels(self.levels[column] or (), new, limit)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and self._encoding == other._encoding
@@ -301,8 +305,12 @@ class Schema:
 
 def _find(wanted: Sequence[str], given: Sequence[str], labels: Iterable[Any]) -> list[int]:
     indices = {name: j for j, name in enumerate(given)}
-    if not all(name in indices for name in wanted):  # XGBoost's files join the parts of a tuple with spaces.
-        indices = {" ".join(map(str, parts)): j for j, parts in enumerate(labels) if type(parts) is tuple} | indices
+    if not all(name in indices for name in wanted):
+        # A CSV's header may be padded, and XGBoost's files join the parts of a tuple with spaces.
+        spelled = [" ".join(map(str, label)) if type(label) is tuple else str(label).strip() for label in labels]
+        others = {name: j for j, name in enumerate(spelled) if name not in wanted or name not in indices}
+        lacking = (name for name in wanted if name not in indices and spelled.count(name.strip()) == 1)
+        indices |= {name: others[name.strip()] for name in lacking if name.strip() in others}
     if absent := [name for name in wanted if name not in indices]:
         more = f" and {len(absent) - 10} more" if len(absent) > 10 else ""
         unknown = sorted(set(given) - set(wanted))
