@@ -1,5 +1,6 @@
 """A process-wide pool of threads, for steps so short that `concurrent.futures` would cost as much as the work."""
 
+import _thread
 import contextlib
 import functools
 import os
@@ -49,7 +50,7 @@ class _Assistant:
         self._started.acquire()
         self._finished.acquire()
         self._job: list[Callable[[], None]] = []
-        self._is_dismissed = False
+        self._is_new, self._is_dismissed = True, False
         self._thread = threading.Thread(target=self._serve, name="daskboost", daemon=True)
 
     def _serve(self) -> None:
@@ -60,8 +61,10 @@ class _Assistant:
     def start(self, job: Callable[[], None]) -> None:
         self._job.append(job)
         self._started.release()
-        if self._thread.ident is None:
-            self._thread.start()
+        if self._is_new:
+            self._is_new = False
+            # An interrupt inside Thread.start can corrupt its locks, and only the main thread is ever interrupted.
+            _thread.start_new_thread(self._thread.start, ())
 
     def wait(self) -> None:
         if self._started.acquire(blocking=False):  # It has not woken yet, and the work is done: call it off.

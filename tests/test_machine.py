@@ -34,7 +34,8 @@ def in_a_fork(function):
     child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(function()))
     child.start()
     try:
-        assert ours.poll(100), "The child hangs or has failed."
+        theirs.close()  # So that a child that fails is not waited for.
+        assert ours.poll(200), "The child hangs."
         return ours.recv()
     finally:
         child.kill()

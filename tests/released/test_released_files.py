@@ -70,7 +70,7 @@ def test_store_stays_whole_until_it_is_replaced(release):
 
 
 @pytest.mark.filterwarnings("ignore:.*found no split")
-@pytest.mark.parametrize("name", sorted(calls(RELEASES[0]).keys() - {"custom_classifier"}))
+@pytest.mark.parametrize("name", calls(RELEASES[0]))
 def test_checkpoint_resumes_with_its_own_options_whatever_the_defaults_are_now(release, name):
     folder, rounds = release / "checkpoints" / name, []
     recorded = json.loads((folder / "checkpoint.json").read_text())["identity"]
