@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,8 +22,9 @@ def cgroup_limits(below: int) -> Iterator[tuple[int, int]]:
 
 
 def _read(file: Path) -> str:
-    with contextlib.suppress(OSError):  # Other systems have no such files, and a sandbox may hide them.
-        return file.read_text(errors="replace")
+    # Other systems have no such files, and a sandbox may hide them.
+    with contextlib.suppress(OSError), open(file, "rb", buffering=0) as opened:
+        return os.fsdecode(opened.read())
     return ""
 
 

@@ -5,7 +5,6 @@ name is taken for a pattern, a query or a fragment, and every process means the 
 """
 
 import contextlib
-import errno
 import os
 import re
 import shutil
@@ -72,6 +71,9 @@ class Location(ABC):
     def is_file(self) -> bool: ...
 
     @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
     def children(self) -> set[str]:
         """The names in this folder. There are none if it does not exist."""
 
@@ -85,18 +87,19 @@ class LocalLocation(Location):
         return Path(self.path).read_bytes()
 
     def is_file(self) -> bool:
-        return os.path.exists(self.path) and not os.path.isdir(self.path)
+        return os.path.exists(self.path) and not self.is_folder()
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
 
     def children(self) -> set[str]:
-        return set(os.listdir(self.path)) if os.path.isdir(self.path) else set()
+        return set(os.listdir(self.path)) if self.is_folder() else set()
 
     def remove(self) -> None:
         (os.remove if self.is_file() else shutil.rmtree)(self.path)
 
     def _write(self, content: bytes) -> None:
         target = Path(os.path.realpath(self.path))  # Write through a link, as open() would.
-        if target.is_dir():
-            raise IsADirectoryError("It is a folder. Give the path of a file.")
         if target.exists() and not target.is_file():  # A device or a pipe must not be replaced.
             target.write_bytes(content)
             return
@@ -169,6 +172,9 @@ class RemoteLocation(Location):
     def is_file(self) -> bool:
         return self._filesystem.isfile(self.path)
 
+    def is_folder(self) -> bool:
+        return self._filesystem.isdir(self.path)
+
     def children(self) -> set[str]:
         try:
             paths = {path.rstrip("/") for path in self._filesystem.ls(self.path, detail=False)}
@@ -190,8 +196,6 @@ class RemoteLocation(Location):
             # An object appears whole or not at all, and makedirs would create a bucket whose name is misspelt.
             filesystem.pipe_file(self.path, content)
             return
-        if filesystem.isdir(self.path):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         folder = filesystem._parent(self.path)
         filesystem.makedirs(folder, exist_ok=True)
         draft = f"{folder}/{_draft_name()}"

@@ -75,13 +75,17 @@ def current_worker() -> Any:
 
 
 def _resource_limits() -> list[int]:
-    """The resident size at which each of `ulimit`'s -v, -d and -m would be reached. Only Linux and FreeBSD say."""
-    process = psutil.Process()
-    if not hasattr(process, "rlimit"):
+    """The resident size at which each of `ulimit`'s -v, -d and -m would be reached, on Linux."""
+    if sys.platform != "linux":
         return []
-    size = process.memory_info()
-    counted = {psutil.RLIMIT_AS: size.vms, psutil.RLIMIT_DATA: size.data, psutil.RLIMIT_RSS: size.rss}
-    return [size.rss + limit - used for kind, used in counted.items() if (limit := process.rlimit(kind)[0]) > 0]
+    import resource
+
+    kinds = {"vms": resource.RLIMIT_AS, "data": resource.RLIMIT_DATA, "rss": resource.RLIMIT_RSS}
+    limits = {name: limit for name, kind in kinds.items() if (limit := resource.getrlimit(kind)[0]) > 0}
+    if not limits:
+        return []
+    size = psutil.Process().memory_info()
+    return [size.rss + limit - getattr(size, name) for name, limit in limits.items()]
 
 
 def _process_limit(worker: Any, used: int) -> int:

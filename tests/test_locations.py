@@ -50,6 +50,9 @@ def test_any_characters_are_taken_literally(prefix, name, model, tmp_path):
         files.makedirs(os.path.dirname(path))
         files.pipe_file(path, b"mine")
     use_every_kind_of_file(f"{prefix}{tmp_path}/{name}", model)
+    for folder in (f"{tmp_path}/{name}", f"{tmp_path}/new/"):
+        with pytest.raises(IsADirectoryError, match="is a folder"):
+            model.save(prefix + folder)
     written = set(files.find(str(tmp_path))) - neighbours
     assert {Path(path).relative_to(tmp_path / name).parts[0] for path in written} == {
         *("bins", "checkpoint.json", "model.json", "export.json")

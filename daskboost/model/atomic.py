@@ -9,9 +9,10 @@ __all__ = ["PathLike", "read_bytes", "write_atomically"]
 
 def write_atomically(path: PathLike, content: bytes) -> None:
     """Write `content` at a local path or an fsspec URL, creating its folder. A failure leaves what was there."""
-    if os.fspath(path).endswith(("/", os.sep)):
+    location = locate(path)
+    if os.fspath(path).endswith(("/", os.sep)) or location.is_folder():
         raise IsADirectoryError(f"{os.fspath(path)} is a folder. Give the path of a file.")
-    locate(path).write(content)
+    location.write(content)
 
 
 def read_bytes(path: PathLike) -> bytes:
