@@ -49,7 +49,7 @@ def dense(column: Any) -> Any:
 
 def kinds_in(column: pd.Series) -> frozenset[str]:
     """The kinds of a dense column's values; none if all are missing. What is of no other kind counts as a number."""
-    if column.iloc[:1].isna().all() and column.isna().all():
+    if pd.isna(column.array[:1]).all() and pd.isna(column.array).all():
         return frozenset()
     return _kinds_of(column.dtype.categories if isinstance(column.dtype, pd.CategoricalDtype) else column)
 

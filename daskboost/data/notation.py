@@ -4,7 +4,7 @@ Each value is read on its own, so the result never depends on which other rows a
 RE2's, and the functions take Arrow string arrays.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,12 +31,20 @@ NULL_WORDS = frozenset(
 )
 FLAG_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
 
-_GROUP = r" '’\x{a0}\x{202f}"  # What separates thousands in either notation.
+# These classes are spelled out, since Unicode's own take milliseconds to compile, and Arrow compiles at every call.
+_SPACES = r" \x{a0}\x{2009}\x{202f}"
+SPACE = f"[{_SPACES}]"
+_CURRENCY = r"[$¢-¥฿₠-\x{20c0}]"
+_LETTER = r"[A-Za-z°µÀ-ӿ℃℉一-鿿가-힣]"
+_GROUP = f"'’{_SPACES}"  # What separates thousands in either notation.
+_INFINITY = r"[-+]?(?i:inf|infinity)"
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
+_PLAIN_NUMBER = rf"[-+]?(?:\d+\.?\d*|\.\d+){_EXPONENT}|{_INFINITY}"
+BOUND = r"[<>≤≥~≈]=? ?[-+]?[\d.,]+"  # A measurement beyond an instrument's range, which has no one value.
 _AMOUNT = (
-    r"(?P<sign>[-+−(]?)(?:(?P<before>[A-Z]{0,3}\p{Sc}|[A-Z]{3}\pZ)\pZ?)?(?P<inner>[-−]?)"
-    rf"(?P<digits>[.,]?\d(?:[.,]?\d|[{_GROUP}]\d\d\d)*\.?{_EXPONENT}|(?i:inf|infinity))"
-    r"\pZ?(?P<after>\p{Sc}|%|[\pL°][\pL/²³]{0,7})?(?P<end>[-)]?)"
+    rf"(?P<sign>[-+−(]?)(?:(?P<before>[A-Z]{{0,3}}{_CURRENCY}|[A-Z]{{3}}{SPACE}){SPACE}?)?(?P<inner>[-−]?)"
+    rf"(?P<digits>[.,]?\d(?:[.,]?\d|[{_GROUP}]\d\d\d)*\.?{_EXPONENT})"
+    rf"{SPACE}?(?P<after>{_CURRENCY}|%|{_LETTER}(?:{_LETTER}|[/²³])*)?(?P<end>[-)]?)"
 )
 
 _DAY, _MONTH, _YEAR = r"(?:0?[1-9]|[12]\d|3[01])", r"(?:0?[1-9]|1[0-2])", r"(?:1[6-9]|2[0-2])\d\d"
@@ -59,7 +67,7 @@ _TIME_OF_DAY = r"(?:[01]\d|2[0-3]):[0-5]\d"
 _SHAPES = {
     INSTANT: rf"{_PLAIN_DATE}|{_ISO_DATE}|{_DAY_AND_MONTH}[-/.] ?{_YEAR}{_CLOCK}|{_SHORT_YEAR_DATE}",
     DURATION: rf"{WITH_SECONDS}|\d\d?:[0-5]\d(?::[0-5]\d)?(?i: ?[ap]m)?",
-    NUMBER: rf"{_AMOUNT}|(?i:true|false)",
+    NUMBER: rf"{_AMOUNT}|{BOUND}|(?i:true|false)|{_INFINITY}",
 }
 _ANY_SHAPE = "|".join(_SHAPES.values())
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -86,7 +94,8 @@ def is_null_word(texts: Any) -> np.ndarray:
 
 def has_shape(texts: Any) -> np.ndarray:
     """Whether each text looks like a number, a date or a duration."""
-    return matches(texts, _ANY_SHAPE)
+    is_possible = matches(texts, rf"(?s:.*\d.*)|(?i:true|false)|{_INFINITY}")
+    return matches(texts, _ANY_SHAPE) if is_possible.any() else is_possible
 
 
 def shapes_of(texts: Any) -> np.ndarray:
@@ -131,17 +140,33 @@ def find_notation(texts: Any, column: ColumnType) -> str | None:
     return None if first == second else notations[int(second < first)]
 
 
-def _readings(texts: Any, column: ColumnType, notations: Iterable[str]) -> list[np.ndarray]:
+def _readings(texts: Any, column: ColumnType, notations: Sequence[str]) -> list[np.ndarray]:
     """The values in each notation."""
     if column.kind == INSTANT:
-        plain = _read_dates(texts, matches(texts, _PLAIN_DATE))
+        plain = _read_dates(texts, is_plain := matches(texts, _PLAIN_DATE))
+        if is_plain.all():
+            return [plain for _ in notations]
         return [np.fmax(plain, _read_local_dates(texts, notation)) for notation in notations]
+    is_plain = matches(texts, _PLAIN_NUMBER) & ~matches(texts, r"[-+]?[1-9]\d?\d?\.\d\d\d")
+    plain = _spread(pc.utf8_ltrim(texts.filter(is_plain), "+").cast(pa.float64()).to_numpy(), is_plain)
+    has_point = pc.match_substring(texts, ".").to_numpy(zero_copy_only=False)
+    readings = [np.where(has_point & (notation != DECIMAL_POINT), np.nan, plain) for notation in notations]
+    if not is_plain.all():
+        for values, others in zip(
+            readings, _read_amounts(texts.filter(~is_plain), column.unit, notations), strict=True
+        ):
+            values[~is_plain] = others
+    return readings
+
+
+def _read_amounts(texts: Any, unit: str, notations: Sequence[str]) -> list[np.ndarray]:
+    """Numbers with separators, units or other signs, and flags."""
     digits, units, signs = split_amounts(texts)
     has_unit = ~matches(units, "")
-    signs[has_unit & ~pc.equal(units, column.unit).to_numpy(zero_copy_only=False)] = np.nan
+    signs[has_unit & ~pc.equal(units, unit).to_numpy(zero_copy_only=False)] = np.nan
     words = pc.index_in(pc.utf8_lower(texts), pa.array(FLAG_WORDS, texts.type)).fill_null(-1).to_numpy()
     flags = np.array([*FLAG_WORDS.values(), np.nan])[words]
-    divisors = np.where(has_unit, 100 if column.unit == "%" else 1, 1)
+    divisors = np.where(has_unit & (unit == "%"), 100, 1)
     return [np.fmax(flags, signs * _read_digits(digits, notation) / divisors) for notation in notations]
 
 
@@ -151,7 +176,7 @@ def _read_digits(digits: Any, notation: str) -> np.ndarray:
     whole = rf"\d+|[1-9]\d?\d?(?:{separator}\d\d\d)+"
     if notation == DECIMAL_POINT:
         whole += r"|[1-9]\d?(?:,\d\d)+,\d\d\d"  # Lakhs and crores.
-    is_valid = matches(digits, rf"(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+){_EXPONENT}|(?i:inf|infinity)")
+    is_valid = matches(digits, rf"(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+){_EXPONENT}")
     plain = pc.replace_substring(pc.replace_substring_regex(digits.filter(is_valid), separator, ""), point, ".")
     return _spread(plain.cast(pa.float64()).to_numpy(), is_valid)
 

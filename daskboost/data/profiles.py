@@ -25,6 +25,8 @@ from daskboost.data.frames import (
 from daskboost.data.kinds import DURATION, EMPTY, INSTANT, KIND_NAMES, NUMBER, TEXT, ColumnType
 from daskboost.data.levels import Level
 from daskboost.data.notation import (
+    BOUND,
+    SPACE,
     WITH_SECONDS,
     as_texts,
     find_notation,
@@ -40,7 +42,8 @@ from daskboost.data.notation import (
 _SAMPLE_SIZE = 256
 _MOST_WORDS = 1000  # A column with more distinct words than this is text, whatever else it holds.
 _HEAD_ROWS = 4096  # These are looked at first, so that a column of names or identifiers is not read to its end.
-_VALUES_PER_STRAY = 5  # With fewer distinct values of one kind for each other one, the others are not strays.
+# With fewer distinct values of one kind for each other one, the others are not strays. Codes seldom look like dates.
+_VALUES_PER_STRAY = {NUMBER: 5, DURATION: 5, INSTANT: 2}
 _FEW = 20  # So few distinct values make good categories, whatever they stand for.
 _MOST_UNITS = 5
 
@@ -90,14 +93,14 @@ class TextProfile(NamedTuple):
 
     def decide(self) -> ColumnType:
         """The type to read the column as. Reading it then refuses any value that does not fit, by name."""
-        if not len(self.sample) or len(self.words) > _MOST_WORDS:
+        if len(self.words) > _MOST_WORDS or self.n_shaped <= len(self.words):
             return ColumnType(TEXT)
         texts = pa.array(self.sample, pa.string())
         shapes = shapes_of(texts)
         kind, count = Counter(shapes.tolist()).most_common(1)[0]
         n_values = self.n_shaped * count / len(texts)
         n_strays = len(self.words) + self.n_shaped - n_values
-        if n_values < _VALUES_PER_STRAY * n_strays:
+        if n_values < _VALUES_PER_STRAY[kind] * n_strays:
             return ColumnType(TEXT)
         texts, column = texts.filter(shapes == kind), ColumnType(kind)
         if kind == NUMBER:
@@ -118,13 +121,15 @@ class TextProfile(NamedTuple):
         values, digits, are_many = values_of(texts, column), split_amounts(texts)[0], n_values > _FEW
         if np.isnan(values_of(digits, ColumnType(NUMBER))).mean() > 0.5 and not matches(digits, r"|\d+[.,]\d+").any():
             return False  # Network addresses, section numbers and lists.
+        if matches(texts, BOUND).any():
+            return are_many
         has_fractions = bool((np.floor(values) < values).any())
         if column.unit.isalpha():
-            return are_many and (has_fractions or bool(matches(texts, r".*\d\pZ\pL+").any()))
+            return are_many and (has_fractions or bool(matches(texts, rf".*\d{SPACE}\D+").any()))
         if column.unit or matches(texts, r"(?i:true|false)").all() or matches(digits, r".*([,'’]|\.\d+\.).*").any():
             return True
         if has_fractions or np.isnan(values).any():
-            return are_many or self.has_placeholder or bool(matches(digits, r".*\pZ.*").any())
+            return are_many or self.has_placeholder or bool(matches(digits, f".*{SPACE}.*").any())
         if matches(digits, r"0\d.*|\d{16,}").any():
             return False
         # What is left is whole numbers. Codes have one width or count upwards, and they are shared by several rows.
@@ -134,7 +139,7 @@ class TextProfile(NamedTuple):
         if len(widths) == 1:
             return is_spoilt and (are_rare or high < 1000 or 1800 <= low <= high <= 2100)
         are_serial = n_values > 0.8 * (high - low)
-        is_formatted = bool(matches(digits, r".*\pZ.*").any())
+        is_formatted = bool(matches(digits, f".*{SPACE}.*").any())
         return is_spoilt or is_formatted or (are_many and low < -1) or (are_rare and not are_serial)
 
 
@@ -208,6 +213,6 @@ NUMBERS = Profile(frozenset([NUMBER]))
 
 def profile_frame(frame: pd.DataFrame) -> dict[int, Profile]:
     """The profile of each column that is not simply `NUMBERS`."""
-    starts_with_value = frame.iloc[:1].notna().to_numpy(bool).any(axis=0)
+    starts_with_value = frame.iloc[:256].notna().to_numpy(bool).any(axis=0)
     doubtful = (j for j, dtype in enumerate(frame.dtypes) if not (is_plain(dtype) and starts_with_value[j]))
     return {j: profile for j in doubtful if (profile := Profile.of(frame.iloc[:, j])) != NUMBERS}

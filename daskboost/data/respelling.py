@@ -1,6 +1,7 @@
 """Recognising a known level in another spelling. Imported on demand, since pandas is slow to load."""
 
 import math
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -136,19 +137,23 @@ def _read(levels: Sequence[Level], date_notation: str | None) -> list[Meaning]:
 
 
 def _folded(level: Level) -> str:
-    """Text without its case, padding, width or closing full stop."""
-    return " ".join(unicodedata.normalize("NFKC", str(level)).casefold().split()).rstrip(".\0")
+    """Text without its case, padding, width or closing full stop, and an interval without the ".0" of its ends."""
+    text = " ".join(unicodedata.normalize("NFKC", str(level)).casefold().split()).rstrip(".\0")
+    return re.sub(r"\.0(?=[,)\]])", "", text) if text.endswith(("]", ")")) else text
 
 
 def _rounded(value: Any) -> Any:
-    """A fraction as float32 has it."""
-    return float(np.float32(value)) if type(value) is float and abs(value) < 2**24 else value
+    """A fraction as float32 has it. One that shows the rounding error of float16 loses that first."""
+    if type(value) is not float or abs(value) >= 2**24:
+        return value
+    is_half = abs(value) < 2**10 and float(np.float16(value)) == value and round(value, 4) != value
+    return float(np.float32(str(np.float16(value)) if is_half else value))
 
 
 def _widened(value: Any) -> Any:
     """The decimal fraction that a float32 stands for: 0.1 for 0.10000000149."""
     return (
         float(str(np.float32(value)))
-        if type(value) is float and abs(value) < 2**24 and _rounded(value) == value
+        if type(value) is float and abs(value) < 2**24 and float(np.float32(value)) == value
         else value
     )
