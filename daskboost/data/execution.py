@@ -26,6 +26,7 @@ class Executor(NamedTuple):
     client: Any  # None: threads in this process
     n_threads: int
     worker_timeout: float
+    pool: Any = None  # of threads, in place of the one that Dask keeps
 
     @classmethod
     def of(cls, options: Options, client: Any) -> Self:
@@ -45,7 +46,7 @@ class Executor(NamedTuple):
         graph = cull(graph, [key])[0]
         if self.client is None:
             callbacks = [(None, None, None, lambda done, *_: done in pending and report(pending[done]), None)]
-            return dask.threaded.get(graph, key, num_workers=self.n_threads, callbacks=callbacks)
+            return dask.threaded.get(graph, key, num_workers=self.n_threads, pool=self.pool, callbacks=callbacks)
         # Holding a milestone's own future would keep its result in memory.
         marks = add_tasks(graph, "progress", [Task(None, _nothing, TaskRef(milestone)) for milestone in pending])
         result, *futures = self.client.get(graph, [key, *marks], sync=False)

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +48,9 @@ def for_each_block(parts: Sequence[Part], function: Callable[[Block], Any], exec
     """The results of `function` on every block, in row order. Blocks are let go as soon as it has seen them."""
     if isinstance(parts[0].load, Delayed):
         tasks = [Task(None, _each, function, TaskRef(part.load.key)) for part in parts]
-        results = executor.compute_all(_merged_graph(parts), "keep", tasks)
+        # After an error Dask leaves its other tasks running. Closing the pool waits, so none writes after a clean-up.
+        with ThreadPoolExecutor(executor.n_threads, "daskboost") as pool:
+            results = executor._replace(pool=pool).compute_all(_merged_graph(parts), "keep", tasks)
     else:
         results = run_in_threads(lambda part: _each(function, part.load()), parts, executor.n_threads)
     return [result for of_part in results for result in of_part]
