@@ -59,7 +59,7 @@ def _load_four(_: Any, array: Any, index: Any) -> Any:
     return types.UniTuple(types.uint64, 4)(array, index), generate
 
 
-def _deal_eight(_: Any, source: Any, index: Any, order: Any, front: Any, back: Any, back_index: Any) -> Any:
+def _permute8(_: Any, source: Any, index: Any, order: Any, front: Any, back: Any, back_index: Any) -> Any:
     """Permute eight uint32 from ``source[index]`` on, by three bits of `order` for each.
 
     They are written from ``source[front]`` on, and in reverse from ``back[back_index]`` on.
@@ -178,7 +178,7 @@ def _reinterpret(source: Any, target: Any) -> Any:
 
 prefetch: Any = intrinsic(_prefetch)
 add_lanes: Any = intrinsic(_add_lanes)
-deal_eight: Any = intrinsic(_deal_eight)
+permute8: Any = intrinsic(_permute8)
 shortened: Any = intrinsic(_shortened)
 holds_bytes: Any = intrinsic(_holds_bytes)
 array_at: Any = intrinsic(_array_at)

@@ -42,7 +42,7 @@ def subroutine(function: Any) -> Any:
     return _njit(getattr(function, "py_func", function), forceinline=False, **_LINKED_FLAGS)  # Else it is inherited.
 
 
-def usable(array: np.ndarray) -> np.ndarray:
+def as_writable_contiguous(array: np.ndarray) -> np.ndarray:
     """Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again."""
     return array if array.flags.carray else array.copy()
 

@@ -16,9 +16,9 @@ from daskboost.model.tree import Round, has_split
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
 from daskboost.shards.dispersion import stride_for, variance_before_trees
-from daskboost.shards.journal import FinishedRound, Origin, RoundStart
+from daskboost.shards.journal import FinishedRound, InitialMargins, RoundStart
 from daskboost.shards.step import TRAINING_SET
-from daskboost.shards.steps import Extremes, TakeGradients
+from daskboost.shards.steps import GradientStats, TakeGradients
 
 
 class Record(NamedTuple):
@@ -39,7 +39,7 @@ class Booster:
         self.runner, self.options, self.initial = runner, options, initial
         self.evaluation = Evaluation.of_fit(runner, options)
         self.records: list[Record] = []
-        self._builder, self._optimizer, self._objective = builder, optimizer, runner.plan.objective
+        self._builder, self._optimizer, self._objective = builder, optimizer, runner.config.objective
         self._rounds: list[Round] = []
         shrinks = options.split_shrinkage or (options.cat_split == "shrunk" and runner.datasets[0].schema.categorical)
         self._stride = stride_for(runner.datasets[0].summary.n_weighted_rows) if shrinks else 0
@@ -49,7 +49,7 @@ class Booster:
         self._base_margin = self._find_base_margin()
         # A given base_margin takes the place of the model's own, which rows scored by an initial model already have.
         is_given = np.array([[data.summary.base_margin_outputs > 0] for data in runner.datasets])
-        runner.journal.append(Origin((~is_given * 1.0 - (initial is not None)) * self._base_margin))
+        runner.journal.append(InitialMargins((~is_given * 1.0 - (initial is not None)) * self._base_margin))
 
     def _find_base_margin(self) -> np.ndarray:
         if self.initial:
@@ -81,16 +81,16 @@ class Booster:
         self._keep(Record(Round(grown.trees, start.momentum, dropped), start, step_size, self.evaluation.measure()))
         return self.records[-1].measured
 
-    def _take_gradients(self, start: RoundStart) -> Extremes:
-        extremes = self.runner.run(TakeGradients(start, self._stride))
-        if not math.isfinite(extremes.largest_gradient + extremes.largest_hessian):
+    def _take_gradients(self, start: RoundStart) -> GradientStats:
+        stats = self.runner.run(TakeGradients(start, self._stride))
+        if not math.isfinite(stats.largest_gradient + stats.largest_hessian):
             raise ValueError(
                 f"The gradients of round {start.number + 1} overflow float32. Scale y or sample_weight down, "
                 "or if training has diverged, lower learning_rate or set max_delta_step."
             )
-        if self._first_variance and self._first_variance > extremes.moments.variance:
-            return extremes._replace(unexplained=extremes.moments.variance / self._first_variance)
-        return extremes
+        if self._first_variance and self._first_variance > stats.moments.variance:
+            return stats._replace(unexplained=stats.moments.variance / self._first_variance)
+        return stats
 
     def restore(self, record: Record) -> None:
         """Take a round from a checkpoint as if it had just been boosted."""

@@ -224,7 +224,7 @@ class Checkpoint:
         began, records = time.monotonic(), booster.records
         if len(records) <= self._n_saved or (only_if_due and began < self._next_save):
             return
-        objective = booster.runner.plan.objective
+        objective = booster.runner.config.objective
         own = Model(
             schema=self._schema,
             objective=objective.describe(),

@@ -57,7 +57,7 @@ class Evaluation:
         valid = {f"valid_{i - 1}": reducer(runner, i) for i in range(1, len(runner.datasets))}
         wants_training = stops_on_training(options) or (options.eval_metric and not valid)
         sets = ({TRAIN: training} if wants_training else {}) | valid
-        return cls(make_metrics(options.eval_metric, runner.plan.objective), sets, training)
+        return cls(make_metrics(options.eval_metric, runner.config.objective), sets, training)
 
     def measure(self) -> Measured:
         """What the history records of the finished rounds."""

@@ -26,7 +26,7 @@ from daskboost.model.tree import has_split
 from daskboost.options import Options
 from daskboost.runners.choice import open_runner
 from daskboost.runners.errors import TrainingInterrupted
-from daskboost.shards.plan import Plan
+from daskboost.shards.plan import FitConfig
 from daskboost.shards.step import TRAINING_SET
 
 
@@ -105,9 +105,9 @@ def open_booster(
         options = replace(options, random_state=seed)
     optimizer, data = make_optimizer(options), datasets[0]
     sampling = options.seed, float(options.subsample), options.filter_zero_gradients
-    plan = Plan(data.binning.layout, data.is_sparse, objective, optimizer.descent, *sampling)
+    config = FitConfig(data.binning.layout, data.is_sparse, objective, optimizer.margin_update, *sampling)
     is_exact = options.tree_method == "exact"  # Its rows have been gathered, and the cluster has no further part.
-    with open_runner(datasets, plan, options, None if is_exact else client, display.advance) as runner:
+    with open_runner(datasets, config, options, None if is_exact else client, display.advance) as runner:
         if awaits_weights(options):
             options = resolve_from_weights(options, reducer(runner, TRAINING_SET))
         if options.parallelism == "voting":

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from daskboost.growth.builder import Grown
+from daskboost.growth.builder import RoundTrees
 from daskboost.jit import kernel
 from daskboost.model.tree import LEAF
 from daskboost.options import Options
 
 
-def finish_leaves(grown: Grown, step_size: float, options: Options) -> np.ndarray:
+def finish_leaves(grown: RoundTrees, step_size: float, options: Options) -> np.ndarray:
     """Scale, clip and smooth the trees in place. Returns a copy of all nodes' values."""
     values = grown.nodes["value"]
     values *= step_size

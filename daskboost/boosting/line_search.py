@@ -20,7 +20,7 @@ Losses = Callable[[list[float]], list[float]]
 
 def search_line(runner: Runner, trial: FinishedRound, previous: float | None, options: Options) -> float:
     """The factor on `trial`'s values, starting from the one that the `previous` round took."""
-    loss = runner.plan.objective.line_search_loss
+    loss = runner.config.objective.line_search_loss
     assert isinstance(loss, OnePassMetric)
     sign = -1 if loss.higher_is_better else 1
 

@@ -12,7 +12,7 @@ from daskboost.model.tree import Round
 from daskboost.options import Options
 from daskboost.randomness import DROPOUT, RANDOM_START, stream, uniforms
 from daskboost.runners.runner import Runner
-from daskboost.shards.descent import ConjugateDescent, Descent, DropoutDescent, MomentumDescent
+from daskboost.shards.descent import ConjugateUpdate, DropoutUpdate, MarginUpdate, MomentumUpdate
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.shard import Shard
 from daskboost.shards.steps import GradientProducts, ShardStep
@@ -21,7 +21,7 @@ from daskboost.shards.steps import GradientProducts, ShardStep
 class Optimizer:
     """Gradient descent. Optimisers go by the finished rounds alone, so a resumed fit decides as the first one did."""
 
-    descent = Descent()
+    margin_update = MarginUpdate()
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -58,7 +58,7 @@ class Accelerated(Optimizer):
     One tree cannot correct all that momentum carries on, so without that restart the errors add up and diverge.
     """
 
-    descent = MomentumDescent()
+    margin_update = MomentumUpdate()
 
     def start(self, rounds: list[Round], runner: Runner) -> RoundStart:
         start = super().start(rounds, runner)
@@ -68,14 +68,14 @@ class Accelerated(Optimizer):
         return start._replace(momentum=(k - 1) / (k + 2))
 
     def _has_worsened(self, runner: Runner) -> bool:
-        loss = runner.plan.objective.line_search_loss
+        loss = runner.config.objective.line_search_loss
         assert isinstance(loss, OnePassMetric)
         before, after = map(loss.finish, runner.run(LastLosses(loss)))
         return not (after >= before if loss.higher_is_better else after <= before)
 
 
 class Conjugate(Optimizer):
-    descent = ConjugateDescent()
+    margin_update = ConjugateUpdate()
 
     def direct(self, start: RoundStart, runner: Runner) -> RoundStart:
         change, previous = runner.run(GradientProducts(start)) if start.number else (0, 0)
@@ -83,7 +83,7 @@ class Conjugate(Optimizer):
 
 
 class Dropout(Optimizer):
-    descent = DropoutDescent()
+    margin_update = DropoutUpdate()
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

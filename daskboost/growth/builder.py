@@ -6,16 +6,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from daskboost.growth.gain import Rules
 from daskboost.model.tree import Round, Tree
 from daskboost.options import Options
 from daskboost.shards.journal import RoundStart, Routing
-from daskboost.shards.steps import Extremes
+from daskboost.shards.steps import GradientStats
+from daskboost.splitting.gain import SplitParams
 
 _ENTROPY_UNIT = 1e-6  # FastTree's.
 
 
-class Grown(NamedTuple):
+class RoundTrees(NamedTuple):
     """One round's trees, one for each output, with Newton steps for values. A tree with no split is a single leaf."""
 
     nodes: np.ndarray  # NODE: every tree's nodes in turn
@@ -24,16 +24,16 @@ class Grown(NamedTuple):
 
 
 class Builder(Protocol):
-    def grow(self, start: RoundStart, extremes: Extremes) -> Grown:
+    def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
         """Fit trees to the gradients that the shards have just taken."""
 
     def resume(self, finished: Round) -> Routing:
         """Take note of a round from a checkpoint, and say how rows follow its trees."""
 
 
-def rules_of(options: Options) -> Rules:
+def split_params_of(options: Options) -> SplitParams:
     """`options` must be resolved."""
-    return Rules(
+    return SplitParams(
         float(options.reg_lambda),
         float(options.reg_alpha),
         float(options.max_delta_step or math.inf),
@@ -49,9 +49,9 @@ def rules_of(options: Options) -> Rules:
     )
 
 
-def rules_of_round(rules: Rules, extremes: Extremes) -> Rules:
+def split_params_of_round(params: SplitParams, stats: GradientStats) -> SplitParams:
     """The more of the labels the model explains, the likelier it is that a weak split is real."""
-    if not (rules.split_shrinkage or extremes.moments.n_terms):
-        return rules
-    shrinkage = rules.split_shrinkage * math.sqrt(extremes.unexplained)
-    return rules._replace(split_shrinkage=shrinkage, dispersion=extremes.moments.dispersion)
+    if not (params.split_shrinkage or stats.moments.n_terms):
+        return params
+    shrinkage = params.split_shrinkage * math.sqrt(stats.unexplained)
+    return params._replace(split_shrinkage=shrinkage, dispersion=stats.moments.dispersion)

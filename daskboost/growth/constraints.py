@@ -38,7 +38,7 @@ def interaction_groups(given: Any, schema: Schema) -> list[list[int]] | None:
     ] or None
 
 
-class NodeChoice(NamedTuple):
+class NodeColumnSampler(NamedTuple):
     """What narrows a round's columns further, node by node."""
 
     columns: np.ndarray
@@ -48,7 +48,7 @@ class NodeChoice(NamedTuple):
     groups: np.ndarray  # bool (n_groups, n_columns)
 
 
-class ColumnChoice:
+class ColumnSampler:
     """Sampling is by round, so the trees of a multiclass round share their columns and their histograms' layout."""
 
     def __init__(self, options: Options, n_columns: int) -> None:
@@ -70,10 +70,10 @@ class ColumnChoice:
         _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number))
         return is_chosen.nonzero()[0]
 
-    def for_nodes(self, number: int, columns: np.ndarray) -> NodeChoice | None:
+    def for_nodes(self, number: int, columns: np.ndarray) -> NodeColumnSampler | None:
         if not self.restricts_nodes:
             return None
-        return NodeChoice(columns, stream(self._seed, LEVEL_COLUMNS, number), *self._fractions, self._groups)
+        return NodeColumnSampler(columns, stream(self._seed, LEVEL_COLUMNS, number), *self._fractions, self._groups)
 
     def of_nodes(self, number: int, columns: np.ndarray, nodes: np.ndarray, pairs: np.ndarray) -> np.ndarray:
         """bool (n_pairs, 2, n_columns): what each of `pairs[:, :2]` may use of the round's `columns`. Empty for all."""
@@ -116,8 +116,8 @@ def _keep_interacting(nodes: np.ndarray, index: int, groups: np.ndarray, is_allo
 
 
 @kernel
-def allow_columns(nodes: np.ndarray, pairs: np.ndarray, choice: NodeChoice, out: np.ndarray) -> None:
-    columns, level_key, by_level, by_node, groups = choice
+def allow_columns(nodes: np.ndarray, pairs: np.ndarray, sampler: NodeColumnSampler, out: np.ndarray) -> None:
+    columns, level_key, by_level, by_node, groups = sampler
     for pair in range(len(pairs)):
         for side in range(2):
             index = pairs[pair, side]

@@ -10,41 +10,41 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.growth.gain import Rules, child_bounds, leaf_value
-from daskboost.growth.heap import pop, push
-from daskboost.growth.nodes import (
+from daskboost.histograms.fixed_point import FixedPointScale, IntSums, minus
+from daskboost.jit import helper, kernel
+from daskboost.randomness import mix
+from daskboost.shards.partition import CODES_START, CODES_STOP, CUT, FEATURE, MISSING_LEFT, NODE, SPLIT_FIELDS, Splits
+from daskboost.splitting.dense import Found
+from daskboost.splitting.gain import SplitParams, child_bounds, leaf_value
+from daskboost.splitting.heap import pop, push
+from daskboost.splitting.records import (
     CANDIDATE,
     GROWING_NODE,
     clear_candidate,
+    int_sums_of,
     outranks,
     real_sums,
-    set_units,
-    units_of,
+    set_int_sums,
 )
-from daskboost.growth.scoring import Criteria
-from daskboost.growth.search import Found
-from daskboost.jit import helper, kernel
-from daskboost.randomness import mix
-from daskboost.shards.cells import Scale, Units, minus
-from daskboost.shards.partition import CODES_START, CODES_STOP, CUT, FEATURE, MISSING_LEFT, NODE, SPLIT_FIELDS, Splits
+from daskboost.splitting.scoring import SplitCriteria
 
 UNLIMITED = 2**30
 
 
-class Shape(NamedTuple):
+class GrowthPolicy(NamedTuple):
     """How trees grow."""
 
     by_gain: bool  # Split the leaf that gains most, rather than the shallowest.
     max_depth: int
     max_splits: int
-    foresight: float  # The share of a tree's remaining splits that a replay runs on for. 0 is one split at a time.
+    speculation: float  # The share of a tree's remaining splits that a replay runs on for. 0 is one split at a time.
 
     @property
     def most_leaves(self) -> int:
         return min(self.max_splits + 1, 2 ** min(self.max_depth, 30))
 
 
-class Trees(NamedTuple):
+class FrontierArrays(NamedTuple):
     """The frontier's arrays, which have room to spare."""
 
     nodes: np.ndarray  # GROWING_NODE
@@ -59,10 +59,10 @@ class Trees(NamedTuple):
 class Frontier:
     """Nodes are numbered as in `Splits`. The arrays are reused from round to round."""
 
-    def __init__(self, n_trees: int, shape: Shape) -> None:
+    def __init__(self, n_trees: int, shape: GrowthPolicy) -> None:
         self.n_trees, self.shape = n_trees, shape
         self.n_splits = self.n_right_codes = 0
-        self.trees = Trees(
+        self.trees = FrontierArrays(
             *(np.zeros(0, GROWING_NODE), np.zeros(0, CANDIDATE)),
             *(np.zeros((0, SPLIT_FIELDS), np.int32), np.zeros(0, np.uint16)),
             *(np.zeros(0), np.zeros(0, np.int64), np.zeros((0, 2), np.int32)),
@@ -75,7 +75,7 @@ class Frontier:
         if not has_room.py_func(trees, self.n_trees, self.n_splits, n_codes):
             n = max(len(trees.nodes), 3 * self.n_nodes + 128 * self.n_trees)
             sizes = n, n, n, max(len(trees.right_codes), 2 * n_codes), n, n, n
-            self.trees = Trees(
+            self.trees = FrontierArrays(
                 *(np.resize(old, (size, *old.shape[1:])) for old, size in zip(trees, sizes, strict=True))
             )
             self.nodes, self.best = self.trees.nodes, self.trees.best
@@ -99,7 +99,7 @@ class Frontier:
         self.make_room(found.right_codes[0].size)
         self.n_right_codes = accept_candidates(*found, self.best, self.trees.right_codes, self.n_right_codes)
 
-    def expand(self, criteria: Criteria) -> np.ndarray:
+    def expand(self, criteria: SplitCriteria) -> np.ndarray:
         """Split nodes. Returns the siblings to search next, the one with fewer rows first; none when all is grown."""
         self.make_room(0)
         self.n_splits, n_pairs = expand_trees(self.trees, self.n_trees, self.n_splits, self.shape, criteria)
@@ -107,7 +107,7 @@ class Frontier:
 
 
 @helper
-def has_room(trees: Trees, n_trees: int, n_splits: int, n_right_codes: int) -> bool:
+def has_room(trees: FrontierArrays, n_trees: int, n_splits: int, n_right_codes: int) -> bool:
     return 3 * n_trees + 4 * n_splits <= len(trees.nodes) and n_right_codes <= len(trees.right_codes)
 
 
@@ -151,27 +151,29 @@ def accept_candidates(
 
 
 @helper
-def value_of(units: Units, node: Any, rules: Rules, scale: Scale) -> float:
+def value_of(units: IntSums, node: Any, params: SplitParams, scale: FixedPointScale) -> float:
     """The value of a leaf with these sums, within the bounds of `node`."""
-    gradient, hessian, _ = real_sums(units, scale, rules)
-    return leaf_value(gradient, hessian, (node.lower, node.upper), rules)
+    gradient, hessian, _ = real_sums(units, scale, params)
+    return leaf_value(gradient, hessian, (node.lower, node.upper), params)
 
 
 @helper
-def _split(nodes: np.ndarray, best: np.ndarray, parent: int, left: int, may_open: bool, criteria: Criteria) -> None:
-    rules, scale = criteria.rules, criteria.scale
+def _split(
+    nodes: np.ndarray, best: np.ndarray, parent: int, left: int, may_open: bool, criteria: SplitCriteria
+) -> None:
+    params, scale = criteria.params, criteria.scale
     node, split = nodes[parent], best[parent]
     node.left = left
-    units = units_of(split), minus(units_of(node), units_of(split))
-    values = value_of(units[0], node, rules, scale), value_of(units[1], node, rules, scale)
+    units = int_sums_of(split), minus(int_sums_of(node), int_sums_of(split))
+    values = value_of(units[0], node, params, scale), value_of(units[1], node, params, scale)
     bounds = child_bounds(values[0], values[1], (node.lower, node.upper), criteria.monotone[split.feature])
     for side in range(2):
         child = nodes[left + side]
         _create(child, best[left + side], parent, node.depth + 1, mix(node.key, -2 - side), bounds[side])
-        set_units(child, units[side])
+        set_int_sums(child, units[side])
         child.parent_feature = split.feature
-        is_heavy = child.hessian * (1 / scale.hessian_factor) >= 2 * rules.min_child_weight
-        child.is_open = may_open and is_heavy and child.count >= 2 * rules.min_child_samples
+        is_heavy = child.hessian * (1 / scale.hessian_factor) >= 2 * params.min_child_weight
+        child.is_open = may_open and is_heavy and child.count >= 2 * params.min_child_samples
 
 
 @helper
@@ -181,14 +183,16 @@ def _write_row(row: np.ndarray, node: int, split: Any) -> None:
 
 
 @kernel
-def expand_trees(trees: Trees, n_trees: int, n_splits: int, shape: Shape, criteria: Criteria) -> tuple[int, int]:
+def expand_trees(
+    trees: FrontierArrays, n_trees: int, n_splits: int, shape: GrowthPolicy, criteria: SplitCriteria
+) -> tuple[int, int]:
     """Returns the new numbers of splits and of pairs."""
     nodes, best, table, _, keys, items, pairs = trees
     n_pairs = 0
     for index in range(n_trees + 2 * n_splits):
         nodes[index].is_kept = False
     for root in range(n_trees):
-        if n_pairs and shape.foresight == 0:
+        if n_pairs and shape.speculation == 0:
             break
         # An item is a node below its place in the order of ties. By gain that is its leaf index: a left child keeps
         # its parent's, and a right child takes the next. By depth it is the order of creation.
@@ -212,7 +216,7 @@ def expand_trees(trees: Trees, n_trees: int, n_splits: int, shape: Shape, criter
                     pairs[n_pairs, 0], pairs[n_pairs, 1] = left + smaller, left + 1 - smaller
                     n_pairs += 1
                     if not is_guessing:
-                        horizon, is_guessing = n_taken + int((shape.max_splits - n_taken) * shape.foresight), True
+                        horizon, is_guessing = n_taken + int((shape.max_splits - n_taken) * shape.speculation), True
             for side in range(2):
                 child = node.left + side
                 if best[child].feature >= 0:

@@ -2,10 +2,18 @@
 
 import math
 
+from daskboost.histograms.fixed_point import (
+    MOST_ROW_BITS,
+    NARROW,
+    NARROW_SUM_BITS,
+    PACKED_COUNT_BITS,
+    WIDE,
+    WIDE_SUM_BITS,
+    FixedPointScale,
+)
 from daskboost.losses.links import Link
 from daskboost.losses.objectives import LambdaMart, Objective
-from daskboost.shards.cells import MOST_ROW_BITS, NARROW, NARROW_SUM_BITS, PACKED_COUNT_BITS, WIDE, WIDE_SUM_BITS, Scale
-from daskboost.shards.steps import Extremes
+from daskboost.shards.steps import GradientStats
 
 # Packed words give a row these bits. With a constant hessian the count stands for it, and the gradient has the rest.
 _PACKED_GRADIENT_BITS, _PACKED_HESSIAN_BITS = 14, 13
@@ -27,14 +35,14 @@ def allows_coarse_rows(objective: Objective, n_rows: int, n_columns: int) -> boo
 
 
 def choose_scale(
-    extremes: Extremes, n_rows: int, least_denominator: float, may_be_coarse: bool, summed_weight: float
-) -> Scale:
+    stats: GradientStats, n_rows: int, least_denominator: float, may_be_coarse: bool, summed_weight: float
+) -> FixedPointScale:
     """The cheapest format whose rounding is far below the sampling noise of any leaf.
 
     `least_denominator` is what the options guarantee of H + lambda. `summed_weight` is the largest weight if weights
     are summed, else 0.
     """
-    gradient, hessian, least_hessian = extremes[:3]
+    gradient, hessian, least_hessian = stats[:3]
     count_bits = n_rows.bit_length()
     wide_bits = row_bits(n_rows)
     narrow_gradient_bits = NARROW_SUM_BITS - count_bits
@@ -43,23 +51,25 @@ def choose_scale(
 
     if summed_weight:
         factors = factor(gradient, wide_bits), factor(hessian, wide_bits), factor(summed_weight, wide_bits)
-        return Scale(*factors, count_bits, 0, WIDE)
+        return FixedPointScale(*factors, count_bits, 0, WIDE)
     if hessian == least_hessian > 0:
         lanes, bits = (
             (NARROW, narrow_gradient_bits) if narrow_gradient_bits >= _LEAST_GRADIENT_BITS else (WIDE, wide_bits)
         )
         gradient_factor = factor(gradient, min(bits, _PACKED_GRADIENT_ONLY_BITS))
-        return Scale(gradient_factor, 1 / hessian, 0.0, count_bits, PACKED_COUNT_BITS, lanes)
+        return FixedPointScale(gradient_factor, 1 / hessian, 0.0, count_bits, PACKED_COUNT_BITS, lanes)
     if may_be_coarse:
         gradient_factor = factor(gradient, _PACKED_GRADIENT_BITS)
         hessian_factor = factor(hessian, _PACKED_HESSIAN_BITS)
         if min(gradient_factor, hessian_factor) * denominator >= 2**_PACKED_MARGIN_BITS:
             shift = 2 * PACKED_COUNT_BITS + _PACKED_HESSIAN_BITS
             lanes = NARROW if narrow_bits >= _PACKED_HESSIAN_BITS else WIDE
-            return Scale(gradient_factor, hessian_factor, 0.0, count_bits, shift, lanes)
+            return FixedPointScale(gradient_factor, hessian_factor, 0.0, count_bits, shift, lanes)
     if narrow_bits >= _LEAST_HESSIAN_BITS and factor(hessian, narrow_bits) * denominator >= 2**_FINE_MARGIN_BITS:
-        return Scale(factor(gradient, narrow_gradient_bits), factor(hessian, narrow_bits), 0.0, count_bits, 0, NARROW)
-    return Scale(factor(gradient, wide_bits), factor(hessian, wide_bits), 0.0, count_bits, 0, WIDE)
+        return FixedPointScale(
+            factor(gradient, narrow_gradient_bits), factor(hessian, narrow_bits), 0.0, count_bits, 0, NARROW
+        )
+    return FixedPointScale(factor(gradient, wide_bits), factor(hessian, wide_bits), 0.0, count_bits, 0, WIDE)
 
 
 def factor(largest: float, bits: int) -> float:

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.constraints import ColumnSampler
 from daskboost.growth.frontier import Frontier
-from daskboost.growth.pool import Pool
-from daskboost.growth.scoring import Criteria
-from daskboost.growth.search import BUILT, Found, SplitSearch
+from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.pool import Pool
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
-from daskboost.shards.cells import Scale
 from daskboost.shards.histograms import BuildHistograms, Selection
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.partition import Splits
-from daskboost.shards.plan import Plan
+from daskboost.shards.plan import FitConfig
+from daskboost.splitting.dense import BUILT, Found, SplitSearch
+from daskboost.splitting.scoring import SplitCriteria
 
 _CACHED_BYTES = 8 * 2**20  # A result of this size is still in the processor's cache when it is searched.
 WORTH_LISTING = 0.7  # Reading a list of columns costs a third more for each than reading them all.
@@ -32,7 +32,7 @@ class Growing(NamedTuple):
 
     start: RoundStart
     columns: np.ndarray  # those that its trees may use
-    criteria: Criteria
+    criteria: SplitCriteria
 
 
 class RequestLimits(NamedTuple):
@@ -53,8 +53,8 @@ class RequestLimits(NamedTuple):
 class Strategy(ABC):
     """What the grower calls. Whatever the strategy, the sums in a candidate are those of all rows."""
 
-    def __init__(self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice) -> None:
-        self.runner, self.options, self.frontier, self.choice = runner, options, frontier, choice
+    def __init__(self, runner: Runner, options: Options, frontier: Frontier, sampler: ColumnSampler) -> None:
+        self.runner, self.options, self.frontier, self.sampler = runner, options, frontier, sampler
 
     @abstractmethod
     def advance(self, growing: Growing, pairs: np.ndarray) -> np.ndarray:
@@ -97,8 +97,8 @@ class Batch(NamedTuple):
 class Searcher:
     """Has a batch's histograms built, a request at a time, and searches them. It serves the driver or a worker."""
 
-    def __init__(self, plan: Plan, options: Options, choice: ColumnChoice, pool: Pool, n_threads: int) -> None:
-        self._layout, self._choice, self.pool = plan.layout, choice, pool
+    def __init__(self, config: FitConfig, options: Options, sampler: ColumnSampler, pool: Pool, n_threads: int) -> None:
+        self._layout, self._sampler, self.pool = config.layout, sampler, pool
         self._search = SplitSearch(self._layout, options, n_threads)
         self._everything = Selection.of(self._layout, None)
 
@@ -122,7 +122,7 @@ class Searcher:
                 some = tasks[first : first + n_at_once]
                 step = BuildHistograms(growing.start, batch.splits, some[:, BUILT].copy(), listed, scale)
                 parts = step.as_parts(run(step))
-                is_allowed = self._choice.of_nodes(growing.start.number, growing.columns, nodes, some)
+                is_allowed = self._sampler.of_nodes(growing.start.number, growing.columns, nodes, some)
                 given = nodes, some, parts, group, places, growing.criteria, is_allowed, self.pool.kept
                 if on_gains is None:
                     yield self._search(*given)
@@ -131,7 +131,9 @@ class Searcher:
                     yield self._search(*given, gains)
                     on_gains(some, gains, self._everything.columns)
 
-    def add_columns(self, nodes: np.ndarray, node: int, selection: Selection, scale: Scale, out: np.ndarray) -> bool:
+    def add_columns(
+        self, nodes: np.ndarray, node: int, selection: Selection, scale: FixedPointScale, out: np.ndarray
+    ) -> bool:
         """Add a node's histogram to one of some columns, if it has been kept."""
         kept = self.pool.cells_of(nodes, node)
         if kept is not None:
@@ -154,12 +156,12 @@ class Searcher:
 class DataParallel(Stepwise):
     """Each participant sums its rows, and the driver searches the merged histograms. One process is one of them."""
 
-    def __init__(self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice) -> None:
-        super().__init__(runner, options, frontier, choice)
-        offsets = runner.plan.layout.offsets
+    def __init__(self, runner: Runner, options: Options, frontier: Frontier, sampler: ColumnSampler) -> None:
+        super().__init__(runner, options, frontier, sampler)
+        offsets = runner.config.layout.offsets
         n_bins, n_columns = int(offsets[-1]) + 1, len(offsets) - 1
         pool = Pool(n_bins, n_columns, runner.histogram_bytes, self._pool_slots(), frontier.shape.max_depth)
-        self._searcher = Searcher(runner.plan, options, choice, pool, runner.n_threads)
+        self._searcher = Searcher(runner.config, options, sampler, pool, runner.n_threads)
 
     def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:
         if pairs[0, 1] < 0:

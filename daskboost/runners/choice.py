@@ -12,7 +12,7 @@ from daskboost.memory import Budget, current_worker
 from daskboost.options import Options
 from daskboost.runners.local import ThreadRunner
 from daskboost.runners.runner import OnProgress, Runner, held_bytes
-from daskboost.shards.plan import Plan
+from daskboost.shards.plan import FitConfig
 from daskboost.threads import resolve_threads
 
 logger = logging.getLogger("daskboost")
@@ -53,14 +53,14 @@ def watching(client: Any, options: Options) -> Iterator[None]:
 
 
 def open_runner(
-    datasets: Sequence[Dataset], plan: Plan, options: Options, client: Any, on_progress: OnProgress | None = None
+    datasets: Sequence[Dataset], config: FitConfig, options: Options, client: Any, on_progress: OnProgress | None = None
 ) -> Runner:
     """A runner with its shards loaded, to be used as a context manager. The first data set is for training."""
     with ExitStack() as on_error:
-        if client is None or _stays_here(datasets, plan, options):
-            runner = _local_runner(datasets, plan, options)
+        if client is None or _stays_here(datasets, config, options):
+            runner = _local_runner(datasets, config, options)
         else:
-            runner = _cluster_runner(datasets, plan, options, client, on_error)
+            runner = _cluster_runner(datasets, config, options, client, on_error)
         on_error.enter_context(runner)
         logger.info("Training with the %s runner.", runner.name)
         runner.load(on_progress or (lambda n_rows: None))
@@ -68,28 +68,28 @@ def open_runner(
     return runner
 
 
-def _stays_here(datasets: Sequence[Dataset], plan: Plan, options: Options) -> bool:
+def _stays_here(datasets: Sequence[Dataset], config: FitConfig, options: Options) -> bool:
     """Whether the cluster would have no part, however many workers it has."""
     if any(dataset.is_lazy for dataset in datasets) or options.parallelism == "voting":
         return False
     if options.runner == "auto":
         in_task = options.client is None and current_worker() is not None
-        return in_task or _threads_are_quicker(datasets, plan, options, math.inf)
+        return in_task or _threads_are_quicker(datasets, config, options, math.inf)
     return options.runner == "threads"
 
 
-def _local_runner(datasets: Sequence[Dataset], plan: Plan, options: Options) -> Runner:
+def _local_runner(datasets: Sequence[Dataset], config: FitConfig, options: Options) -> Runner:
     if options.runner == "resident":
         raise ValueError("runner='resident' needs a cluster. Start a distributed.Client, or use runner='auto'.")
     if options.runner == "graph":
         from daskboost.runners.graph import LocalGraphRunner
 
-        return LocalGraphRunner(datasets, plan, options)
-    return ThreadRunner(datasets, plan, options)
+        return LocalGraphRunner(datasets, config, options)
+    return ThreadRunner(datasets, config, options)
 
 
 def _cluster_runner(
-    datasets: Sequence[Dataset], plan: Plan, options: Options, client: Any, on_error: ExitStack
+    datasets: Sequence[Dataset], config: FitConfig, options: Options, client: Any, on_error: ExitStack
 ) -> Runner:
     # These import distributed, which a fit without a cluster should not wait for.
     from daskboost.runners.fetching import FetchingRunner
@@ -102,18 +102,20 @@ def _cluster_runner(
     cluster_threads = sum(watch.wait_for_workers().values())
     name = options.runner
     if name == "auto":
-        name = "threads" if _threads_are_quicker(datasets, plan, options, cluster_threads) else "resident"
+        name = "threads" if _threads_are_quicker(datasets, config, options, cluster_threads) else "resident"
     kinds: dict[str, Any] = {"threads": FetchingRunner, "graph": GraphRunner, "resident": ResidentRunner}
-    return kinds[name](datasets, plan, options, watch)
+    return kinds[name](datasets, config, options, watch)
 
 
-def _threads_are_quicker(datasets: Sequence[Dataset], plan: Plan, options: Options, cluster_threads: float) -> bool:
+def _threads_are_quicker(
+    datasets: Sequence[Dataset], config: FitConfig, options: Options, cluster_threads: float
+) -> bool:
     """Whether the binned data fits in this process, and a level costs less here than on the cluster."""
     fetched = sum(dataset.binned_bytes for dataset in datasets if dataset.is_lazy)
-    fits = fetched <= _MAX_FETCH_BYTES and held_bytes(datasets, plan) <= Budget.of(options.memory_limit).row_bytes
+    fits = fetched <= _MAX_FETCH_BYTES and held_bytes(datasets, config) <= Budget.of(options.memory_limit).row_bytes
     if not fits or options.parallelism != "data":
         return False
-    work = datasets[0].binned_bytes * plan.n_outputs * _SECONDS_PER_CODE
+    work = datasets[0].binned_bytes * config.n_outputs * _SECONDS_PER_CODE
     n_levels = options.n_estimators * ((options.max_depth or 8) + 1)
     here = work / resolve_threads(options.n_jobs) + fetched / _FETCH_BYTES_PER_SECOND / n_levels
     return here <= work / cluster_threads + _SECONDS_PER_EXCHANGE

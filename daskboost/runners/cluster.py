@@ -25,9 +25,9 @@ from daskboost.runners.messages import FAN_IN, Courier, Parcel, Reply, Request, 
 from daskboost.runners.placement import balance_rows, balance_voters, tiling
 from daskboost.runners.runner import OnProgress, Runner, held_bytes
 from daskboost.runners.watch import Watch
-from daskboost.shards.plan import Plan
-from daskboost.shards.site import Span
+from daskboost.shards.plan import FitConfig
 from daskboost.shards.step import TRAINING_SET, Step
+from daskboost.shards.store import RowRange
 from daskboost.spilling import ScratchError, absolute_folder
 from daskboost.threads import run_in_threads
 
@@ -42,24 +42,24 @@ class ClusterRunner(Runner):
 
     is_local = False
 
-    def __init__(self, datasets: Sequence[Dataset], plan: Plan, options: Options, watch: Watch) -> None:
-        super().__init__(datasets, plan, options, len(watch.workers))
+    def __init__(self, datasets: Sequence[Dataset], config: FitConfig, options: Options, watch: Watch) -> None:
+        super().__init__(datasets, config, options, len(watch.workers))
         self.watch, self.client = watch, watch.client
         self.fit = uuid.uuid4().hex
         self.courier = Courier(self.fit, self.client, self.client.scheduler)
-        self.owned: dict[str, list[Span]] = {}  # The shards that each worker works on, in row order.
+        self.owned: dict[str, list[RowRange]] = {}  # The shards that each worker works on, in row order.
         self._is_replicated = options.parallelism == "feature"
-        expected_bytes = held_bytes(datasets, plan) // (1 if self._is_replicated else max(1, len(watch.workers)))
+        expected_bytes = held_bytes(datasets, config) // (1 if self._is_replicated else max(1, len(watch.workers)))
         cache_dir = absolute_folder(options.cache_dir)
         self._settings = Parcel.of(
-            Settings(plan, options.memory_limit, options.n_jobs, cache_dir, self.voter_edges, expected_bytes)
+            Settings(config, options.memory_limit, options.n_jobs, cache_dir, self.voter_edges, expected_bytes)
         )
         self._serials = itertools.count()
         self._members: dict[str, int] = {}  # The workers when the shards were last settled; empty if they are not.
         self._holds: dict[str, Future] = {}
         self._probes: dict[str, Any] = {}
-        self._parts: dict[Span, Any] = {}  # How to load each range of rows.
-        self._unreported: set[Span] = set()
+        self._parts: dict[RowRange, Any] = {}  # How to load each range of rows.
+        self._unreported: set[RowRange] = set()
         self._on_progress: OnProgress = lambda n_rows: None
         self._journal_seen: dict[str, int] = {}
         self._owners_by_set: dict[int, list[str]] = {}
@@ -107,17 +107,17 @@ class ClusterRunner(Runner):
         workers, holdings = self._take_stock()
         if not self._parts:
             self._divide(holdings)
-        holders, spans, missing = self._find_shards(holdings)
+        holders, row_ranges, missing = self._find_shards(holdings)
         if missing:
             self._load(missing, holdings)
             workers, holdings = self._take_stock()
-            holders, spans, missing = self._find_shards(holdings)
+            holders, row_ranges, missing = self._find_shards(holdings)
         if missing:
             raise WorkerLost("a worker was lost while rows were being binned")
         threads = {address: holding.n_threads for address, holding in holdings.items()}
-        owners: dict[Span, str] = {}
-        for _, group in itertools.groupby(spans, lambda span: span.data_set):
-            owners |= self._balance({span: holders[span][0] for span in group}, threads, holders)
+        owners: dict[RowRange, str] = {}
+        for _, group in itertools.groupby(row_ranges, lambda row_range: row_range.data_set):
+            owners |= self._balance({row_range: holders[row_range][0] for row_range in group}, threads, holders)
         self._move(owners, holders, list(workers))
         n_copies = math.ceil(self.n_voters / len(workers))
         self.request_bytes = min(
@@ -165,27 +165,29 @@ class ClusterRunner(Runner):
         shard_bytes = min(held.budget.shard_bytes(held.n_threads) for held in holdings.values())
         for data_set, dataset in enumerate(self.datasets):
             for part in self._parts_of(dataset, n_slots, shard_bytes):
-                self._parts[Span(data_set, part.first_row, part.first_row + part.n_rows)] = part.load
+                self._parts[RowRange(data_set, part.first_row, part.first_row + part.n_rows)] = part.load
         self._unreported = set(self._parts)
 
-    def _find_shards(self, holdings: dict[str, Holdings]) -> tuple[dict[Span, list[str]], list[Span], list[Span]]:
+    def _find_shards(
+        self, holdings: dict[str, Holdings]
+    ) -> tuple[dict[RowRange, list[str]], list[RowRange], list[RowRange]]:
         """Who holds each shard, its present owner first; the shards to use; and the parts that lack some."""
-        owned = {(span, address) for address, spans in self.owned.items() for span in spans}
-        holders: dict[Span, list[str]] = defaultdict(list)
+        owned = {(row_range, address) for address, row_ranges in self.owned.items() for row_range in row_ranges}
+        holders: dict[RowRange, list[str]] = defaultdict(list)
         current = set()
         for address, holding in holdings.items():
-            for span in holding.spans:
-                if (span, address) in owned:
-                    holders[span].insert(0, address)
-                    current.add(span)
+            for row_range in holding.row_ranges:
+                if (row_range, address) in owned:
+                    holders[row_range].insert(0, address)
+                    current.add(row_range)
                 else:
-                    holders[span].append(address)
+                    holders[row_range].append(address)
         held = sorted(holders)
         tilings = {part: tiling(part, held, current) for part in self._parts}
-        spans = [span for tiles in tilings.values() for span in tiles or ()]
-        return holders, spans, [part for part, tiles in tilings.items() if tiles is None]
+        row_ranges = [row_range for tiles in tilings.values() for row_range in tiles or ()]
+        return holders, row_ranges, [part for part, tiles in tilings.items() if tiles is None]
 
-    def _load(self, parts: list[Span], holdings: dict[str, Holdings]) -> None:
+    def _load(self, parts: list[RowRange], holdings: dict[str, Holdings]) -> None:
         logger.debug("Binning %d of %d parts.", len(parts), len(self._parts))
         try:
             self._bin_on_workers([part for part in parts if self.datasets[part.data_set].is_lazy])
@@ -197,7 +199,7 @@ class ClusterRunner(Runner):
                 raise
             raise TrainingInterrupted(f"The rows of a lost worker could not be read again: {error!r}") from error
 
-    def _bin_on_workers(self, parts: list[Span]) -> None:
+    def _bin_on_workers(self, parts: list[RowRange]) -> None:
         # One graph, so that shared inputs are computed once and the scheduler holds chunks back until there is room.
         # The tasks return nothing: a raw chunk and its blocks leave Dask's memory as soon as the shards exist.
         tasks = [
@@ -209,48 +211,50 @@ class ClusterRunner(Runner):
         for position, _ in self.watch.finished(self.client.compute(tasks), self._welcome):
             self._report(parts[position])
 
-    def _bin_here(self, parts: list[Span], holdings: dict[str, Holdings]) -> None:
+    def _bin_here(self, parts: list[RowRange], holdings: dict[str, Holdings]) -> None:
         """Data in this process is binned in it, since codes are a fraction of the size to send."""
-        rows = {address: sum(span.n_rows for span in held.spans) for address, held in holdings.items()}
+        rows = {address: sum(row_range.n_rows for row_range in held.row_ranges) for address, held in holdings.items()}
         homes = {}
         for part in parts:
             homes[part] = min(rows, key=lambda address: rows[address] / holdings[address].n_threads)
             rows[homes[part]] += part.n_rows
 
-        def send(part: Span) -> None:
+        def send(part: RowRange) -> None:
             self._call(homes[part], "add", part.data_set, self._parts[part]())
             self._report(part)
 
         run_in_threads(send, parts, self.n_threads)
 
-    def _report(self, part: Span) -> None:
+    def _report(self, part: RowRange) -> None:
         if part in self._unreported:
             self._unreported.remove(part)
             self._on_progress(part.n_rows)
 
     def _balance(
-        self, owners: dict[Span, str], threads: dict[str, int], holders: dict[Span, list[str]]
-    ) -> dict[Span, str]:
-        def cut(span: Span, row: int) -> list[Span]:
-            address = holders[span][0]
-            pieces = self._call(address, "cut", span, row)
-            holders.update({piece: [address] for piece in pieces if piece != span})
+        self, owners: dict[RowRange, str], threads: dict[str, int], holders: dict[RowRange, list[str]]
+    ) -> dict[RowRange, str]:
+        def cut(row_range: RowRange, row: int) -> list[RowRange]:
+            address = holders[row_range][0]
+            pieces = self._call(address, "cut", row_range, row)
+            holders.update({piece: [address] for piece in pieces if piece != row_range})
             return pieces
 
         if self.options.parallelism == "voting" and next(iter(owners)).data_set == TRAINING_SET:
             return balance_voters(owners, threads, self.voter_edges)
         return balance_rows(owners, threads, cut)
 
-    def _move(self, owners: dict[Span, str], holders: dict[Span, list[str]], addresses: list[str]) -> None:
-        owned: dict[str, list[Span]] = {address: [] for address in addresses}
-        for span in sorted(owners):
-            owned[owners[span]].append(span)
-        everywhere = [span for span in owners if self._is_replicated and span.data_set == TRAINING_SET]
-        kept = {address: sorted({*spans, *everywhere}) for address, spans in owned.items()}
+    def _move(self, owners: dict[RowRange, str], holders: dict[RowRange, list[str]], addresses: list[str]) -> None:
+        owned: dict[str, list[RowRange]] = {address: [] for address in addresses}
+        for row_range in sorted(owners):
+            owned[owners[row_range]].append(row_range)
+        everywhere = [row_range for row_range in owners if self._is_replicated and row_range.data_set == TRAINING_SET]
+        kept = {address: sorted({*row_ranges, *everywhere}) for address, row_ranges in owned.items()}
         serial = next(self._serials)
 
         async def pull(address: str) -> None:
-            if sources := {span: holders[span][0] for span in kept[address] if address not in holders[span]}:
+            if sources := {
+                row_range: holders[row_range][0] for row_range in kept[address] if address not in holders[row_range]
+            }:
                 await self.courier.call(address, "pull", sources)
 
         async def assign(address: str) -> None:
@@ -261,7 +265,7 @@ class ClusterRunner(Runner):
         self.watch.result(all_of(assign, addresses), addresses)
         self.owned, self._journal_seen = owned, dict.fromkeys(addresses, len(self.journal))
         self._owners_by_set = {
-            data_set: sorted({address for span, address in owners.items() if span.data_set == data_set})
+            data_set: sorted({address for row_range, address in owners.items() if row_range.data_set == data_set})
             for data_set in range(len(self.datasets))
         }
 

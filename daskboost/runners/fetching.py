@@ -9,12 +9,12 @@ from daskboost.options import Options
 from daskboost.runners.local import ThreadRunner
 from daskboost.runners.runner import OnProgress
 from daskboost.runners.watch import Watch
-from daskboost.shards.plan import Plan
+from daskboost.shards.plan import FitConfig
 
 
 class FetchingRunner(ThreadRunner):
-    def __init__(self, datasets: Sequence[Dataset], plan: Plan, options: Options, watch: Watch) -> None:
-        super().__init__(datasets, plan, options, len(watch.workers))
+    def __init__(self, datasets: Sequence[Dataset], config: FitConfig, options: Options, watch: Watch) -> None:
+        super().__init__(datasets, config, options, len(watch.workers))
         self._watch = watch
 
     def load(self, on_progress: OnProgress) -> None:

@@ -14,18 +14,21 @@ from daskboost.runners.cluster import ClusterRunner
 from daskboost.runners.host import merge_on_worker, run_on_shards
 from daskboost.runners.local import ThreadRunner
 from daskboost.runners.messages import FAN_IN, Parcel, Reply, merge_replies
-from daskboost.shards.site import Span, Visit, voter_of
 from daskboost.shards.step import Step
+from daskboost.shards.store import RowRange, StepContext, voter_of
 
 Graph = dict[Any, Task]
 
 
-def _groups(step: Step, spans: Sequence[Span], voter_edges: Sequence[int]) -> list[list[Span]]:
+def _groups(step: Step, row_ranges: Sequence[RowRange], voter_edges: Sequence[int]) -> list[list[RowRange]]:
     """The shards of each task."""
-    spans = [span for span in spans if span.data_set == step.data_set]
+    row_ranges = [row_range for row_range in row_ranges if row_range.data_set == step.data_set]
     if step.scope == "voter":
-        return [list(group) for _, group in itertools.groupby(spans, lambda span: voter_of(span, voter_edges))]
-    return [spans] if step.scope == "all" else [[span] for span in spans]
+        return [
+            list(group)
+            for _, group in itertools.groupby(row_ranges, lambda row_range: voter_of(row_range, voter_edges))
+        ]
+    return [row_ranges] if step.scope == "all" else [[row_range] for row_range in row_ranges]
 
 
 def _add_merges(graph: Graph, keys: list[Any], merge: Callable[..., Any], label: tuple) -> Any:
@@ -45,7 +48,7 @@ def _reduction(
 ) -> tuple[Graph, Any]:
     # The scheduler remembers every name that it has seen, so only the rest of a key is unique.
     keys = [(f"daskboost-{type(step).__name__.lower()}", *label, position) for position in range(len(visits))]
-    graph = {key: Task(key, visit) for key, visit in zip(keys, visits, strict=True)}
+    graph = {key: Task(key, context) for key, context in zip(keys, visits, strict=True)}
     return graph, _add_merges(graph, keys, merge, label)
 
 
@@ -73,21 +76,21 @@ class GraphRunner(ClusterRunner):
         if step.scope == "all":
             return [partial(run_on_shards, self.fit, request, None, None)]
         groups = _groups(step, self.owned[address], self.voter_edges)
-        return [partial(run_on_shards, self.fit, request, spans, 1) for spans in groups]
+        return [partial(run_on_shards, self.fit, request, row_ranges, 1) for row_ranges in groups]
 
 
 class LocalGraphRunner(ThreadRunner):
     name = "graph"
 
     def run(self, step: Step) -> Any:
-        groups = _groups(step, sorted(self.site.shards), self.voter_edges)
+        groups = _groups(step, sorted(self.store.shards), self.voter_edges)
         visits: list[Callable[[], Any]] = [
-            partial(self._visit, step, spans, max(1, self.n_threads // len(groups))) for spans in groups
+            partial(self._visit, step, row_ranges, max(1, self.n_threads // len(groups))) for row_ranges in groups
         ]
         graph, root = _reduction(step, visits, lambda *results: step.merge(list(results)), ())
         return dask.threaded.get(graph, root, num_workers=self.n_threads)
 
-    def _visit(self, step: Step, spans: list[Span], n_threads: int) -> Any:
-        with self.site.lent_buffers() as buffers:
-            result = step.export(step.run(Visit(self.site, spans, self.journal, buffers, n_threads)))
+    def _visit(self, step: Step, row_ranges: list[RowRange], n_threads: int) -> Any:
+        with self.store.lent_buffers() as buffers:
+            result = step.export(step.run(StepContext(self.store, row_ranges, self.journal, buffers, n_threads)))
             return copy.deepcopy(result)  # It may lie in the buffers.

@@ -20,8 +20,8 @@ from daskboost.memory import Budget
 from daskboost.runners.errors import WorkerLost
 from daskboost.runners.lines import Branches, Socket, serve
 from daskboost.runners.messages import CALL, LINE, Courier, Parcel, Reply, failure, merge_replies, wait_for
-from daskboost.shards.plan import Plan
-from daskboost.shards.site import Site, Span, Visit, cut_block
+from daskboost.shards.plan import FitConfig
+from daskboost.shards.store import RowRange, ShardStore, StepContext, cut_block
 from daskboost.spilling import default_folder
 
 _UNCLAIMED_SECONDS = 60  # How long an unused host waits for the task that ties it to its client.
@@ -34,7 +34,7 @@ _hosts_lock = threading.Lock()
 class Settings(NamedTuple):
     """What a worker needs to join a fit."""
 
-    plan: Plan
+    config: FitConfig
     memory_limit: int | str | None
     n_jobs: int | None
     cache_dir: str | os.PathLike | None
@@ -43,7 +43,7 @@ class Settings(NamedTuple):
 
 
 class Holdings(NamedTuple):
-    spans: list[Span]
+    row_ranges: list[RowRange]
     budget: Budget
     n_threads: int
 
@@ -55,29 +55,31 @@ class Host:
         n_threads = settings.n_jobs if settings.n_jobs and settings.n_jobs > 0 else worker.state.nthreads
         budget = Budget.of(settings.memory_limit, worker)
         cache_dir = settings.cache_dir or default_folder(worker.local_directory)
-        self.site = Site(settings.plan, budget, n_threads, cache_dir, settings.voter_edges, settings.expected_bytes)
+        self.store = ShardStore(
+            settings.config, budget, n_threads, cache_dir, settings.voter_edges, settings.expected_bytes
+        )
         self.worker, self.name = worker, (worker.id, fit)
         self.courier = Courier(fit, worker)
         self.closed = threading.Event()
         self.is_claimed, self.last_used = False, time.monotonic()
         self.threads = ThreadPoolExecutor(32, "daskboost")  # Started as needed: most only wait for other workers.
         self._lock = threading.Lock()
-        self._span_locks: dict[Span, threading.Lock] = defaultdict(threading.Lock)
+        self._shard_locks: dict[RowRange, threading.Lock] = defaultdict(threading.Lock)
         self._journal: list[Any] = []
         self._serial = -1
-        self._owned: list[Span] = []
-        self._kept: list[Span] = []
+        self._owned: list[RowRange] = []
+        self._kept: list[RowRange] = []
         self._position = 0, 1
 
     @contextmanager
-    def _holding(self, spans: Sequence[Span]) -> Iterator[None]:
+    def _holding(self, row_ranges: Sequence[RowRange]) -> Iterator[None]:
         """Keep others off some shards: a step that was given up may still be running."""
         with self._lock:
-            locks = [self._span_locks[span] for span in sorted(spans)]
+            locks = [self._shard_locks[row_range] for row_range in sorted(row_ranges)]
         with ExitStack() as stack:
             for lock in locks:
                 stack.enter_context(lock)
-            if not all(span in self.site.shards for span in spans):
+            if not all(row_range in self.store.shards for row_range in row_ranges):
                 raise WorkerLost.emptied(self.worker.address)
             yield
 
@@ -91,59 +93,61 @@ class Host:
             return self._journal
 
     def holdings(self) -> Holdings:
-        return Holdings(list(self.site.shards), self.site.budget, self.site.n_threads)
+        return Holdings(list(self.store.shards), self.store.budget, self.store.n_threads)
 
     def add(self, data_set: int, blocks: list[Block]) -> None:
         for block in blocks:
-            self.site.add(block, data_set)
+            self.store.add(block, data_set)
 
-    def block(self, span: Span) -> Block:
-        with self._holding([span]):
-            return self.site.block(span)
+    def block(self, row_range: RowRange) -> Block:
+        with self._holding([row_range]):
+            return self.store.block(row_range)
 
-    def cut(self, span: Span, row: int) -> list[Span]:
+    def cut(self, row_range: RowRange, row: int) -> list[RowRange]:
         """Cut a shard in two, near a row. One that is a single query stays whole."""
-        pieces = cut_block(self.block(span), [row])
-        spans = [added for piece in pieces for added in self.site.add(piece, span.data_set)]
-        if span not in spans:
-            self._drop(span)
-        return spans
+        pieces = cut_block(self.block(row_range), [row])
+        row_ranges = [added for piece in pieces for added in self.store.add(piece, row_range.data_set)]
+        if row_range not in row_ranges:
+            self._drop(row_range)
+        return row_ranges
 
-    def pull(self, sources: dict[Span, str]) -> None:
+    def pull(self, sources: dict[RowRange, str]) -> None:
         """Copy shards from other workers, one at a time to bound memory. Their row state is replayed, not copied."""
-        for span, address in sources.items():
-            arrival = self.courier.start(self.courier.call(address, "block", span))
-            self.site.add(wait_for(arrival, self.check_open), span.data_set)
+        for row_range, address in sources.items():
+            arrival = self.courier.start(self.courier.call(address, "block", row_range))
+            self.store.add(wait_for(arrival, self.check_open), row_range.data_set)
 
     def assign(
-        self, serial: int, journal: list[Any], owned: list[Span], kept: list[Span], position: tuple[int, int]
+        self, serial: int, journal: list[Any], owned: list[RowRange], kept: list[RowRange], position: tuple[int, int]
     ) -> None:
         """Take the shards to work on and the place among the participants, and drop what is not to be `kept`."""
         self._catch_up(serial, 0, journal)
         self._owned, self._kept, self._position = owned, kept, position
-        for span in set(self.site.shards).difference(kept):
-            self._drop(span)
+        for row_range in set(self.store.shards).difference(kept):
+            self._drop(row_range)
 
-    def _drop(self, span: Span) -> None:
-        with self._holding([span]):
-            self.site.drop(span)
+    def _drop(self, row_range: RowRange) -> None:
+        with self._holding([row_range]):
+            self.store.drop(row_range)
 
     def run(
         self,
         parcel: Parcel,
-        spans: Sequence[Span] | None = None,
+        row_ranges: Sequence[RowRange] | None = None,
         n_threads: int | None = None,
         outlives_step: bool = False,
     ) -> Parcel:
         """The reply to a request, from the given shards or else from all that the step should see here."""
         serial, step, journal_start, entries = parcel.open()
-        if spans is None:
+        if row_ranges is None:
             candidates = self._kept if step.scope == "all" else self._owned
-            spans = [span for span in candidates if span.data_set == step.data_set]
-        with self._holding(spans), self.site.lent_buffers() as buffers:
+            row_ranges = [row_range for row_range in candidates if row_range.data_set == step.data_set]
+        with self._holding(row_ranges), self.store.lent_buffers() as buffers:
             journal = self._catch_up(serial, journal_start, entries)
-            visit = Visit(self.site, spans, journal, buffers, n_threads or self.site.n_threads, *self._position)
-            reply = Parcel.of(Reply(step.export(step.run(visit))))
+            context = StepContext(
+                self.store, row_ranges, journal, buffers, n_threads or self.store.n_threads, *self._position
+            )
+            reply = Parcel.of(Reply(step.export(step.run(context))))
             return Parcel(list(map(bytearray, reply.frames))) if outlives_step else reply  # It may lie in the buffers.
 
     def answer(self, request: Parcel, below: Sequence[str], branches: Branches | None = None) -> Parcel:
@@ -184,7 +188,7 @@ class Host:
             if _hosts.get(self.name) is self:
                 del _hosts[self.name]
         self.closed.set()
-        self.site.close()
+        self.store.close()
         self.threads.shutdown(wait=False)
 
 
@@ -281,10 +285,12 @@ def keep_blocks(fit: str, settings: Parcel, data_set: int, blocks: list[Block]) 
     _find_or_open(get_worker(), fit, settings).add(data_set, blocks)
 
 
-def run_on_shards(fit: str, request: Parcel, spans: Sequence[Span] | None, n_threads: int | None) -> tuple[str, Parcel]:
+def run_on_shards(
+    fit: str, request: Parcel, row_ranges: Sequence[RowRange] | None, n_threads: int | None
+) -> tuple[str, Parcel]:
     """The worker's address and its reply."""
     worker = get_worker()
-    return worker.address, _find(worker, fit).run(request, spans, n_threads, outlives_step=True)
+    return worker.address, _find(worker, fit).run(request, row_ranges, n_threads, outlives_step=True)
 
 
 def merge_on_worker(request: Parcel, *replies: tuple[str, Parcel]) -> tuple[str, Parcel]:

@@ -10,9 +10,9 @@ from daskboost.data.dataset import Dataset
 from daskboost.options import Options
 from daskboost.runners.errors import TrainingInterrupted
 from daskboost.runners.runner import OnProgress, Runner, held_bytes
-from daskboost.shards.plan import Plan
-from daskboost.shards.site import Buffers, Site, Visit
+from daskboost.shards.plan import FitConfig
 from daskboost.shards.step import Step
+from daskboost.shards.store import Buffers, ShardStore, StepContext
 from daskboost.spilling import ScratchError
 from daskboost.threads import run_in_threads
 
@@ -22,13 +22,15 @@ _LEAST_SHARD_BYTES, _LEAST_SPARSE_SHARD_BYTES = 450_000, 4_000_000
 class ThreadRunner(Runner):
     name, is_local = "threads", True
 
-    def __init__(self, datasets: Sequence[Dataset], plan: Plan, options: Options, n_workers: int = 1) -> None:
-        super().__init__(datasets, plan, options, n_workers)
-        expected_bytes = held_bytes(datasets, plan)
-        self.site = Site(plan, self.budget, self.n_threads, options.cache_dir, self.voter_edges, expected_bytes)
+    def __init__(self, datasets: Sequence[Dataset], config: FitConfig, options: Options, n_workers: int = 1) -> None:
+        super().__init__(datasets, config, options, n_workers)
+        expected_bytes = held_bytes(datasets, config)
+        self.store = ShardStore(
+            config, self.budget, self.n_threads, options.cache_dir, self.voter_edges, expected_bytes
+        )
         self.request_bytes = self.budget.request_bytes(self.n_threads * self.n_voters + 1)
         self._buffers: Buffers = {}
-        self._visits: list[Visit] = []
+        self._visits: list[StepContext] = []
 
     def load(self, on_progress: OnProgress) -> None:
         for data_set in range(len(self.datasets)):
@@ -36,15 +38,15 @@ class ThreadRunner(Runner):
                 self._load(data_set, on_progress)
             except ScratchError as error:
                 raise TrainingInterrupted(str(error)) from error
-            spans = sorted(span for span in self.site.shards if span.data_set == data_set)
-            self._visits.append(Visit(self.site, spans, self.journal, self._buffers, self.n_threads))
+            row_ranges = sorted(row_range for row_range in self.store.shards if row_range.data_set == data_set)
+            self._visits.append(StepContext(self.store, row_ranges, self.journal, self._buffers, self.n_threads))
         if self.name == ThreadRunner.name:
             self.resident = self._visits[0].resident
 
     def _load(self, data_set: int, on_progress: OnProgress) -> None:
         def keep(blocks: list[Block]) -> None:
             for block in blocks:
-                self.site.add(block, data_set)
+                self.store.add(block, data_set)
                 on_progress(block.n_rows)
 
         dataset = self.datasets[data_set]
@@ -56,7 +58,7 @@ class ThreadRunner(Runner):
 
     def _n_slots(self, dataset: Dataset) -> int:
         """How many threads get a shard. Each shard costs some Python in every round, and if sparse a list to merge."""
-        n_bytes = dataset.binned_bytes + dataset.n_rows * self.plan.bytes_per_row
+        n_bytes = dataset.binned_bytes + dataset.n_rows * self.config.bytes_per_row
         n_slots = n_bytes // _LEAST_SHARD_BYTES
         if dataset.is_sparse:
             n_slots = min(n_slots, max(2, n_bytes // _LEAST_SPARSE_SHARD_BYTES))
@@ -74,4 +76,4 @@ class ThreadRunner(Runner):
         self.resident = None
         self._visits.clear()
         self._buffers.clear()
-        self.site.close()
+        self.store.close()

@@ -4,41 +4,43 @@ import bisect
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from daskboost.shards.site import Span, voter_of
+from daskboost.shards.store import RowRange, voter_of
 
 _TOLERANCE = 0.03  # The slowest worker sets the pace, so an excess of rows is an excess of time.
 _LEAST_MOVE = 16
 
 
-def tiling(part: Span, held: Sequence[Span], preferred: Collection[Span]) -> list[Span] | None:
+def tiling(part: RowRange, held: Sequence[RowRange], preferred: Collection[RowRange]) -> list[RowRange] | None:
     """Shards from the sorted list `held` that cover a part exactly once, or None if some of its rows are missing.
 
     Shards may overlap after a part that had been cut was loaded again.
     """
     first, last = (bisect.bisect_left(held, (part.data_set, row)) for row in (part.start, part.stop))
-    best: dict[int, tuple[int, list[Span]]] = {part.start: (0, [])}  # By last row: the preferred rows, and the shards.
-    for span in held[first:last]:
-        if span.start in best:
-            score, spans = best[span.start]
-            score += span.n_rows * (span in preferred)
-            if span.stop not in best or score > best[span.stop][0]:
-                best[span.stop] = score, [*spans, span]
+    best: dict[int, tuple[int, list[RowRange]]] = {
+        part.start: (0, [])
+    }  # By last row: the preferred rows, and the shards.
+    for row_range in held[first:last]:
+        if row_range.start in best:
+            score, row_ranges = best[row_range.start]
+            score += row_range.n_rows * (row_range in preferred)
+            if row_range.stop not in best or score > best[row_range.stop][0]:
+                best[row_range.stop] = score, [*row_ranges, row_range]
     return best[part.stop][1] if part.stop in best else None
 
 
 def balance_rows(
-    owners: Mapping[Span, str], threads: Mapping[str, int], cut: Callable[[Span, int], list[Span]]
-) -> dict[Span, str]:
+    owners: Mapping[RowRange, str], threads: Mapping[str, int], cut: Callable[[RowRange, int], list[RowRange]]
+) -> dict[RowRange, str]:
     """New owners that give each worker rows in proportion to its threads, moving few.
 
-    `cut(span, row)` is called where no whole shard is small enough to move, and returns the pieces.
+    `cut(row_range, row)` is called where no whole shard is small enough to move, and returns the pieces.
     """
-    rows_per_thread = sum(span.n_rows for span in owners) / sum(threads.values())
-    shares: dict[str, list[Span]] = {address: [] for address in threads}
+    rows_per_thread = sum(row_range.n_rows for row_range in owners) / sum(threads.values())
+    shares: dict[str, list[RowRange]] = {address: [] for address in threads}
     excess = {address: -rows_per_thread * n_threads for address, n_threads in threads.items()}
-    for span, address in owners.items():
-        shares[address].append(span)
-        excess[address] += span.n_rows
+    for row_range, address in owners.items():
+        shares[address].append(row_range)
+        excess[address] += row_range.n_rows
     slack = max(_LEAST_MOVE, _TOLERANCE * rows_per_thread)
     givers = list(threads)
     while givers:
@@ -47,31 +49,33 @@ def balance_rows(
         if amount < 1 or (excess[giver] <= slack and shares[taker]):
             break
         gap = excess[giver] - excess[taker]
-        movable = [span for span in shares[giver] if span.n_rows <= amount + slack and span.n_rows < gap]
+        movable = [
+            row_range for row_range in shares[giver] if row_range.n_rows <= amount + slack and row_range.n_rows < gap
+        ]
         if not movable:
-            whole = min(shares[giver], key=lambda span: span.n_rows)
+            whole = min(shares[giver], key=lambda row_range: row_range.n_rows)
             pieces = cut(whole, whole.stop - amount)
             shares[giver].remove(whole)
             shares[giver] += pieces
-            movable = [span for span in pieces if span.n_rows < gap and span.start > whole.start]
+            movable = [row_range for row_range in pieces if row_range.n_rows < gap and row_range.start > whole.start]
         if not movable:
             givers.remove(giver)
             continue
-        span = max(movable, key=lambda span: span.n_rows)
-        shares[giver].remove(span)
-        shares[taker].append(span)
-        excess[giver] -= span.n_rows
-        excess[taker] += span.n_rows
-    return {span: address for address, spans in shares.items() for span in spans}
+        row_range = max(movable, key=lambda row_range: row_range.n_rows)
+        shares[giver].remove(row_range)
+        shares[taker].append(row_range)
+        excess[giver] -= row_range.n_rows
+        excess[taker] += row_range.n_rows
+    return {row_range: address for address, row_ranges in shares.items() for row_range in row_ranges}
 
 
 def balance_voters(
-    owners: Mapping[Span, str], threads: Mapping[str, int], voter_edges: Sequence[int]
-) -> dict[Span, str]:
+    owners: Mapping[RowRange, str], threads: Mapping[str, int], voter_edges: Sequence[int]
+) -> dict[RowRange, str]:
     """New owners that keep each voter whole, where most of its rows are if that worker has room."""
     rows: Counter[tuple[int, str]] = Counter()
-    for span, address in owners.items():
-        rows[voter_of(span, voter_edges), address] += span.n_rows
+    for row_range, address in owners.items():
+        rows[voter_of(row_range, voter_edges), address] += row_range.n_rows
     voters = sorted({voter for voter, _ in rows})
     held = Counter(address for _, address in rows)
     room = dict.fromkeys(threads, 0)
@@ -83,4 +87,4 @@ def balance_voters(
         if voter not in homes and room[address]:
             homes[voter] = address
             room[address] -= 1
-    return {span: homes[voter_of(span, voter_edges)] for span in owners}
+    return {row_range: homes[voter_of(row_range, voter_edges)] for row_range in owners}

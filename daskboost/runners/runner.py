@@ -8,7 +8,7 @@ from typing import Any, Self
 from daskboost.data.dataset import Dataset
 from daskboost.memory import Budget
 from daskboost.options import Options
-from daskboost.shards.plan import Plan
+from daskboost.shards.plan import FitConfig
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step
 from daskboost.threads import resolve_threads
@@ -25,9 +25,9 @@ class Traffic:
     bytes_in_all: int = 0
 
 
-def held_bytes(datasets: Sequence[Dataset], plan: Plan) -> int:
+def held_bytes(datasets: Sequence[Dataset], config: FitConfig) -> int:
     """About what all shards take in RAM, with the second copy of their codes."""
-    return sum(2 * dataset.binned_bytes + dataset.n_rows * plan.bytes_per_row for dataset in datasets)
+    return sum(2 * dataset.binned_bytes + dataset.n_rows * config.bytes_per_row for dataset in datasets)
 
 
 class Runner(ABC):
@@ -39,8 +39,8 @@ class Runner(ABC):
     n_participants = 1
     resident: list[Shard] | None = None  # The training shards, if the driver may use them directly and none is paged.
 
-    def __init__(self, datasets: Sequence[Dataset], plan: Plan, options: Options, n_workers: int) -> None:
-        self.datasets, self.plan, self.options = datasets, plan, options
+    def __init__(self, datasets: Sequence[Dataset], config: FitConfig, options: Options, n_workers: int) -> None:
+        self.datasets, self.config, self.options = datasets, config, options
         self.journal: list[Any] = []
         self.traffic = Traffic()
         self.n_threads = resolve_threads(options.n_jobs)
@@ -63,7 +63,7 @@ class Runner(ABC):
 
     def _parts_of(self, dataset: Dataset, n_slots: int, shard_bytes: int) -> list[Any]:
         """Parts whose blocks, once they have their row state, make shards of at most the given size."""
-        share = dataset.binned_bytes / (dataset.binned_bytes + dataset.n_rows * self.plan.bytes_per_row)
+        share = dataset.binned_bytes / (dataset.binned_bytes + dataset.n_rows * self.config.bytes_per_row)
         return dataset.parts(n_slots, int(shard_bytes * share))
 
     def __enter__(self) -> Self:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from daskboost.shards.shard import Shard
 
 
-class Descent:
+class MarginUpdate:
     """Gradient descent. A shard calls each hook at most once a round, in this order."""
 
     state: ClassVar[tuple[str, ...]] = ()  # further float64 (n_outputs, n_rows) arrays of a shard, zero at first
@@ -27,7 +27,7 @@ class Descent:
         finished.routing.add_to(shard, finished.start.number, finished.values, shard.arrays["margins"])
 
 
-class MomentumDescent(Descent):
+class MomentumUpdate(MarginUpdate):
     """Nesterov's: look ahead along the last move."""
 
     state = ("previous_margins",)
@@ -39,7 +39,7 @@ class MomentumDescent(Descent):
         margins += move
 
 
-class DropoutDescent(Descent):
+class DropoutUpdate(MarginUpdate):
     """DART: fit without some earlier rounds, then share their weight with the new one."""
 
     state = ("dropped_margins",)
@@ -60,7 +60,7 @@ class DropoutDescent(Descent):
         super().finish(shard, finished._replace(values=finished.values * new_share))
 
 
-class ConjugateDescent(Descent):
+class ConjugateUpdate(MarginUpdate):
     """Polak-Ribière: fit the gradient plus beta times the last direction."""
 
     state = ("previous_gradients", "direction")

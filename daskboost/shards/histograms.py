@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.jit import usable
-from daskboost.shards.cells import Scale
-from daskboost.shards.histogram_kernels import build_dense
+from daskboost.histograms.dense import build_dense
+from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.jit import as_writable_contiguous
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.partition import Splits
 from daskboost.shards.scratch import scratch
 from daskboost.shards.shard import Shard
-from daskboost.shards.site import Visit
 from daskboost.shards.step import Step
+from daskboost.shards.store import StepContext
 
 
 class Selection(NamedTuple):
@@ -52,7 +52,7 @@ class _Nonzero(NamedTuple):
 class HistogramStep(Step):
     """A step whose result is histograms, and how they travel."""
 
-    scale: Scale
+    scale: FixedPointScale
 
     def export(self, result: np.ndarray) -> Any:
         total = result if len(result) == 1 else result.sum(axis=0, keepdims=True)
@@ -74,7 +74,7 @@ class HistogramStep(Step):
     def as_parts(self, result: Any) -> np.ndarray:
         """The result as int64 (n_parts, n_nodes, n_cells * lanes). The parts add up to the histograms."""
         if not isinstance(result, _Nonzero):
-            return usable(result)
+            return as_writable_contiguous(result)
         parts = np.zeros(result.shape, np.int64)
         cells = parts.reshape(-1, len(self.scale.lanes))
         cells[np.unpackbits(result.is_present, count=len(cells)).view(bool).nonzero()[0]] = result.cells
@@ -92,13 +92,13 @@ class BuildHistograms(HistogramStep):
     splits: Splits
     nodes: np.ndarray  # int32
     columns: np.ndarray | None  # None for all
-    scale: Scale
+    scale: FixedPointScale
 
-    def run(self, visit: Visit) -> np.ndarray:
+    def run(self, context: StepContext) -> np.ndarray:
         """Each thread sums whole shards into its own part."""
-        selection = Selection.of(visit.plan.layout, self.columns)
-        shape = min(visit.n_threads, visit.n_shards), len(self.nodes), selection.n_cells * len(self.scale.lanes)
-        parts = visit.buffer("histograms", 8 * math.prod(shape)).view(np.int64).reshape(shape)
+        selection = Selection.of(context.config.layout, self.columns)
+        shape = min(context.n_threads, context.n_shards), len(self.nodes), selection.n_cells * len(self.scale.lanes)
+        parts = context.buffer("histograms", 8 * math.prod(shape)).view(np.int64).reshape(shape)
         part_of: dict[int, int] = {}
         unused = itertools.count()
 
@@ -106,9 +106,9 @@ class BuildHistograms(HistogramStep):
             is_first = thread not in part_of
             if is_first:
                 part_of[thread] = next(unused)
-            shard.grow(visit.journal, self.start, self.splits, self.scale)
+            shard.grow(context.journal, self.start, self.splits, self.scale)
             rows = shard.addresses(), shard.arrays["codes"], self.nodes
             build_dense(*rows, *selection, self.scale, is_first, scratch.tile, parts[part_of[thread]])
 
-        visit.map(add)
+        context.map(add)
         return parts[: len(part_of)]

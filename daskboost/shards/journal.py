@@ -42,7 +42,7 @@ class BinnedRouting(NamedTuple):
             add_to_leaves(order, partition.ranges, self.leaves, values, margins)
 
 
-class Origin(NamedTuple):
+class InitialMargins(NamedTuple):
     """The journal's first entry."""
 
     offsets: np.ndarray  # float64 (n_data_sets, n_outputs): added to the margins that blocks bring, if any
@@ -60,4 +60,4 @@ class FinishedRound(NamedTuple):
 
     def replay(self, shard: "Shard", journal: list) -> None:
         shard.open_round(self.start, journal)
-        shard.plan.descent.finish(shard, self)
+        shard.config.margin_update.finish(shard, self)

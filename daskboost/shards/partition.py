@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64
 
-from daskboost.intrinsics import deal_eight
+from daskboost.intrinsics import permute8
 from daskboost.jit import helper, kernel
 from daskboost.randomness import uniform
 from daskboost.shards.scratch import scratch
@@ -20,7 +20,7 @@ _ROWS_PER_ERASURE = 32  # Clearing this many neighbours costs about as much as e
 
 
 def _deal_of(sides: int) -> tuple[int, int]:
-    """For eight rows whose bits in `sides` say "right": the order that `deal_eight` needs, and how many those are."""
+    """For eight rows whose bits in `sides` say "right": the order that `permute8` needs, and how many those are."""
     right = [row for row in range(8) if sides >> row & 1]
     order = [row for row in range(8) if row not in right] + right[::-1]
     return sum(row << 3 * place for place, row in enumerate(order)), len(right)
@@ -190,7 +190,7 @@ def _divide(
         else:
             for i in range(7, -1, -1):
                 sides += sides + uint64(_code(column, rows[uint64(start + i)], stride, flip) - shift > last_left)
-        deal_eight(rows, start, _DEALS[sides, 0], start - n_right, spare, n_right)
+        permute8(rows, start, _DEALS[sides, 0], start - n_right, spare, n_right)
         n_right += _DEALS[sides, 1]
     for i in range(n_in_eights, len(rows)):
         row = rows[uint64(i)]

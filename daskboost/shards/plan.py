@@ -7,17 +7,17 @@ from daskboost.data.block import BinLayout
 from daskboost.losses.objectives import Objective
 
 if TYPE_CHECKING:
-    from daskboost.shards.descent import Descent
+    from daskboost.shards.descent import MarginUpdate
 
 
 @dataclass(frozen=True)
-class Plan:
+class FitConfig:
     """Small, picklable and fixed for a fit."""
 
     layout: BinLayout
     is_sparse: bool  # of the training set
     objective: Objective
-    descent: "Descent"
+    margin_update: "MarginUpdate"
     seed: int
     subsample: float
     filter_zero_gradients: bool
@@ -29,4 +29,4 @@ class Plan:
     @property
     def bytes_per_row(self) -> int:
         """Of row state in a training shard: margins, gradients, the row order and the optimiser's own arrays."""
-        return (8 + 8 + 4 + 8 * len(self.descent.state)) * self.n_outputs
+        return (8 + 8 + 4 + 8 * len(self.margin_update.state)) * self.n_outputs

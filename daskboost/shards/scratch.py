@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from daskboost.data.block import MAX_BLOCK_ROWS
-from daskboost.shards.tiles import TILE_COLUMNS, Tile
+from daskboost.histograms.dense import TILE_COLUMNS, Tile
 
 MAX_CODES = 2**16
 

@@ -3,15 +3,15 @@
 import numpy as np
 
 from daskboost.data.block import Block, SparseCodes
-from daskboost.jit import usable
+from daskboost.histograms.bundling import Bundling, bundled_codes
+from daskboost.histograms.fixed_point import FixedPointScale, pack_rows
+from daskboost.jit import as_writable_contiguous
 from daskboost.losses.rows import Rows
 from daskboost.randomness import ROW_SAMPLE, stream, uniforms
-from daskboost.shards.cells import Scale, pack_rows
 from daskboost.shards.columns import dense_by_column, sparse_by_column
 from daskboost.shards.journal import RoundStart
-from daskboost.shards.merging import Merging, merged_codes
 from daskboost.shards.partition import Columns, Partition, SparseIndex, Splits, sampled_partitions, whole_partition
-from daskboost.shards.plan import Plan
+from daskboost.shards.plan import FitConfig
 from daskboost.shards.step import TRAINING_SET
 
 _OPTIONAL = ("weights", "base_margin", "query_starts")
@@ -25,12 +25,12 @@ class Shard:
     Every large array is in `arrays` and is looked up afresh, so that a pager can swap them between steps.
     """
 
-    def __init__(self, block: Block, data_set: int, plan: Plan, paged: bool) -> None:
+    def __init__(self, block: Block, data_set: int, config: FitConfig, paged: bool) -> None:
         self.first_row, self.n_rows = block.first_row, block.n_rows
-        self.data_set, self.plan = data_set, plan
+        self.data_set, self.config = data_set, config
         self.is_sparse = isinstance(block.codes, SparseCodes)
-        self.arrays = _fixed_arrays(block, plan, paged)
-        self.arrays.update(_row_state(block, data_set, plan))
+        self.arrays = _fixed_arrays(block, config, paged)
+        self.arrays.update(_row_state(block, data_set, config))
         self._n_replayed = 0
         # The last round that was opened, that has gradients, that has them packed, and that has rows in its roots.
         self._opened = self._differentiated = self._packed = self._rooted = -1
@@ -38,14 +38,14 @@ class Shard:
         self._has_zero_weights = block.weights is not None and not block.weights.all()
 
     @staticmethod
-    def size(block: Block, data_set: int, plan: Plan, paged: bool) -> int:
+    def size(block: Block, data_set: int, config: FitConfig, paged: bool) -> int:
         """The bytes that `arrays` will hold."""
         if isinstance(block.codes, SparseCodes):
-            by_column = 6 * len(block.codes.bins) + plan.layout.offsets.nbytes + 8
+            by_column = 6 * len(block.codes.bins) + config.layout.offsets.nbytes + 8
         else:
             by_column = 0 if paged else block.codes.nbytes
-        unused_gradients = 0 if data_set == TRAINING_SET else 8 * plan.n_outputs
-        return block.nbytes + by_column + (plan.bytes_per_row - unused_gradients) * block.n_rows
+        unused_gradients = 0 if data_set == TRAINING_SET else 8 * config.n_outputs
+        return block.nbytes + by_column + (config.bytes_per_row - unused_gradients) * block.n_rows
 
     def block(self) -> Block:
         arrays = self.arrays
@@ -83,16 +83,16 @@ class Shard:
 
     def open_round(self, start: RoundStart, journal: list) -> None:
         if self._opened < start.number:
-            self.plan.descent.open(self, start, journal)
+            self.config.margin_update.open(self, start, journal)
             self._opened = start.number
 
     def take_gradients(self, start: RoundStart) -> None:
         if self._differentiated < start.number:
-            self.plan.objective.gradients(self.rows(start), start.loss_constant, self.arrays["gradients"])
-            self.plan.descent.redirect(self, start)
+            self.config.objective.gradients(self.rows(start), start.loss_constant, self.arrays["gradients"])
+            self.config.margin_update.redirect(self, start)
             self._differentiated = start.number
 
-    def grow(self, journal: list, start: RoundStart, splits: Splits, scale: Scale) -> Partition:
+    def grow(self, journal: list, start: RoundStart, splits: Splits, scale: FixedPointScale) -> Partition:
         """Bring the rows that this round learns from into the nodes that `splits` have made, ready to be summed."""
         partition = self.plant(journal, start)
         if self.claim_packing(start, scale):
@@ -109,28 +109,28 @@ class Shard:
             self._partitions, self._rooted = self._sample(start.number), start.number
         return self._partitions[0]
 
-    def claim_packing(self, start: RoundStart, scale: Scale) -> bool:
+    def claim_packing(self, start: RoundStart, scale: FixedPointScale) -> bool:
         """Whether the caller has to `pack_rows` before the gradients are summed. That is true at most once a round."""
         is_due, self._packed = scale.packed_gradient_shift > 0 and self._packed < start.number, start.number
         return is_due
 
     @property
     def takes_all_rows(self) -> bool:
-        return self.plan.subsample == 1 and not self.plan.filter_zero_gradients and not self._has_zero_weights
+        return self.config.subsample == 1 and not self.config.filter_zero_gradients and not self._has_zero_weights
 
     def _sample(self, number: int) -> list[Partition]:
-        plan, order = self.plan, self.arrays["order"]
+        config, order = self.config, self.arrays["order"]
         if self.takes_all_rows:
-            return [whole_partition(order, plan.n_outputs)]
-        key = stream(plan.seed, ROW_SAMPLE, number)
+            return [whole_partition(order, config.n_outputs)]
+        key = stream(config.seed, ROW_SAMPLE, number)
         return sampled_partitions(
             order,
             self.arrays["gradients"],
             self.weights,
             self.first_row,
             key,
-            plan.subsample,
-            plan.filter_zero_gradients,
+            config.subsample,
+            config.filter_zero_gradients,
         )
 
     def partitions_of(self, number: int) -> list[Partition]:
@@ -146,16 +146,23 @@ class Shard:
     def index(self) -> SparseIndex | None:
         if not self.is_sparse:
             return None
-        return SparseIndex(self.arrays["column_starts"], self.arrays["column_rows"], self.plan.layout.absent_codes)
+        return SparseIndex(self.arrays["column_starts"], self.arrays["column_rows"], self.config.layout.absent_codes)
 
-    def merge_columns(self, merging: Merging) -> None:
+    def merge_columns(self, bundling: Bundling) -> None:
         """Replace the row-major codes with those of the groups. From then on only a crew can sum this shard."""
-        self.arrays["codes"] = merged_codes(self.arrays["by_column"], merging)
+        self.arrays["codes"] = bundled_codes(self.arrays["by_column"], bundling)
 
     def addresses(self) -> np.ndarray:
         """A table of addresses with one row, once `plant` has run. It holds while the arrays and partition stay put."""
         columns, ranges = self.columns, self._partitions[0].ranges
-        sizes = self.first_row, self.n_rows, self.plan.n_outputs, len(ranges), columns.row_stride, columns.column_stride
+        sizes = (
+            self.first_row,
+            self.n_rows,
+            self.config.n_outputs,
+            len(ranges),
+            columns.row_stride,
+            columns.column_stride,
+        )
         arrays = self.arrays["codes"], columns.codes, self.pairs, self.weights, self.arrays["order"], ranges
         return np.array([[*sizes, *(array.ctypes.data for array in arrays)]], np.int64)
 
@@ -166,26 +173,26 @@ class Shard:
         return Columns(self.arrays["codes"].reshape(-1), self.arrays["codes"].shape[1], 1)
 
 
-def _fixed_arrays(block: Block, plan: Plan, paged: bool) -> dict[str, np.ndarray]:
+def _fixed_arrays(block: Block, config: FitConfig, paged: bool) -> dict[str, np.ndarray]:
     given = {name: getattr(block, name) for name in ("labels", *_OPTIONAL)}
     if isinstance(block.codes, SparseCodes):
         given.update(row_starts=block.codes.starts, codes=block.codes.bins)
     else:
         given.update(codes=block.codes)
-    arrays = {name: usable(array) for name, array in given.items() if array is not None}
+    arrays = {name: as_writable_contiguous(array) for name, array in given.items() if array is not None}
     if isinstance(block.codes, SparseCodes):
-        arrays.update(sparse_by_column(SparseCodes(arrays["row_starts"], arrays["codes"]), plan.layout))
+        arrays.update(sparse_by_column(SparseCodes(arrays["row_starts"], arrays["codes"]), config.layout))
     elif not paged:
         arrays["by_column"] = dense_by_column(arrays["codes"])
     return arrays
 
 
-def _row_state(block: Block, data_set: int, plan: Plan) -> dict[str, np.ndarray]:
-    shape = (plan.n_outputs, block.n_rows)
-    arrays: dict[str, np.ndarray] = {name: np.zeros(shape) for name in ("margins", *plan.descent.state)}
+def _row_state(block: Block, data_set: int, config: FitConfig) -> dict[str, np.ndarray]:
+    shape = (config.n_outputs, block.n_rows)
+    arrays: dict[str, np.ndarray] = {name: np.zeros(shape) for name in ("margins", *config.margin_update.state)}
     if block.base_margin is not None:
         arrays["margins"] += block.base_margin
-    arrays["order"] = np.zeros(plan.n_outputs * block.n_rows, np.uint32)
+    arrays["order"] = np.zeros(config.n_outputs * block.n_rows, np.uint32)
     if data_set == TRAINING_SET:
         arrays["gradients"] = np.zeros((*shape, 2), np.float32)
     return arrays

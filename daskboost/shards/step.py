@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from daskboost.shards.site import Visit
+    from daskboost.shards.store import StepContext
 
 TRAINING_SET = 0  # Evaluation sets follow, from 1.
 
@@ -20,11 +20,11 @@ class Step(ABC):
     # Which shards one call of `run` must see together:
     # "any": whichever suit the runner, each shard once.
     # "voter": all shards of one or more voters, each voter once.
-    # "all": every shard, once on each participant, which takes its own share of the work by `visit.participant`.
+    # "all": every shard, once on each participant, which takes its own share of the work by `context.participant`.
     scope: Literal["any", "voter", "all"] = "any"
 
     @abstractmethod
-    def run(self, visit: "Visit") -> Any:
+    def run(self, context: "StepContext") -> Any:
         """The result for the visited shards. It may live in the visit's buffers, until the next step."""
 
     def export(self, result: Any) -> Any:

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskboost.histograms.dense import sum_squared_gradients
+from daskboost.histograms.fixed_point import FixedPointScale
 from daskboost.jit import kernel
 from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.rows import Rows
 from daskboost.losses.sums import add_totals, exact_sum
 from daskboost.randomness import NOISE_SAMPLE, stream
-from daskboost.shards.cells import Scale
 from daskboost.shards.dispersion import Moments
-from daskboost.shards.histogram_kernels import sum_squared_gradients
 from daskboost.shards.journal import FinishedRound, RoundStart
 from daskboost.shards.partition import Splits
 from daskboost.shards.shard import Shard
-from daskboost.shards.site import Visit
 from daskboost.shards.step import Step
+from daskboost.shards.store import StepContext
 
 _LEAST_SHARED_MARGINS = 12_000  # Fewer are dealt with before another thread has woken.
 
@@ -30,10 +30,10 @@ class ShardStep(Step):
     on_shard: Callable[[Shard, list], Any]
     combine: Callable[[Any, Any], Any]
 
-    def run(self, visit: Visit) -> Any:
-        if visit.resident and visit.n_rows * visit.plan.n_outputs < _LEAST_SHARED_MARGINS:
-            return self.merge([self.on_shard(shard, visit.journal) for shard in visit.resident])
-        return self.merge(visit.map(lambda shard, _: self.on_shard(shard, visit.journal)))
+    def run(self, context: StepContext) -> Any:
+        if context.resident and context.n_rows * context.config.n_outputs < _LEAST_SHARED_MARGINS:
+            return self.merge([self.on_shard(shard, context.journal) for shard in context.resident])
+        return self.merge(context.map(lambda shard, _: self.on_shard(shard, context.journal)))
 
     def merge(self, results: list[Any]) -> Any:
         return functools.reduce(self.combine, results)
@@ -53,7 +53,7 @@ class ReduceRows(ShardStep):
         return self.per_block(shard.rows(self.start))
 
 
-class Extremes(NamedTuple):
+class GradientStats(NamedTuple):
     """What a round's fixed-point format is chosen from. A NaN anywhere makes one of the first two NaN."""
 
     largest_gradient: float  # in magnitude
@@ -70,21 +70,21 @@ class TakeGradients(ShardStep):
     start: RoundStart
     stride: int = 0  # The moments are those of one row in this many, other rows each round; or of none.
 
-    def on_shard(self, shard: Shard, journal: list) -> Extremes:
+    def on_shard(self, shard: Shard, journal: list) -> GradientStats:
         shard.catch_up(journal, self.start)
         shard.take_gradients(self.start)
         bits = np.empty(3, np.int32)
         _find_extremes(shard.arrays["gradients"].view(np.int32), shard.weights, bits)
         gradient, hessian, least_hessian = bits.view(np.float32).tolist()
         if not self.stride:
-            return Extremes(gradient, hessian, least_hessian)
-        key = stream(shard.plan.seed, NOISE_SAMPLE, self.start.number)
+            return GradientStats(gradient, hessian, least_hessian)
+        key = stream(shard.config.seed, NOISE_SAMPLE, self.start.number)
         moments = Moments.of(shard.arrays["gradients"], shard.first_row, self.stride, key)
-        return Extremes(gradient, hessian, least_hessian, moments)
+        return GradientStats(gradient, hessian, least_hessian, moments)
 
-    def combine(self, a: Extremes, b: Extremes) -> Extremes:
+    def combine(self, a: GradientStats, b: GradientStats) -> GradientStats:
         largest = [x if x > y or x != x else y for x, y in zip(a[:2], b[:2], strict=True)]
-        return Extremes(largest[0], largest[1], min(a.least_hessian, b.least_hessian), a.moments.plus(b.moments))
+        return GradientStats(largest[0], largest[1], min(a.least_hessian, b.least_hessian), a.moments.plus(b.moments))
 
 
 @kernel
@@ -113,7 +113,7 @@ class GradientProducts(ShardStep):
     def on_shard(self, shard: Shard, journal: list) -> tuple[int, int]:
         shard.catch_up(journal, self.start)
         pairs = np.empty_like(shard.arrays["gradients"])
-        shard.plan.objective.gradients(shard.rows(self.start), self.start.loss_constant, pairs)
+        shard.config.objective.gradients(shard.rows(self.start), self.start.loss_constant, pairs)
         gradients, previous = pairs[:, :, 0], shard.arrays["previous_gradients"]
         return exact_sum(gradients * (gradients - previous)), exact_sum(previous * previous)
 
@@ -145,7 +145,7 @@ class SquaredGradients(ShardStep):
     start: RoundStart
     splits: Splits
     nodes: np.ndarray
-    scale: Scale
+    scale: FixedPointScale
     factor: float
     combine = staticmethod(np.add)
 

@@ -7,9 +7,9 @@ import pytest
 
 import daskboost
 from daskboost.data.block import BinLayout
-from daskboost.growth.feature_parallel import share_of
+from daskboost.growth.parallel.feature import share_of
 from daskboost.runners.local import ThreadRunner
-from daskboost.shards.site import Visit
+from daskboost.shards.store import StepContext
 from tests.boosting.support import VARIANTS, fit, variant
 from tests.reference import PLAIN, Learner, coarse_table
 
@@ -39,18 +39,20 @@ def test_feature_parallel_survives_repeated_steps_lost_caches_and_changing_parti
     rng, caches, n_participants = np.random.default_rng(0), [{} for _ in range(12)], [3]
 
     def run(runner, step):
-        spans = sorted(span for span in runner.site.shards if span.data_set == step.data_set)
+        spans = sorted(span for span in runner.store.shards if span.data_set == step.data_set)
         if step.scope != "all":
-            return step.run(Visit(runner.site, spans, runner.journal, {}, 1))
+            return step.run(StepContext(runner.store, spans, runner.journal, {}, 1))
         if rng.random() < 0.2:
             n_participants[0] = int(rng.choice([2, 3, 12]))
         results = []
         for participant in rng.permutation(n_participants[0]).tolist():
-            runner.site.caches = caches[participant]
+            runner.store.caches = caches[participant]
             for _ in range(rng.choice([1, 2], p=[0.8, 0.2])):
                 if rng.random() < 0.1:
-                    runner.site.caches.clear()
-                result = step.run(Visit(runner.site, spans, runner.journal, {}, 1, participant, n_participants[0]))
+                    runner.store.caches.clear()
+                result = step.run(
+                    StepContext(runner.store, spans, runner.journal, {}, 1, participant, n_participants[0])
+                )
             results.append(result)
         return step.merge(results)
 
@@ -68,7 +70,7 @@ def test_voting_survives_repeated_steps_and_lost_caches(name, monkeypatch):
         if rng.random() < 0.3:
             run_once(runner, step)
         if rng.random() < 0.3:
-            runner.site.caches.pop(int(rng.integers(3)), None)
+            runner.store.caches.pop(int(rng.integers(3)), None)
         return run_once(runner, step)
 
     monkeypatch.setattr(ThreadRunner, "run", run)

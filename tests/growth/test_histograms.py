@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from daskboost.growth.precision import choose_scale
+from daskboost.histograms.dense import build_dense
+from daskboost.histograms.fixed_point import pack_rows
 from daskboost.shards import addresses
-from daskboost.shards.cells import pack_rows
-from daskboost.shards.histogram_kernels import build_dense
 from daskboost.shards.scratch import scratch
-from daskboost.shards.steps import Extremes
+from daskboost.shards.steps import GradientStats
 
 FORMATS = {  # n_rows claimed, least denominator, bounded gradients, constant hessian
     "packed": (100_000, 2.0, True, False),
@@ -30,7 +30,9 @@ def test_histograms_match_bincount(form, columns, dtype, n_shards):
     gradients = np.stack([rng.uniform(-1, 1, n), np.full(n, 0.25) if constant else rng.uniform(0, 0.25, n)], 1)
     gradients[:5000] = -1.0, 0.25
     gradients = gradients.astype(np.float32)[None]
-    scale = choose_scale(Extremes(1.0, 0.25, gradients[0, :, 1].min().item()), n_claimed, denominator, bounded, 0.0)
+    scale = choose_scale(
+        GradientStats(1.0, 0.25, gradients[0, :, 1].min().item()), n_claimed, denominator, bounded, 0.0
+    )
     ranges, places = np.array([[0, 4095], [4095, 11_950], [11_950, n], [n, n]]), np.cumsum([0, *sizes[columns]])
     lanes = len(scale.lanes)
     out = np.zeros((4, (places[-1] + 1) * lanes), np.int64)

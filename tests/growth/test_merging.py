@@ -5,13 +5,13 @@ import pytest
 
 import daskboost
 from daskboost.data.block import BinLayout
+from daskboost.histograms.bundling import Bundling, bundled_codes, unbundle
+from daskboost.histograms.fixed_point import NARROW, WIDE, FixedPointScale
 from daskboost.jit import kernel
 from daskboost.shards import shard
-from daskboost.shards.cells import NARROW, WIDE, Scale
-from daskboost.shards.merging import Merging, merged_codes, separate
 from tests.reference import PLAIN
 
-separate_group = kernel(separate.py_func)
+separate_group = kernel(unbundle.py_func)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -22,19 +22,19 @@ def test_members_get_their_own_sums_back(seed):
     by_column = rng.integers(lowest[:, None], sizes[:, None], (40, 1000)).astype([np.uint8, np.uint16][seed % 2])
     layout = BinLayout(np.cumsum([0, *sizes]), np.zeros(40, bool), np.ones(40, int))
     most_codes, lanes = rng.choice([6, 50, 256]), [NARROW, WIDE][seed // 6]
-    merging, values = Merging.of(layout, lowest, most_codes), rng.integers(-(2**30), 2**30, (1000, len(lanes)))
-    assert merging.merges and sorted(merging.members) == list(range(40))
+    bundling, values = Bundling.of(layout, lowest, most_codes), rng.integers(-(2**30), 2**30, (1000, len(lanes)))
+    assert bundling.merges and sorted(bundling.members) == list(range(40))
 
     def sums(codes, n_codes):
         cells = np.zeros((n_codes, len(lanes)), np.int64)
         np.add.at(cells, codes, values)
         return cells.ravel()
 
-    for group, codes in enumerate(merged_codes(by_column, merging).T):
-        members = merging.members[merging.starts[group] : merging.starts[group + 1]]
-        n_codes, found = np.diff(merging.offsets)[group], np.full(sizes[members].sum() * len(lanes), -1)
+    for group, codes in enumerate(bundled_codes(by_column, bundling).T):
+        members = bundling.members[bundling.starts[group] : bundling.starts[group + 1]]
+        n_codes, found = np.diff(bundling.offsets)[group], np.full(sizes[members].sum() * len(lanes), -1)
         assert len(members) == 1 or n_codes <= most_codes
-        separate_group(sums(codes, n_codes), merging, group, Scale(1.0, 1.0, 0.0, 0, 0, lanes), found)
+        separate_group(sums(codes, n_codes), bundling, group, FixedPointScale(1.0, 1.0, 0.0, 0, 0, lanes), found)
         np.testing.assert_array_equal(found, np.concatenate([sums(by_column[j], sizes[j]) for j in members]))
 
 
@@ -63,7 +63,7 @@ def test_merging_changes_no_tree(name, monkeypatch):
 
     widths = []
     monkeypatch.setattr(
-        shard, "merged_codes", lambda *given: widths.append(len(given[1].starts)) or merged_codes(*given)
+        shard, "merged_codes", lambda *given: widths.append(len(given[1].starts)) or bundled_codes(*given)
     )
     for n_jobs in (1, 3):
         assert daskboost.train(X, y, **options, n_jobs=n_jobs).to_bytes() == expected

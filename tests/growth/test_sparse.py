@@ -75,7 +75,7 @@ def test_a_crew_that_has_to_tidy_or_drop_its_lists_gives_the_dense_model(pool_by
     X, y = table(0)
     options = PLAIN | {"n_estimators": 3, "max_depth": 9, "objective": "multi:softprob", "min_child_weight": 0.1}
     expected = daskboost.train(X, y, **options).to_bytes()
-    monkeypatch.setattr("daskboost.growth.sparse.pool._LEAST_TIDIED_CELLS", 100)
+    monkeypatch.setattr("daskboost.histograms.sparse_pool._LEAST_TIDIED_CELLS", 100)
     monkeypatch.setattr("daskboost.memory.Budget.pool_bytes", pool_bytes)
     for n_jobs in (1, 2, 5):
         assert daskboost.train(scipy.sparse.csr_array(X), y, **options, n_jobs=n_jobs).to_bytes() == expected

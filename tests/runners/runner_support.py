@@ -80,7 +80,7 @@ def wait_until(condition, state=str, seconds=30):
 
 def _shards(dask_worker):
     hosts = [held for (worker, _), held in host._hosts.items() if worker == dask_worker.id]
-    return {span: id(shard) for held in hosts for span, shard in held.site.shards.items()}
+    return {span: id(shard) for held in hosts for span, shard in held.store.shards.items()}
 
 
 def shards_by_worker(client):

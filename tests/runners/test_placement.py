@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from daskboost.runners.placement import balance_rows, balance_voters, tiling
-from daskboost.shards.site import Span, voter_of
+from daskboost.shards.store import RowRange, voter_of
 
 
 def cut(span, row):
@@ -18,7 +18,7 @@ def random_layout(seed):
     threads = {f"w{i}": int(rng.integers(1, 5)) for i in range(rng.integers(1, 9))}
     ends = np.cumsum([0, *rng.integers(1000, 200_000, rng.integers(1, 30))]).tolist()
     holders = list(threads)[: rng.integers(1, len(threads) + 1)]
-    return {Span(0, *pair): str(rng.choice(holders)) for pair in itertools.pairwise(ends)}, threads, ends
+    return {RowRange(0, *pair): str(rng.choice(holders)) for pair in itertools.pairwise(ends)}, threads, ends
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -35,7 +35,7 @@ def test_rows_are_shared_by_threads_and_then_stay_put(seed):
 
 
 def test_a_shard_that_cannot_be_cut_stays_whole():
-    owners = {Span(0, 0, 1000): "a"}
+    owners = {RowRange(0, 0, 1000): "a"}
     assert balance_rows(owners, {"a": 1, "b": 1}, lambda span, row: [span]) == owners
 
 
@@ -51,8 +51,8 @@ def test_each_voter_has_one_worker_and_each_worker_its_share(seed):
 
 
 def test_overlapping_shards_cover_a_part_once_and_keep_their_state():
-    whole, head, tail = Span(0, 10, 30), Span(0, 10, 20), Span(0, 20, 30)
-    held = sorted([Span(0, 0, 10), whole, head, tail, Span(1, 10, 30)])
+    whole, head, tail = RowRange(0, 10, 30), RowRange(0, 10, 20), RowRange(0, 20, 30)
+    held = sorted([RowRange(0, 0, 10), whole, head, tail, RowRange(1, 10, 30)])
     assert tiling(whole, held, {head}) == [head, tail]
     assert tiling(whole, held, {whole}) == [whole]
     assert tiling(whole, [head, whole], {head}) == [whole]

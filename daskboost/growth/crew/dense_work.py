@@ -9,19 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.categorical import Categorical
 from daskboost.growth.crew.shared import N_LARGE, N_RUNS, N_TASKS, ROWS, STAGE, Own, Shared, update_shard
-from daskboost.growth.frontier import Trees
-from daskboost.growth.nodes import clear_candidate
-from daskboost.growth.scoring import Criteria
-from daskboost.growth.search import BUILT, Kept, gather_parts, search_task, take_total
+from daskboost.growth.frontier import FrontierArrays
+from daskboost.histograms.bundling import Bundling, unbundle
+from daskboost.histograms.dense import TILE_COLUMNS, build_dense
+from daskboost.histograms.shard_view import BY_COLUMN, COLUMN_STRIDE, N_ROWS, ROW_STRIDE
 from daskboost.intrinsics import array_at
 from daskboost.jit import helper, subroutine
-from daskboost.shards.addresses import BY_COLUMN, COLUMN_STRIDE, N_ROWS, ROW_STRIDE
-from daskboost.shards.histogram_kernels import build_dense
-from daskboost.shards.merging import Merging, separate
 from daskboost.shards.partition import Columns
-from daskboost.shards.tiles import TILE_COLUMNS
+from daskboost.splitting.categorical import CategoricalWorkspace
+from daskboost.splitting.dense import BUILT, Kept, gather_parts, search_task, take_total
+from daskboost.splitting.records import clear_candidate
+from daskboost.splitting.scoring import SplitCriteria
 
 RUNS_PER_THREAD = 4
 
@@ -42,7 +41,7 @@ class Dense(NamedTuple):
     """This round's layout of cells, and the arrays that hold them."""
 
     layout: BinLayout
-    merging: Merging
+    bundling: Bundling
     some_codes: np.ndarray  # any shard's, for their type and width
     groups: np.ndarray  # with `places`, a Selection of the merged columns
     places: np.ndarray
@@ -60,7 +59,7 @@ class Dense(NamedTuple):
 
 
 @helper
-def plan_dense_step(trees: Trees, shared: Shared, dense: Dense) -> None:
+def plan_dense_step(trees: FrontierArrays, shared: Shared, dense: Dense) -> None:
     """Decide which nodes are large, and into how many runs the columns are cut."""
     n_threads, n_tasks, n_columns, n_large = len(shared.candidates), shared.counters[N_TASKS], len(dense.groups), 0
     for t in range(n_tasks):
@@ -96,18 +95,18 @@ def open_dense_search(shared: Shared, dense: Dense) -> int:
 def do_dense_item(
     item: int,
     thread: int,
-    trees: Trees,
-    criteria: Criteria,
+    trees: FrontierArrays,
+    criteria: SplitCriteria,
     shared: Shared,
     dense: Dense,
     own: Own,
-    categorical: Categorical | None,
+    categorical: CategoricalWorkspace | None,
 ) -> None:
-    counters, tasks, scale, merging, buffers = shared.counters, shared.tasks, criteria.scale, dense.merging, dense.own
+    counters, tasks, scale, bundling, buffers = shared.counters, shared.tasks, criteria.scale, dense.bundling, dense.own
     lanes, n_columns = len(scale.lanes), len(dense.groups)
     if counters[STAGE] == ROWS:
         shard, clear, large = shared.shards[item], not dense.has_part[thread], dense.large_nodes[: counters[N_LARGE]]
-        codes = array_at(dense.some_codes, shard[BY_COLUMN], (shard[N_ROWS] * len(merging.members),))
+        codes = array_at(dense.some_codes, shard[BY_COLUMN], (shard[N_ROWS] * len(bundling.members),))
         update_shard(shard, Columns(codes, shard[ROW_STRIDE], shard[COLUMN_STRIDE]), None, trees, scale, counters, own)
         dense.has_part[thread], shards, out = True, shared.shards[item : item + 1], dense.parts[thread]
         _build_dense(shards, dense.some_codes, large, dense.groups, dense.places, scale, clear, own.tile, out)
@@ -129,13 +128,13 @@ def do_dense_item(
     columns, cells, at, starts = dense.searched[start:stop], parts, position, places
     for j in range(-1, len(groups)):
         if j >= 0:
-            first, last = merging.starts[groups[j]], merging.starts[groups[j] + 1]
+            first, last = bundling.starts[groups[j]], bundling.starts[groups[j] + 1]
             if last - first == 1:
                 continue
             gather_parts(parts, position, places[j] * lanes, buffers.joint[: (places[j + 1] - places[j]) * lanes])
-            separate(buffers.joint, merging, groups[j], scale, buffers.members[0, 0])
+            unbundle(buffers.joint, bundling, groups[j], scale, buffers.members[0, 0])
             for m in range(first, last):
-                buffers.member_places[m - first] = merging.places[m] - merging.places[first]
+                buffers.member_places[m - first] = bundling.places[m] - bundling.places[first]
             columns, cells, at, starts = dense.searched_members[first:last], buffers.members, 0, buffers.member_places
         # fmt: off
         search_task(trees.nodes, tasks, t, cells, at, columns, starts, dense.layout, criteria, shared.is_allowed,

@@ -4,9 +4,7 @@ It is the grower's loop over the same pieces. Each step has two phases. ROWS has
 the new splits; SEARCH finds the next ones. Between steps thread 0 chooses among them.
 """
 
-from daskboost.board import close, finish_item, post, take, wait_for_items, wait_for_phase
-from daskboost.growth.categorical import Categorical
-from daskboost.growth.constraints import NodeChoice, allow_columns
+from daskboost.growth.constraints import NodeColumnSampler, allow_columns
 from daskboost.growth.crew.dense_work import Dense, do_dense_item, open_dense_search, plan_dense_step
 from daskboost.growth.crew.shared import (
     BETWEEN_STEPS,
@@ -30,10 +28,12 @@ from daskboost.growth.crew.sparse_work import (
     plan_sparse_step,
     sparse_step_fits,
 )
-from daskboost.growth.frontier import Shape, Trees, accept_candidates, expand_trees, has_room
-from daskboost.growth.pool import Keeping, assign_slots
-from daskboost.growth.scoring import Criteria
+from daskboost.growth.frontier import FrontierArrays, GrowthPolicy, accept_candidates, expand_trees, has_room
+from daskboost.histograms.pool import Keeping, assign_slots
 from daskboost.jit import kernel, subroutine
+from daskboost.splitting.categorical import CategoricalWorkspace
+from daskboost.splitting.scoring import SplitCriteria
+from daskboost.work_queue import close, finish_item, post, take, wait_for_items, wait_for_phase
 
 _assign_slots, _allow_columns = subroutine(assign_slots), subroutine(allow_columns)
 _accept_candidates, _expand_trees = subroutine(accept_candidates), subroutine(expand_trees)
@@ -43,17 +43,17 @@ _accept_candidates, _expand_trees = subroutine(accept_candidates), subroutine(ex
 def grow_together(
     thread: int,
     most_steps: int,
-    trees: Trees,
+    trees: FrontierArrays,
     n_trees: int,
-    shape: Shape,
-    criteria: Criteria,
+    shape: GrowthPolicy,
+    criteria: SplitCriteria,
     keeping: Keeping,
-    choice: NodeChoice | None,
+    sampler: NodeColumnSampler | None,
     shared: Shared,
     dense: Dense | None,
     sparse: Sparse | None,
     own: Own,
-    categorical: Categorical | None,
+    categorical: CategoricalWorkspace | None,
 ) -> None:
     """Search the pairs and go on from there, until the trees are grown, `most_steps` are done or an array is full.
 
@@ -105,8 +105,8 @@ def grow_together(
             return
         n_tasks = _assign_slots(trees.nodes, trees.best, pairs, keeping, shared.is_splittable, tasks, shared.is_wanted)
         counters[STAGE], counters[N_TASKS] = ROWS, n_tasks
-        if choice is not None:
-            _allow_columns(trees.nodes, tasks[:n_tasks], choice, shared.is_allowed)
+        if sampler is not None:
+            _allow_columns(trees.nodes, tasks[:n_tasks], sampler, shared.is_allowed)
         if dense is not None:
             plan_dense_step(trees, shared, dense)
         if sparse is not None:

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.growth.frontier import Trees
+from daskboost.growth.frontier import FrontierArrays
+from daskboost.histograms.dense import Tile
+from daskboost.histograms.fixed_point import FixedPointScale, pack_rows
+from daskboost.histograms.shard_view import FIRST_ROW, state_at
 from daskboost.jit import helper, subroutine
-from daskboost.shards.addresses import FIRST_ROW, state_at
-from daskboost.shards.cells import Scale, pack_rows
 from daskboost.shards.partition import Columns, SparseIndex, apply_splits
-from daskboost.shards.tiles import Tile
 
 # The counters. Those up to MUST_PACK pass between Python and the kernel; the others describe the phase.
 N_SPLITS, N_RIGHT_CODES, N_PAIRS, N_APPLIED, MUST_PACK, STAGE, N_TASKS, N_LARGE, N_RUNS = range(9)
@@ -49,8 +49,8 @@ def update_shard(
     shard: np.ndarray,
     columns: Columns,
     index: SparseIndex | None,
-    trees: Trees,
-    scale: Scale,
+    trees: FrontierArrays,
+    scale: FixedPointScale,
     counters: np.ndarray,
     own: Own,
 ) -> None:

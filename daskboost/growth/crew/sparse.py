@@ -2,43 +2,43 @@
 
 import numpy as np
 
-from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.constraints import ColumnSampler
 from daskboost.growth.crew.sparse_work import Half, Sparse, most_cells_of
 from daskboost.growth.crew.strategy import Crew, Work, tasks_for
 from daskboost.growth.frontier import Frontier
-from daskboost.growth.sparse.pool import ListPool
-from daskboost.growth.sparse.search import ColumnTable, Leaders
 from daskboost.growth.strategy import Growing
+from daskboost.histograms.fixed_point import WIDE
+from daskboost.histograms.sparse import SPARE_CELLS, SparseHistograms
+from daskboost.histograms.sparse_pool import ListPool
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
-from daskboost.shards.cell_lists import SPARE_CELLS, CellLists
-from daskboost.shards.cells import WIDE
 from daskboost.shards.shard import Shard
 from daskboost.shards.sparse_histograms import bins_spanned
+from daskboost.splitting.sparse import ColumnTable, Leaders
 
 _CELL_BYTES = 8 * len(WIDE) + 4
 
 
-def suits_sparse_crew(runner: Runner, frontier: Frontier, choice: ColumnChoice) -> bool:
+def suits_sparse_crew(runner: Runner, frontier: Frontier, sampler: ColumnSampler) -> bool:
     """Whether there are at most two shards, and the buffers of the widest step fit one request."""
-    shards, layout = runner.resident, runner.plan.layout
+    shards, layout = runner.resident, runner.config.layout
     if shards is None or len(shards) > 2:
         return False
     most_pairs = frontier.n_trees * min(frontier.shape.most_leaves, runner.datasets[0].n_rows)
-    masks = 2 * tasks_for(most_pairs) * len(layout.absent_codes) * choice.restricts_nodes
+    masks = 2 * tasks_for(most_pairs) * len(layout.absent_codes) * sampler.restricts_nodes
     return (_most_cells(shards) + len(shards) * int(layout.offsets[-1])) * _CELL_BYTES + masks <= runner.request_bytes
 
 
 def _most_cells(shards: list[Shard]) -> int:
     """In one step's lists, whose nodes share no row within a tree."""
-    return sum(len(shard.arrays["codes"]) * shard.plan.n_outputs for shard in shards)
+    return sum(len(shard.arrays["codes"]) * shard.config.n_outputs for shard in shards)
 
 
 class SparseCrew(Crew):
     def __init__(
-        self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice, pauses: bool
+        self, runner: Runner, options: Options, frontier: Frontier, sampler: ColumnSampler, pauses: bool
     ) -> None:
-        super().__init__(runner, options, frontier, choice, pauses)
+        super().__init__(runner, options, frontier, sampler, pauses)
         self._most_cells = _most_cells(self._shards)
         self._hire(self._most_cells // frontier.n_trees)
         self._items_per_task = self._n_threads
@@ -87,7 +87,7 @@ class SparseCrew(Crew):
             np.empty(n_tasks, np.int64),
             np.zeros(lanes * (n_bins + SPARE_CELLS), np.int64),
             np.zeros(n_bins // 64 + 1, np.uint64),
-            CellLists(
+            SparseHistograms(
                 np.zeros(n_tasks + 1, np.int64), np.empty(room, np.uint32), np.empty(room * lanes, np.int64), totals
             ),
         )

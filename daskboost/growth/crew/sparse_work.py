@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.growth.categorical import Categorical
 from daskboost.growth.crew.shared import N_TASKS, ROWS, STAGE, Own, Shared, update_shard
-from daskboost.growth.frontier import Trees
-from daskboost.growth.scoring import Criteria
-from daskboost.growth.search import BUILT, take_totals
-from daskboost.growth.sparse.pool import Store, is_within_reach, settle
-from daskboost.growth.sparse.search import ColumnTable, Leaders, search_lists, share_columns
+from daskboost.growth.frontier import FrontierArrays
+from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.shard_view import state_at
+from daskboost.histograms.sparse import SparseHistograms, build_lists, count_entries
+from daskboost.histograms.sparse_pool import Store, is_within_reach, settle
 from daskboost.jit import helper, subroutine
-from daskboost.shards.addresses import state_at
-from daskboost.shards.cell_lists import CellLists, build_lists, count_entries
-from daskboost.shards.cells import Scale
 from daskboost.shards.partition import Columns, SparseIndex
+from daskboost.splitting.categorical import CategoricalWorkspace
+from daskboost.splitting.dense import BUILT, take_totals
+from daskboost.splitting.scoring import SplitCriteria
+from daskboost.splitting.sparse import ColumnTable, Leaders, search_lists, share_columns
 
 _count_entries, _build_lists, _search_lists = map(subroutine, (count_entries, build_lists, search_lists))
 _take_totals, _share_columns, _settle = map(subroutine, (take_totals, share_columns, settle))
@@ -34,7 +34,7 @@ class Half(NamedTuple):
     n_entries: np.ndarray
     dense: np.ndarray
     marks: np.ndarray
-    lists: CellLists
+    lists: SparseHistograms
 
 
 class Sparse(NamedTuple):
@@ -67,7 +67,7 @@ def plan_sparse_step(shared: Shared, sparse: Sparse) -> None:
 
 
 @helper
-def open_sparse_search(trees: Trees, scale: Scale, shared: Shared, sparse: Sparse) -> int:
+def open_sparse_search(trees: FrontierArrays, scale: FixedPointScale, shared: Shared, sparse: Sparse) -> int:
     """Returns the number of items."""
     _take_totals(trees.nodes, shared.tasks[: shared.counters[N_TASKS]], sparse.totals, scale)
     _share_columns(sparse.halves[0].lists, sparse.table, sparse.store)
@@ -83,12 +83,12 @@ def close_sparse_search(shared: Shared, sparse: Sparse) -> None:
 @helper
 def do_sparse_item(
     item: int,
-    trees: Trees,
-    criteria: Criteria,
+    trees: FrontierArrays,
+    criteria: SplitCriteria,
     shared: Shared,
     sparse: Sparse,
     own: Own,
-    categorical: Categorical | None,
+    categorical: CategoricalWorkspace | None,
 ) -> None:
     n_tasks, scale = shared.counters[N_TASKS], criteria.scale
     # fmt: off

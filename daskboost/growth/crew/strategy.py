@@ -4,23 +4,23 @@ from abc import abstractmethod
 
 import numpy as np
 
-from daskboost.board import new_board, reopen
-from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.constraints import ColumnSampler
 from daskboost.growth.crew.dense_work import Dense
 from daskboost.growth.crew.loop import grow_together
 from daskboost.growth.crew.shared import MUST_PACK, N_APPLIED, N_COUNTERS, Own, Shared
 from daskboost.growth.crew.sparse_work import Sparse
 from daskboost.growth.frontier import UNLIMITED, Frontier
-from daskboost.growth.nodes import CANDIDATE
-from daskboost.growth.pool import Pool
-from daskboost.growth.search import TASK_FIELDS, SplitSearch
 from daskboost.growth.strategy import Growing, Strategy
+from daskboost.histograms.pool import Pool
+from daskboost.histograms.shard_view import ADDRESS_FIELDS, N_NODES, N_ROWS, RANGES
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
-from daskboost.shards.addresses import ADDRESS_FIELDS, N_NODES, N_ROWS, RANGES
 from daskboost.shards.partition import Partition
 from daskboost.shards.scratch import scratch
+from daskboost.splitting.dense import TASK_FIELDS, SplitSearch
+from daskboost.splitting.records import CANDIDATE
 from daskboost.threads import run_in_threads
+from daskboost.work_queue import new_board, reopen
 
 # A round's work, in updates of cells at the roots: what repays waking a thread, and what searching a bin is worth.
 _WORK_PER_THREAD, _WORK_PER_BIN = 150_000, 100
@@ -41,12 +41,12 @@ class Crew(Strategy):
     _items_per_task: int  # at most, in a phase
 
     def __init__(
-        self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice, pauses: bool
+        self, runner: Runner, options: Options, frontier: Frontier, sampler: ColumnSampler, pauses: bool
     ) -> None:
         """With `pauses`, `advance` returns after every step."""
-        super().__init__(runner, options, frontier, choice)
+        super().__init__(runner, options, frontier, sampler)
         assert runner.resident
-        self._shards, self._layout, self._n_rows = runner.resident, runner.plan.layout, runner.datasets[0].n_rows
+        self._shards, self._layout, self._n_rows = runner.resident, runner.config.layout, runner.datasets[0].n_rows
         self._most_steps = 1 if pauses else UNLIMITED
         self._table = np.zeros((len(self._shards), ADDRESS_FIELDS), np.int64)
         self._most_rows = max(shard.n_rows for shard in self._shards)
@@ -76,8 +76,8 @@ class Crew(Strategy):
         counts = frontier.n_splits, frontier.n_right_codes, len(pairs), partitions[0].n_applied, must_pack[0]
         shared.counters[: MUST_PACK + 1] = counts
         trees = frontier.trees, frontier.n_trees, frontier.shape
-        choice = self.choice.for_nodes(growing.start.number, growing.columns)
-        common = self._most_steps, *trees, criteria, self._pool.keeping, choice, shared
+        sampler = self.sampler.for_nodes(growing.start.number, growing.columns)
+        common = self._most_steps, *trees, criteria, self._pool.keeping, sampler, shared
 
         def join(thread: int) -> None:
             space, (spare, numeric, categorical) = scratch.for_rows(self._most_rows), self._search.spaces[thread]
@@ -111,7 +111,7 @@ class Crew(Strategy):
             np.empty((n_tasks, TASK_FIELDS), np.int32),
             np.empty((self._n_threads, n_tasks, 2), CANDIDATE),
             np.empty((self._n_threads, n_tasks, 2, self._search.most_right_codes), np.uint16),
-            np.empty((n_tasks, 2, n_columns if self.choice.restricts_nodes else 0), np.bool_),
+            np.empty((n_tasks, 2, n_columns if self.sampler.restricts_nodes else 0), np.bool_),
             is_splittable,
             np.zeros(is_splittable.shape[1], np.bool_),
         )

@@ -5,27 +5,27 @@ from typing import cast
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.builder import Grown, rules_of, rules_of_round
-from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.builder import RoundTrees, split_params_of, split_params_of_round
+from daskboost.growth.constraints import ColumnSampler
 from daskboost.growth.exact.data import RawDataset
 from daskboost.growth.exact.rows import CollectPairs, RawRouting, Router
 from daskboost.growth.exact.scan import MOST_ENTRY_BITS
 from daskboost.growth.exact.search import Level, LevelSearch
 from daskboost.growth.exact.segments import follow_splits
 from daskboost.growth.exact.thresholds import thresholds_between
-from daskboost.growth.frontier import UNLIMITED, Frontier, Shape
-from daskboost.growth.gain import Rules
-from daskboost.growth.harvest import harvest
+from daskboost.growth.finalize import finalize_trees
+from daskboost.growth.frontier import UNLIMITED, Frontier, GrowthPolicy
 from daskboost.growth.precision import factor, row_bits
-from daskboost.growth.scoring import Criteria
+from daskboost.histograms.fixed_point import WIDE, FixedPointScale
 from daskboost.jit import kernel
 from daskboost.model.tree import NODE, Round, Tree
 from daskboost.options import Options
 from daskboost.randomness import NODE_COLUMNS, stream
 from daskboost.runners.runner import Runner
-from daskboost.shards.cells import WIDE, Scale
 from daskboost.shards.journal import BinnedRouting, RoundStart, Routing
-from daskboost.shards.steps import Extremes
+from daskboost.shards.steps import GradientStats
+from daskboost.splitting.gain import SplitParams
+from daskboost.splitting.scoring import SplitCriteria
 
 _LEAST_GAIN = 1e-6  # XGBoost's. It is lowered for labels that span less than 1, whose gains are all small.
 
@@ -38,38 +38,40 @@ class ExactBuilder:
         datasets = cast(list[RawDataset], runner.datasets)
         data, n_columns = datasets[0], datasets[0].schema.n_columns
         self._runner, self._options, self._columns = runner, options, data.columns
-        self._rules = rules_of(options)
+        self._params = split_params_of(options)
         self._least_gain = _LEAST_GAIN * min(data.summary.label_max - data.summary.label_min or 1.0, 1.0) ** 2
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
-        self._choice = ColumnChoice(options, n_columns)
-        self._frontier = Frontier(1, Shape(False, min(options.max_depth, UNLIMITED), UNLIMITED, 1.0))
+        self._sampler = ColumnSampler(options, n_columns)
+        self._frontier = Frontier(1, GrowthPolicy(False, min(options.max_depth, UNLIMITED), UNLIMITED, 1.0))
         self._search = LevelSearch(data.columns, data.n_rows, options, runner.n_threads)
-        self._router = Router(datasets, runner.plan.n_outputs)
+        self._router = Router(datasets, runner.config.n_outputs)
         self._features, self._shares = np.empty(0, np.int64), self._search.deal(np.empty(0, np.int64))
         self._pairs = np.empty(2 * data.n_rows, np.float32)
         self._row_nodes, self._goes_right = np.empty(data.n_rows, np.uint32), np.empty(data.n_rows, np.uint8)
         self._is_listed = np.zeros(self._search.n_codes, np.bool_)
-        # With these, `harvest` takes a split's cut for a position in one list of thresholds.
+        # With these, `finalize_trees` takes a split's cut for a position in one list of thresholds.
         self._no_bins = BinLayout(*(np.zeros(n_columns + 1, kind) for kind in (np.int64, np.bool_, np.int64)))
 
-    def grow(self, start: RoundStart, extremes: Extremes) -> Grown:
+    def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
         bits = min(row_bits(len(self._row_nodes)), MOST_ENTRY_BITS)
-        scale = Scale(factor(extremes.largest_gradient, bits), factor(extremes.largest_hessian, bits), 0.0, 0, 0, WIDE)
-        criteria = Criteria(rules_of_round(self._rules, extremes), scale, self._monotone, np.empty(0), True)
-        features = self._choice.of_round(start.number)
+        scale = FixedPointScale(
+            factor(stats.largest_gradient, bits), factor(stats.largest_hessian, bits), 0.0, 0, 0, WIDE
+        )
+        criteria = SplitCriteria(split_params_of_round(self._params, stats), scale, self._monotone, np.empty(0), True)
+        features = self._sampler.of_round(start.number)
         if features is not self._features:
             self._features, self._shares = features, self._search.deal(features)
         self._router.known_round = start.number
-        grown = [self._grow_tree(start, output, criteria) for output in range(self._runner.plan.n_outputs)]
+        grown = [self._grow_tree(start, output, criteria) for output in range(self._runner.config.n_outputs)]
         nodes = np.concatenate([tree.nodes for tree in grown], dtype=NODE)
         views = np.split(nodes, np.cumsum([len(tree.nodes) for tree in grown[:-1]], dtype=np.int64))
         trees = tuple(Tree(views[output], tree.categories, output) for output, tree in enumerate(grown))
-        return Grown(nodes, trees, self.resume(Round(trees)))
+        return RoundTrees(nodes, trees, self.resume(Round(trees)))
 
     def resume(self, finished: Round) -> Routing:
         return RawRouting(self._router, finished)
 
-    def _grow_tree(self, start: RoundStart, output: int, criteria: Criteria) -> Tree:
+    def _grow_tree(self, start: RoundStart, output: int, criteria: SplitCriteria) -> Tree:
         frontier, entries = self._frontier, self._columns.entries
         siblings = self._plant(start, output, criteria.scale)
         leaves_rows_out = bool(frontier.nodes["count"][0] < len(self._row_nodes))
@@ -78,7 +80,7 @@ class ExactBuilder:
         next_ranks = []
         while True:
             first, nodes = int(siblings[0, 0]), frontier.nodes[: frontier.n_nodes]
-            is_allowed = self._choice.of_nodes(start.number, self._features, nodes, siblings)
+            is_allowed = self._sampler.of_nodes(start.number, self._features, nodes, siblings)
             is_allowed = is_allowed.reshape(2 * len(is_allowed), len(self._monotone))
             rows = self._pairs, self._goes_right
             level = Level(nodes, first, is_allowed, entries, *rows, self._least_gain, leaves_rows_out)
@@ -88,10 +90,10 @@ class ExactBuilder:
                 entries = self._search.grouped.entries
             next_ranks.append(self._follow_splits(entries, first, len(nodes)))
             if not goes_on:
-                return self._harvest(np.concatenate(next_ranks), criteria, self._router.leaves[output])
+                return self._finalize(np.concatenate(next_ranks), criteria, self._router.leaves[output])
             siblings = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32).reshape(-1, 2)
 
-    def _plant(self, start: RoundStart, output: int, scale: Scale) -> np.ndarray:
+    def _plant(self, start: RoundStart, output: int, scale: FixedPointScale) -> np.ndarray:
         siblings = self._frontier.plant(stream(self._options.seed, NODE_COLUMNS, start.number)).copy()
         root = self._frontier.nodes[0]
         sums = self._runner.run(CollectPairs(start, output, scale, self._pairs, self._goes_right))
@@ -109,29 +111,29 @@ class ExactBuilder:
         )
         return next_ranks[first:]
 
-    def _harvest(self, next_ranks: np.ndarray, criteria: Criteria, leaves: np.ndarray) -> Tree:
+    def _finalize(self, next_ranks: np.ndarray, criteria: SplitCriteria, leaves: np.ndarray) -> Tree:
         """The pruned tree. `leaves` gets each row's place in it."""
         frontier = self._frontier
         nodes, best = frontier.nodes[: frontier.n_nodes], frontier.best
-        _prune(nodes, best, criteria.rules)
+        _prune(nodes, best, criteria.params)
         numeric = np.flatnonzero(nodes["is_kept"] & (best["cut"][: len(nodes)] >= 0))
         ranks = np.stack([best["cut"][numeric], next_ranks[numeric]])
         places = self._columns.table["values_start"][best["feature"][numeric]] + ranks
         thresholds = thresholds_between(*np.where(ranks > 0, self._columns.values[places], np.nan))
         best["cut"][numeric] = np.arange(len(numeric))
-        grown = harvest(frontier, criteria, self._no_bins, thresholds)
+        grown = finalize_trees(frontier, criteria, self._no_bins, thresholds)
         origins = cast(BinnedRouting, grown.routing).leaves
         _find_leaves(nodes, origins, self._row_nodes, np.zeros(len(nodes), np.int32), leaves)
         return grown.trees[0]
 
 
 @kernel
-def _prune(nodes: np.ndarray, best: np.ndarray, rules: Rules) -> None:
+def _prune(nodes: np.ndarray, best: np.ndarray, params: SplitParams) -> None:
     """From the leaves up, drop splits that gain less than gamma and have none below."""
     for index in range(len(nodes) - 1, -1, -1):
         node = nodes[index]
         node.is_kept = node.left >= 0 and (
-            best[index].gain >= rules.gamma or nodes[node.left].is_kept or nodes[node.left + 1].is_kept
+            best[index].gain >= params.gamma or nodes[node.left].is_kept or nodes[node.left + 1].is_kept
         )
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from daskboost.growth.exact.data import RawDataset
+from daskboost.histograms.fixed_point import FixedPointScale, to_fixed
 from daskboost.jit import kernel
 from daskboost.model.forest import Forest, count_levels
 from daskboost.model.predictor import Predictor
 from daskboost.model.tree import Round
-from daskboost.shards.cells import Scale, to_units
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.partition import SPLIT_FIELDS, Splits
 from daskboost.shards.shard import Shard
@@ -30,7 +30,7 @@ class CollectPairs(ShardStep):
 
     start: RoundStart
     output: int
-    scale: Scale
+    scale: FixedPointScale
     pairs: np.ndarray  # float32 (2 * n_rows,)
     is_left_out: np.ndarray  # uint8 (n_rows,)
     combine = staticmethod(np.add)
@@ -48,7 +48,7 @@ class CollectPairs(ShardStep):
 def _collect(
     rows: np.ndarray,
     gradients: np.ndarray,
-    scale: Scale,
+    scale: FixedPointScale,
     pairs: np.ndarray,
     is_left_out: np.ndarray,
     sums: np.ndarray,
@@ -57,8 +57,8 @@ def _collect(
     for row in rows:
         first, second = np.uint64(2 * row), np.uint64(2 * row + 1)
         if gradients[second] >= 0:
-            gradient = to_units(gradients[first] * scale.gradient_factor)
-            hessian = to_units(gradients[second] * scale.hessian_factor)
+            gradient = to_fixed(gradients[first] * scale.gradient_factor)
+            hessian = to_fixed(gradients[second] * scale.hessian_factor)
             pairs[first], pairs[second], is_left_out[row] = gradient, hessian, 0
             gradient_sum, hessian_sum, count = gradient_sum + gradient, hessian_sum + hessian, count + 1
     sums[0], sums[1], sums[2] = gradient_sum, hessian_sum, count

@@ -12,10 +12,10 @@ from numpy import uint64
 
 from daskboost.growth.exact.columns import rank_of, row_of
 from daskboost.growth.exact.segments import first_above
-from daskboost.growth.gain import Rules, score, split_gain
-from daskboost.growth.nodes import real_sums, set_units, units_of
+from daskboost.histograms.fixed_point import FixedPointScale
 from daskboost.jit import helper, subroutine
-from daskboost.shards.cells import Scale
+from daskboost.splitting.gain import SplitParams, score, split_gain
+from daskboost.splitting.records import int_sums_of, real_sums, set_int_sums
 
 # Which sides missing values may take, and whether they may be alone on the left.
 MISSING_RIGHT, MISSING_LEFT, MISSING_ALONE = 1, 2, 4
@@ -101,10 +101,10 @@ def _sum_blocks(
 
 
 @subroutine
-def _bound_blocks(blocks: np.ndarray, node: Any, rules: Rules, scale: Scale) -> int:
+def _bound_blocks(blocks: np.ndarray, node: Any, params: SplitParams, scale: FixedPointScale) -> int:
     """Give the blocks their bounds and the sums before them. Returns the one with the highest bound."""
     gradient_unit, hessian_unit = 1 / scale.gradient_factor, 1 / scale.hessian_factor
-    lightest, bounds = max(rules.min_child_weight, hessian_unit), (node.lower, node.upper)
+    lightest, bounds = max(params.min_child_weight, hessian_unit), (node.lower, node.upper)
     gradient = hessian = count = top = 0
     highest = -np.inf
     for index in range(len(blocks)):
@@ -115,12 +115,12 @@ def _bound_blocks(blocks: np.ndarray, node: Any, rules: Rules, scale: Scale) -> 
         bound = -np.inf
         for extreme in (gradient + block.least, gradient + block.greatest):
             left, right = extreme * gradient_unit, (node.gradient - extreme) * gradient_unit
-            if rules.is_plain:
-                scores = left * left * (1 / (left_weight + rules.reg_lambda))
-                scores += right * right * (1 / (right_weight + rules.reg_lambda))
+            if params.is_plain:
+                scores = left * left * (1 / (left_weight + params.reg_lambda))
+                scores += right * right * (1 / (right_weight + params.reg_lambda))
             else:
-                scores = score((left, left_weight, left_weight), bounds, rules)
-                scores += score((right, right_weight, right_weight), bounds, rules)
+                scores = score((left, left_weight, left_weight), bounds, params)
+                scores += score((right, right_weight, right_weight), bounds, params)
             bound = max(bound, scores)
         block.bound = bound
         if bound > highest:
@@ -131,13 +131,19 @@ def _bound_blocks(blocks: np.ndarray, node: Any, rules: Rules, scale: Scale) -> 
 
 @helper
 def _gain_of(
-    gradient: int, hessian: int, node: Any, parent_score: float, direction: int, rules: Rules, scale: Scale
+    gradient: int,
+    hessian: int,
+    node: Any,
+    parent_score: float,
+    direction: int,
+    params: SplitParams,
+    scale: FixedPointScale,
 ) -> float:
     """The gain with these sums on the left. It starts from the lighter side, so that mirrored splits tie exactly."""
     if (2 * hessian, 2 * gradient) > (node.hessian, node.gradient):
         gradient, hessian, direction = node.gradient - gradient, node.hessian - hessian, -direction
-    side, total = real_sums((gradient, hessian, 0, 0), scale, rules), real_sums(units_of(node), scale, rules)
-    return split_gain(side, total, parent_score, (node.lower, node.upper), direction, rules, rules.is_plain)
+    side, total = real_sums((gradient, hessian, 0, 0), scale, params), real_sums(int_sums_of(node), scale, params)
+    return split_gain(side, total, parent_score, (node.lower, node.upper), direction, params, params.is_plain)
 
 
 @helper
@@ -147,8 +153,8 @@ def search_numeric(
     column: tuple[int, int, int, int],
     node: Any,
     parent_score: float,
-    rules: Rules,
-    scale: Scale,
+    params: SplitParams,
+    scale: FixedPointScale,
     space: np.ndarray,
     best: Any,
 ) -> None:
@@ -164,7 +170,7 @@ def search_numeric(
         if missing_left and sides & MISSING_RIGHT and n_missing == 0:  # These are the same splits again.
             continue
         blocks = space[0 if missing_left else n_missing : n_blocks]
-        top = _bound_blocks(blocks, node, rules, scale)
+        top = _bound_blocks(blocks, node, params, scale)
         for turn in range(-1 if len(blocks) else 0, len(blocks)):  # The likeliest goes first, to rule others out.
             block = blocks[uint64(top if turn < 0 else turn)]
             if block.bound - parent_score + _SLACK * (abs(block.bound) + abs(parent_score)) < best.gain:
@@ -183,11 +189,11 @@ def search_numeric(
                 else:
                     cut = implicit
                     gradient, hessian, count = gradient + block.gradient, hessian + block.hessian, count + block.count
-                gain = _gain_of(gradient, hessian, node, parent_score, direction, rules, scale)
-                if gain < best.gain or min(count, node.count - count) < rules.min_child_samples:
+                gain = _gain_of(gradient, hessian, node, parent_score, direction, params, scale)
+                if gain < best.gain or min(count, node.count - count) < params.min_child_samples:
                     continue
                 if (cut or sides & MISSING_ALONE) and (gain > best.gain or _wins_tie(feature, missing_left, cut, best)):
-                    set_units(best, (gradient, hessian, count, 0))
+                    set_int_sums(best, (gradient, hessian, count, 0))
                     best.gain = best.rank = gain
                     best.feature, best.cut, best.missing_left, best.n_codes = feature, cut, missing_left, 0
 

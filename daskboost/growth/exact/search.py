@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.growth.categorical import Categorical, categorical_gain, record_categorical
 from daskboost.growth.exact.columns import SortedColumns, rank_of
 from daskboost.growth.exact.scan import (
     BLOCK,
@@ -16,13 +15,14 @@ from daskboost.growth.exact.scan import (
     search_numeric,
 )
 from daskboost.growth.exact.segments import COUNT, FIRST, SEGMENT, Grouped, divide, list_of, regroup
-from daskboost.growth.gain import score
-from daskboost.growth.nodes import CANDIDATE, clear_candidate, real_sums, units_of
-from daskboost.growth.scoring import ROUNDING, Criteria
-from daskboost.growth.search import Found
+from daskboost.histograms.fixed_point import WIDE, FixedPointScale, add_to_bin, minus, plus
 from daskboost.jit import helper, kernel
 from daskboost.options import Options
-from daskboost.shards.cells import WIDE, Scale, add_to_cell, minus, plus
+from daskboost.splitting.categorical import CategoricalWorkspace, categorical_gain, record_categorical
+from daskboost.splitting.dense import Found
+from daskboost.splitting.gain import score
+from daskboost.splitting.records import CANDIDATE, clear_candidate, int_sums_of, real_sums
+from daskboost.splitting.scoring import ROUNDING, SplitCriteria
 from daskboost.threads import run_in_threads
 
 _LEAST_SHARE = 10_000  # Fewer entries are searched before another thread has woken.
@@ -47,7 +47,7 @@ class _Workspace(NamedTuple):
     entries: np.ndarray
     segments: np.ndarray
     blocks: np.ndarray
-    cells: np.ndarray
+    histogram: np.ndarray
 
 
 class LevelSearch:
@@ -67,7 +67,7 @@ class LevelSearch:
                     np.empty(longest // LEAST_BLOCK + 4, BLOCK),
                     np.empty(self.n_codes * len(WIDE), np.int64),
                 ),
-                Categorical.of(options, self.n_codes) if self.n_codes else None,
+                CategoricalWorkspace.of(options, self.n_codes) if self.n_codes else None,
             )
             for _ in range(max(1, min(n_threads, len(table), int(table["n_entries"].sum()) // _LEAST_SHARE)))
         ]
@@ -81,7 +81,7 @@ class LevelSearch:
         places = np.arange(len(longest_first)) % (2 * n_shares)
         return [longest_first[np.minimum(places, 2 * n_shares - 1 - places) == share] for share in range(n_shares)]
 
-    def __call__(self, level: Level, siblings: np.ndarray, shares: list[np.ndarray], criteria: Criteria) -> Found:
+    def __call__(self, level: Level, siblings: np.ndarray, shares: list[np.ndarray], criteria: SplitCriteria) -> Found:
         """Regroup the entries for this level, whose nodes are `siblings` (n, 2), and search them."""
         candidates = np.zeros((len(shares), *siblings.shape), CANDIDATE)
         right_codes = np.empty((*candidates.shape, self._most_right_codes), np.uint16)
@@ -125,19 +125,19 @@ def _group(column: Any, feature: int, grouped: Grouped, level: Level, space: _Wo
 
 @helper
 def _sum_categories(
-    entries: np.ndarray, pairs: np.ndarray, implicit: int, node: Any, scale: Scale, cells: np.ndarray
+    entries: np.ndarray, pairs: np.ndarray, implicit: int, node: Any, scale: FixedPointScale, histogram: np.ndarray
 ) -> None:
-    for i in range(len(cells)):
-        cells[i] = 0
-    rest = units_of(node)
+    for i in range(len(histogram)):
+        histogram[i] = 0
+    rest = int_sums_of(node)
     sums = nothing = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     for i in range(len(entries)):
         gradient, hessian = pair_of(entries[i], pairs)
         sums = plus(sums, (gradient, hessian, np.int64(1), np.int64(0)))
         if i + 1 == len(entries) or rank_of(entries[np.uint64(i + 1)]) != rank_of(entries[i]):
-            add_to_cell(cells, rank_of(entries[i]), sums, scale)
+            add_to_bin(histogram, rank_of(entries[i]), sums, scale)
             rest, sums = minus(rest, sums), nothing
-    add_to_cell(cells, implicit, rest, scale)
+    add_to_bin(histogram, implicit, rest, scale)
 
 
 @kernel
@@ -147,14 +147,14 @@ def _search(
     sides: np.ndarray,
     grouped: Grouped,
     level: Level,
-    criteria: Criteria,
+    criteria: SplitCriteria,
     space: _Workspace,
-    categorical: Categorical | None,
+    categorical: CategoricalWorkspace | None,
     candidates: np.ndarray,
     right_codes: np.ndarray,
 ) -> None:
     """One thread's share. A column is searched right after it is regrouped, while it is in cache."""
-    rules, scale, nodes = criteria.rules, criteria.scale, level.nodes[level.first_node :]
+    params, scale, nodes = criteria.params, criteria.scale, level.nodes[level.first_node :]
     all_entries = grouped.entries if level.first_node or level.leaves_rows_out else level.source
     for slot in range(len(candidates)):
         clear_candidate(candidates[slot])
@@ -167,16 +167,16 @@ def _search(
             if len(level.is_allowed) and not level.is_allowed[slot, feature]:
                 continue
             node, best = nodes[slot], candidates[slot]
-            parent_score = score(real_sums(units_of(node), scale, rules), (node.lower, node.upper), rules)
+            parent_score = score(real_sums(int_sums_of(node), scale, params), (node.lower, node.upper), params)
             if best.feature < 0:
                 best.gain = max(level.least_gain, ROUNDING * abs(parent_score))
             if not column.is_categorical:
                 about = feature, column.implicit, np.int64(sides[feature]), np.int64(criteria.monotone[feature])
-                search_numeric(entries, level.pairs, about, node, parent_score, rules, scale, space.blocks, best)
+                search_numeric(entries, level.pairs, about, node, parent_score, params, scale, space.blocks, best)
             elif categorical is not None:
-                cells = space.cells[: column.n_ranks * len(scale.lanes)]
-                _sum_categories(entries, level.pairs, column.implicit, node, scale, cells)
-                gain, end, length = categorical_gain(cells, node, 0.0, rules, scale, categorical)
+                histogram = space.histogram[: column.n_ranks * len(scale.lanes)]
+                _sum_categories(entries, level.pairs, column.implicit, node, scale, histogram)
+                gain, end, length = categorical_gain(histogram, node, 0.0, params, scale, categorical)
                 if gain > best.gain or (gain == best.gain and feature < best.feature):
                     best.gain, best.rank, best.feature = gain, gain, feature
                     record_categorical(column.n_ranks, node, end, length, categorical, best, right_codes[slot])

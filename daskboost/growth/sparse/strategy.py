@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.constraints import ColumnSampler
 from daskboost.growth.frontier import Frontier
-from daskboost.growth.nodes import CANDIDATE
-from daskboost.growth.search import BUILT, Found, SplitSearch, take_totals
-from daskboost.growth.sparse.pool import TOP, ListPool, settle
-from daskboost.growth.sparse.search import ColumnTable, Leaders, add_columns, cell_of, search_lists, share_columns
 from daskboost.growth.strategy import Batch, Growing, OnGains, RequestLimits, Stepwise
+from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.sparse import SparseHistograms
+from daskboost.histograms.sparse_pool import TOP, ListPool, settle
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
-from daskboost.shards.cell_lists import CellLists
-from daskboost.shards.cells import Scale
 from daskboost.shards.histograms import Selection
-from daskboost.shards.plan import Plan
-from daskboost.shards.site import Visit
+from daskboost.shards.plan import FitConfig
 from daskboost.shards.sparse_histograms import BuildCellLists, bins_spanned
+from daskboost.shards.store import StepContext
+from daskboost.splitting.dense import BUILT, Found, SplitSearch, take_totals
+from daskboost.splitting.records import CANDIDATE
+from daskboost.splitting.sparse import ColumnTable, Leaders, add_columns, cell_of, search_lists, share_columns
 from daskboost.threads import run_in_threads
 
 _LEAST_SHARED_CELLS = 12_000  # A smaller search is done before another thread has woken.
@@ -29,8 +29,8 @@ _LEAST_SHARED_BINS = 1000
 class SparseSearcher:
     """What `Searcher` is for dense data."""
 
-    def __init__(self, plan: Plan, options: Options, choice: ColumnChoice, pool: ListPool) -> None:
-        layout, self._choice, self.pool = plan.layout, choice, pool
+    def __init__(self, config: FitConfig, options: Options, sampler: ColumnSampler, pool: ListPool) -> None:
+        layout, self._sampler, self.pool = config.layout, sampler, pool
         self._dense = SplitSearch(layout, options, pool.n_shares)
         self._table = ColumnTable.of(layout)
         self._columns: np.ndarray | None = None
@@ -61,11 +61,17 @@ class SparseSearcher:
                 on_gains(some, *(-np.concatenate(heaps[..., :-1], axis=2) for heaps in (gains, leaders)))
 
     def _requests(
-        self, nodes: np.ndarray, tasks: np.ndarray, n_bins: int, n_leaders: int, scale: Scale, limits: RequestLimits
+        self,
+        nodes: np.ndarray,
+        tasks: np.ndarray,
+        n_bins: int,
+        n_leaders: int,
+        scale: FixedPointScale,
+        limits: RequestLimits,
     ) -> list[np.ndarray]:
         """The tasks in groups whose lists, going by the average row, fit a request with their masks and leaders."""
         cell_bytes = 8 * len(scale.lanes) + 4
-        other_bytes = 2 * (len(self._layout.absent_codes) * self._choice.restricts_nodes + 16 * n_leaders)
+        other_bytes = 2 * (len(self._layout.absent_codes) * self._sampler.restricts_nodes + 16 * n_leaders)
         if len(tasks) * (n_bins * cell_bytes + other_bytes) <= limits.preferred:
             return [tasks]
         n_cells = np.minimum(nodes["count"][tasks[:, BUILT]] * (limits.row_bytes // 4), n_bins)
@@ -74,11 +80,17 @@ class SparseSearcher:
         return np.split(tasks, np.flatnonzero(np.diff(group_of)) + 1)
 
     def _search(
-        self, batch: Batch, tasks: np.ndarray, a: CellLists, b: CellLists, gains: np.ndarray, leaders: np.ndarray
+        self,
+        batch: Batch,
+        tasks: np.ndarray,
+        a: SparseHistograms,
+        b: SparseHistograms,
+        gains: np.ndarray,
+        leaders: np.ndarray,
     ) -> Found:
         growing, nodes, pool, n_shares = batch.growing, batch.nodes, self.pool, self.pool.n_shares
         take_totals(nodes, tasks, (a.totals + b.totals)[None], growing.criteria.scale)
-        is_allowed = self._choice.of_nodes(growing.start.number, growing.columns, nodes, tasks)
+        is_allowed = self._sampler.of_nodes(growing.start.number, growing.columns, nodes, tasks)
         is_allowed = is_allowed if len(is_allowed) else np.empty((len(tasks), 2, 0), np.bool_)
         n_cells = int(a.starts[-1] + b.starts[-1])
         pool.make_room(n_cells, growing.criteria.scale)
@@ -97,7 +109,9 @@ class SparseSearcher:
         settle(pool.store, pool.slots.keeping.owners, tasks, n_cells)
         return Found(tasks, candidates, right_codes)
 
-    def add_columns(self, nodes: np.ndarray, node: int, selection: Selection, scale: Scale, out: np.ndarray) -> bool:
+    def add_columns(
+        self, nodes: np.ndarray, node: int, selection: Selection, scale: FixedPointScale, out: np.ndarray
+    ) -> bool:
         """Add a node's list to a dense histogram of some columns, if it has been kept."""
         runs, (bins, cells, *_) = self.pool.runs_of(nodes, node), self.pool.store
         if runs is not None:
@@ -107,20 +121,22 @@ class SparseSearcher:
         return runs is not None
 
 
-def add_from_rows(step: BuildCellLists, visit: Visit, selection: Selection, out: np.ndarray) -> None:
+def add_from_rows(step: BuildCellLists, context: StepContext, selection: Selection, out: np.ndarray) -> None:
     """Add the list of the step's one node to a dense histogram of some columns."""
-    for starts, bins, cells, totals in step.run(visit):
-        add_columns(bins, cells, starts[None], totals[0], visit.plan.layout, *selection, step.scale, out.reshape(-1))
+    for starts, bins, cells, totals in step.run(context):
+        add_columns(
+            bins, cells, starts[None], totals[0], context.config.layout, *selection, step.scale, out.reshape(-1)
+        )
 
 
 class SparseDataParallel(Stepwise):
     """Each participant lists the cells of its rows, and the driver searches the merged lists."""
 
-    def __init__(self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice) -> None:
-        super().__init__(runner, options, frontier, choice)
-        n_shares = runner.n_threads if runner.plan.layout.offsets[-1] > _LEAST_SHARED_BINS else 1
+    def __init__(self, runner: Runner, options: Options, frontier: Frontier, sampler: ColumnSampler) -> None:
+        super().__init__(runner, options, frontier, sampler)
+        n_shares = runner.n_threads if runner.config.layout.offsets[-1] > _LEAST_SHARED_BINS else 1
         pool = ListPool(n_shares, runner.histogram_bytes, self._pool_slots(), frontier.shape.max_depth)
-        self._searcher = SparseSearcher(runner.plan, options, choice, pool)
+        self._searcher = SparseSearcher(runner.config, options, sampler, pool)
         self._limits = RequestLimits.of(runner, runner.is_local)
 
     def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:

@@ -9,31 +9,31 @@ import numpy as np
 from numpy import uint64
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.categorical import Categorical
-from daskboost.growth.heap import pop, push
-from daskboost.growth.nodes import clear_candidate, units_of
-from daskboost.growth.numeric import is_too_small, least_hessian_of
-from daskboost.growth.scoring import Criteria, baseline_of, score_column
-from daskboost.growth.search import BUILT_SLOT, PARENT_SLOT
-from daskboost.growth.sparse.bound import bar_for, may_clear
-from daskboost.growth.sparse.pool import TOP, Store
-from daskboost.intrinsics import prefetch
-from daskboost.jit import helper, kernel
-from daskboost.shards.cell_lists import CellLists, add_runs, copy_run, first_from
-from daskboost.shards.cells import (
+from daskboost.histograms.fixed_point import (
     NO_SUMS,
-    Scale,
-    Units,
-    add_to_cell,
+    FixedPointScale,
+    IntSums,
+    add_to_bin,
     has_rows,
     minus,
     of_lanes,
     plus,
-    read_cell,
+    read_bin,
     read_lanes,
     write_lanes,
 )
+from daskboost.histograms.sparse import SparseHistograms, add_runs, copy_run, first_from
+from daskboost.histograms.sparse_pool import TOP, Store
+from daskboost.intrinsics import prefetch
+from daskboost.jit import helper, kernel
 from daskboost.shards.columns import columns_of_bins
+from daskboost.splitting.categorical import CategoricalWorkspace
+from daskboost.splitting.dense import BUILT_SLOT, PARENT_SLOT
+from daskboost.splitting.heap import pop, push
+from daskboost.splitting.numeric import is_too_small, least_hessian_of
+from daskboost.splitting.records import clear_candidate, int_sums_of
+from daskboost.splitting.scoring import SplitCriteria, baseline_of, score_column
+from daskboost.splitting.sparse_bound import bar_for, may_clear
 
 _CELLS_AHEAD = 12
 _LEAST_COPIED_CELLS = 8
@@ -63,7 +63,7 @@ class Leaders(NamedTuple):
 
 
 @helper
-def _subtract(store: Store, place: int, end: int, start: int, stop: int, scale: Scale) -> None:
+def _subtract(store: Store, place: int, end: int, start: int, stop: int, scale: FixedPointScale) -> None:
     """Take a child's run from its parent's, which lies from `place` to `end` and may have dropped some columns."""
     bins, cells = store.bins, store.cells
     for i in range(start, stop):
@@ -89,21 +89,21 @@ def _spread(
     stop: int,
     layout: BinLayout,
     column: int,
-    total: Units,
-    scale: Scale,
+    total: IntSums,
+    scale: FixedPointScale,
     out: np.ndarray,
 ) -> None:
     """Add a column's listed cells, and the absent one, to its dense cells."""
     for i in range(start, stop):
-        cell = read_cell(cells, i, scale)
-        add_to_cell(out, bins[uint64(i)] - layout.offsets[column], cell, scale)
+        cell = read_bin(cells, i, scale)
+        add_to_bin(out, bins[uint64(i)] - layout.offsets[column], cell, scale)
         total = minus(total, cell)
-    add_to_cell(out, layout.absent_codes[column], total, scale)
+    add_to_bin(out, layout.absent_codes[column], total, scale)
 
 
 @kernel
-def cell_of(nodes: np.ndarray, node: int, scale: Scale, out: np.ndarray) -> None:
-    add_to_cell(out, 0, units_of(nodes[node]), scale)
+def cell_of(nodes: np.ndarray, node: int, scale: FixedPointScale, out: np.ndarray) -> None:
+    add_to_bin(out, 0, int_sums_of(nodes[node]), scale)
 
 
 @kernel
@@ -115,11 +115,11 @@ def add_columns(
     layout: BinLayout,
     columns: np.ndarray,
     places: np.ndarray,
-    scale: Scale,
+    scale: FixedPointScale,
     out: np.ndarray,
 ) -> None:
     """Add a node's list, which lies in `runs`, to a dense histogram of some columns."""
-    total = read_cell(total_cell, 0, scale)
+    total = read_bin(total_cell, 0, scale)
     for j in range(len(columns)):
         column, start, stop = columns[j], 0, 0
         for run in range(len(runs)):
@@ -127,7 +127,7 @@ def add_columns(
                 start = first_from(bins, runs[run, 0], runs[run, 1], layout.offsets[column])
                 stop = first_from(bins, start, runs[run, 1], layout.offsets[column + 1])
         _spread(bins, cells, start, stop, layout, column, total, scale, out[places[j] * len(scale.lanes) :])
-    add_to_cell(out, places[len(columns)], total, scale)
+    add_to_bin(out, places[len(columns)], total, scale)
 
 
 @helper
@@ -140,7 +140,7 @@ def _prefetch_columns(table: ColumnTable, bins: np.ndarray, i: int, stop: int) -
 
 
 @helper
-def _close_up(store: Store, start: int, stop: int, n_filled: int, end: int, scale: Scale) -> int:
+def _close_up(store: Store, start: int, stop: int, n_filled: int, end: int, scale: FixedPointScale) -> int:
     """Move a column's cells down to `end`, without the empty ones if those are many. Returns the new end."""
     if 4 * n_filled > 3 * (stop - start):
         if end == start:
@@ -162,22 +162,22 @@ def _search_run(
     stop: int,
     node: Any,
     table: ColumnTable,
-    criteria: Criteria,
+    criteria: SplitCriteria,
     is_allowed: np.ndarray,
     spare: np.ndarray,
     numeric: np.ndarray,
-    categorical: Categorical | None,
+    categorical: CategoricalWorkspace | None,
     best: Any,
     right_codes: np.ndarray,
     leading_gains: np.ndarray,
     leading_columns: np.ndarray,
 ) -> int:
     """Search a run, and close it up without the columns that are spent. Returns its new end."""
-    bins, cells, layout, rules, scale = store.bins, store.cells, table.layout, criteria.rules, criteria.scale
-    baseline = own_score, noise, least_gain = baseline_of(node, rules, scale)
-    least_hessian = least_hessian_of(criteria.hessians_are_positive, rules, scale)
-    floor = max(noise, least_gain, rules.gamma)
-    bar = bar_for(floor, node, own_score, rules, scale)
+    bins, cells, layout, params, scale = store.bins, store.cells, table.layout, criteria.params, criteria.scale
+    baseline = own_score, noise, least_gain = baseline_of(node, params, scale)
+    least_hessian = least_hessian_of(criteria.hessians_are_positive, params, scale)
+    floor = max(noise, least_gain, params.gamma)
+    bar = bar_for(floor, node, own_score, params, scale)
     end, n_leaders = i, 0
     while i < stop:
         _prefetch_columns(table, bins, i, stop)
@@ -190,7 +190,9 @@ def _search_run(
             if i == stop or bins[uint64(i)] >= stop_bin:
                 break
         is_categorical = categorical is not None and layout.is_categorical[column]
-        is_spent = n_filled == 0 or (not is_categorical and is_too_small(of_lanes(stored, scale), least_hessian, rules))
+        is_spent = n_filled == 0 or (
+            not is_categorical and is_too_small(of_lanes(stored, scale), least_hessian, params)
+        )
         if (is_spent and criteria.may_skip_columns) or (len(table.is_searched) and not table.is_searched[column]):
             continue
         start, end = end, _close_up(store, source, i, n_filled, end, scale)
@@ -201,30 +203,30 @@ def _search_run(
         absent_bin = first_bin + layout.absent_codes[column]
         if not (
             is_categorical
-            or may_clear(bins, cells, start, end, first_bin, absent_bin, bar, least_hessian, rules, scale)
+            or may_clear(bins, cells, start, end, first_bin, absent_bin, bar, least_hessian, params, scale)
         ):
             continue
 
         dense = spare[: (stop_bin - first_bin) * len(scale.lanes)]
         for lane in range(len(dense)):
             dense[lane] = 0
-        _spread(bins, cells, start, end, layout, np.int64(column), units_of(node), scale, dense)
+        _spread(bins, cells, start, end, layout, np.int64(column), int_sums_of(node), scale, dense)
         gain, _ = score_column(
             dense, np.int64(column), is_categorical, node, baseline, criteria, numeric, categorical, best, right_codes
         )
-        to_beat = 0.0 if rules.temperature > 0 else best.gain
+        to_beat = 0.0 if params.temperature > 0 else best.gain
         if len(leading_gains):
             n_leaders = push(leading_gains, leading_columns, n_leaders, -gain, -np.int64(column))
             if n_leaders == len(leading_gains):
                 pop(leading_gains, leading_columns, n_leaders)
                 n_leaders -= 1
             to_beat = -leading_gains[0] if n_leaders == len(leading_gains) - 1 else 0.0
-        bar = bar_for(max(floor, to_beat), node, own_score, rules, scale)
+        bar = bar_for(max(floor, to_beat), node, own_score, params, scale)
     return end
 
 
 @kernel
-def share_columns(lists: CellLists, table: ColumnTable, store: Store) -> None:
+def share_columns(lists: SparseHistograms, table: ColumnTable, store: Store) -> None:
     """Give the threads equal parts of the first list, unless some are kept: those must keep their shares."""
     if store.marks[TOP] == 0:
         n_shares, n_cells = len(store.edges) - 1, lists.starts[1]
@@ -237,16 +239,16 @@ def share_columns(lists: CellLists, table: ColumnTable, store: Store) -> None:
 def search_lists(
     nodes: np.ndarray,
     tasks: np.ndarray,
-    a: CellLists,
-    b: CellLists,
+    a: SparseHistograms,
+    b: SparseHistograms,
     store: Store,
     table: ColumnTable,
-    criteria: Criteria,
+    criteria: SplitCriteria,
     is_allowed: np.ndarray,
     share: int,
     spare: np.ndarray,
     numeric: np.ndarray,
-    categorical: Categorical | None,
+    categorical: CategoricalWorkspace | None,
     candidates: np.ndarray,
     right_codes: np.ndarray,
     leaders: Leaders,

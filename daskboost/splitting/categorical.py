@@ -5,27 +5,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import MISSING_CODE
-from daskboost.growth.gain import Rules
-from daskboost.growth.shrunk_categories import Shrunk, record_shrunk, shrunk_gain
-from daskboost.growth.sorted_categories import Sorted, record_sorted, sorted_gain
+from daskboost.histograms.fixed_point import FixedPointScale
 from daskboost.jit import helper
 from daskboost.options import Options
-from daskboost.shards.cells import Scale
+from daskboost.splitting.categorical_shrunk import ShrunkWorkspace, record_shrunk, shrunk_gain
+from daskboost.splitting.categorical_sorted import SortedWorkspace, record_sorted, sorted_gain
+from daskboost.splitting.gain import SplitParams
 
 
-class Categorical(NamedTuple):
+class CategoricalWorkspace(NamedTuple):
     """One thread's workspace, for one of the methods."""
 
-    shrunk: Shrunk | None
-    by_order: Sorted | None
+    shrunk: ShrunkWorkspace | None
+    by_order: SortedWorkspace | None
     n_codes: int
 
     @classmethod
-    def of(cls, options: Options, n_codes: int) -> "Categorical":
+    def of(cls, options: Options, n_codes: int) -> "CategoricalWorkspace":
         """`options` must be resolved."""
         if options.cat_split == "sorted":
-            return cls(None, Sorted.of(options, n_codes), n_codes)
-        return cls(Shrunk.of(n_codes), None, n_codes)
+            return cls(None, SortedWorkspace.of(options, n_codes), n_codes)
+        return cls(ShrunkWorkspace.of(n_codes), None, n_codes)
 
     def most_right_codes(self) -> int:
         return self.by_order.most_right_codes() if self.by_order else self.n_codes
@@ -33,15 +33,20 @@ class Categorical(NamedTuple):
 
 @helper
 def categorical_gain(
-    cells: np.ndarray, node: Any, least_gain: float, rules: Rules, scale: Scale, space: Categorical
+    histogram: np.ndarray,
+    node: Any,
+    least_gain: float,
+    params: SplitParams,
+    scale: FixedPointScale,
+    space: CategoricalWorkspace,
 ) -> tuple[float, int, int]:
     """The best gain; from which end of their order categories move right for it, and how far."""
-    return _gain(cells, node, least_gain, rules, scale, space.shrunk, space.by_order)
+    return _gain(histogram, node, least_gain, params, scale, space.shrunk, space.by_order)
 
 
 @helper
 def record_categorical(
-    n_codes: int, node: Any, end: int, length: int, space: Categorical, out: Any, right_codes: np.ndarray
+    n_codes: int, node: Any, end: int, length: int, space: CategoricalWorkspace, out: Any, right_codes: np.ndarray
 ) -> None:
     """Describe the split for which `categorical_gain` has just returned."""
     _record(n_codes, node, end, length, space.shrunk, space.by_order, out, right_codes)
@@ -53,19 +58,19 @@ def record_categorical(
 
 @helper
 def _gain(
-    cells: np.ndarray,
+    histogram: np.ndarray,
     node: Any,
     least_gain: float,
-    rules: Rules,
-    scale: Scale,
-    shrunk: Shrunk | None,
-    by_order: Sorted | None,
+    params: SplitParams,
+    scale: FixedPointScale,
+    shrunk: ShrunkWorkspace | None,
+    by_order: SortedWorkspace | None,
 ) -> tuple[float, int, int]:
     found = 0.0, 0, 0
     if shrunk is not None:
-        found = shrunk_gain(cells, node, least_gain, rules, scale, shrunk)
+        found = shrunk_gain(histogram, node, least_gain, params, scale, shrunk)
     if by_order is not None:
-        found = sorted_gain(cells, node, least_gain, rules, scale, by_order)
+        found = sorted_gain(histogram, node, least_gain, params, scale, by_order)
     return found
 
 
@@ -75,8 +80,8 @@ def _record(
     node: Any,
     end: int,
     length: int,
-    shrunk: Shrunk | None,
-    by_order: Sorted | None,
+    shrunk: ShrunkWorkspace | None,
+    by_order: SortedWorkspace | None,
     out: Any,
     right_codes: np.ndarray,
 ) -> None:

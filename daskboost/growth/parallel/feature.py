@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.local_search import LocalStrategy, Setup, local_search
-from daskboost.growth.nodes import SUM_FIELDS
-from daskboost.growth.search import Found
+from daskboost.growth.parallel.worker import LocalStrategy, Setup, local_search
 from daskboost.growth.strategy import Batch, Growing
-from daskboost.jit import usable
+from daskboost.jit import as_writable_contiguous
 from daskboost.shards.histograms import Selection
-from daskboost.shards.site import Visit
 from daskboost.shards.step import Step
+from daskboost.shards.store import StepContext
+from daskboost.splitting.dense import Found
+from daskboost.splitting.records import SUM_FIELDS
 
 
 class FeatureParallel(LocalStrategy):
@@ -25,7 +25,7 @@ class FeatureParallel(LocalStrategy):
         found, roots = self.runner.run(step)
         for name in SUM_FIELDS:
             self.frontier.nodes[name][: len(roots)] = roots[name]
-        return (Found(*map(usable, some)) for some in found)
+        return (Found(*map(as_writable_contiguous, some)) for some in found)
 
 
 class _Searched(NamedTuple):
@@ -41,14 +41,16 @@ class SearchOwnColumns(Step):
     setup: Setup
     batch: Batch
 
-    def run(self, visit: Visit) -> _Searched:
+    def run(self, context: StepContext) -> _Searched:
         growing, pairs = self.batch.growing, self.batch.pairs
-        with local_search(visit, self.setup, growing.start.number, len(growing.criteria.scale.lanes)) as search:
+        with local_search(context, self.setup, growing.start.number, len(growing.criteria.scale.lanes)) as search:
             if search.share is None:
-                search.share = share_of(search.columns, visit.plan.layout, visit.participant, visit.n_participants)
+                search.share = share_of(
+                    search.columns, context.config.layout, context.participant, context.n_participants
+                )
             if not len(search.share):
                 return _Searched([], search.nodes[:0])
-            found = search.search(visit, self.batch, search.share, self.setup.limits)
+            found = search.search(context, self.batch, search.share, self.setup.limits)
             return _Searched(found, search.nodes[: np.count_nonzero(pairs[:, 1] < 0)])
 
     def merge(self, results: list[_Searched]) -> _Searched:

@@ -6,11 +6,20 @@ import numpy as np
 from numpy import uint64
 
 from daskboost.data.block import MISSING_CODE
-from daskboost.growth.gain import Rules, plain_gain, split_gain, with_entropy_bonus
-from daskboost.growth.nodes import newton_sums, real_sums, set_units, units_of
+from daskboost.histograms.fixed_point import (
+    FixedPointScale,
+    IntSums,
+    has_rows,
+    minus,
+    of_lanes,
+    plus,
+    read_bin,
+    read_lanes,
+)
 from daskboost.intrinsics import bits_of_float64, float64_of_bits
 from daskboost.jit import helper
-from daskboost.shards.cells import Scale, Units, has_rows, minus, of_lanes, plus, read_cell, read_lanes
+from daskboost.splitting.gain import SplitParams, plain_gain, split_gain, with_entropy_bonus
+from daskboost.splitting.records import int_sums_of, newton_sums, real_sums, set_int_sums
 
 # The workspace is int64. Rows 0 to 3 hold each lane's running sum over the bins that have rows. The last two hold the
 # bits of each threshold's gain, with missing values going right and going left.
@@ -18,12 +27,12 @@ _GAINS, WORKSPACE_ROWS = 4, 6
 
 
 @helper
-def _accumulate(cells: np.ndarray, scale: Scale, space: np.ndarray) -> np.int64:
+def _accumulate(histogram: np.ndarray, scale: FixedPointScale, space: np.ndarray) -> np.int64:
     """Returns the number of bins that have rows."""
     total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     n_bins = uint64(0)
-    for code in range(1, len(cells) // len(scale.lanes)):
-        lanes = read_lanes(cells, code, scale)
+    for code in range(1, len(histogram) // len(scale.lanes)):
+        lanes = read_lanes(histogram, code, scale)
         total = plus(total, lanes)
         space[0, n_bins], space[1, n_bins] = total[0], total[1]
         if len(scale.lanes) == 4:
@@ -33,7 +42,7 @@ def _accumulate(cells: np.ndarray, scale: Scale, space: np.ndarray) -> np.int64:
 
 
 @helper
-def _up_to(space: np.ndarray, position: int, scale: Scale) -> Units:
+def _up_to(space: np.ndarray, position: int, scale: FixedPointScale) -> IntSums:
     index = uint64(position)
     return of_lanes((space[0, index], space[1, index], space[2, index], space[3, index]), scale)
 
@@ -42,81 +51,81 @@ def _up_to(space: np.ndarray, position: int, scale: Scale) -> Units:
 def _fill_gains(
     space: np.ndarray,
     low: int,
-    extra: Units,
+    extra: IntSums,
     node: Any,
     parent_score: float,
     direction: int,
-    rules: Rules,
-    scale: Scale,
+    params: SplitParams,
+    scale: FixedPointScale,
     plain: bool,
     gains: np.ndarray,
 ) -> float:
     """Score the thresholds from `low` on, with `extra` on the left too. Returns the best, or 0."""
-    total, bounds = real_sums(units_of(node), scale, rules), (node.lower, node.upper)
+    total, bounds = real_sums(int_sums_of(node), scale, params), (node.lower, node.upper)
     top: Any = np.int64(0)  # Positive floats order as their bits do, and only an integer maximum vectorises.
     for i in range(len(gains)):
         left = plus(_up_to(space, low + i, scale), extra)
         if plain:
-            gain = plain_gain(newton_sums(left, scale), total, parent_score, rules)
+            gain = plain_gain(newton_sums(left, scale), total, parent_score, params)
         else:
-            gain = split_gain(real_sums(left, scale, rules), total, parent_score, bounds, direction, rules, False)
+            gain = split_gain(real_sums(left, scale, params), total, parent_score, bounds, direction, params, False)
         gains[i] = bits_of_float64(gain)
         top = max(top, bits_of_float64(gain))
     return float64_of_bits(top)
 
 
 @helper
-def least_hessian_of(hessians_are_positive: bool, rules: Rules, scale: Scale) -> Any:
+def least_hessian_of(hessians_are_positive: bool, params: SplitParams, scale: FixedPointScale) -> Any:
     """The units of hessian below which a side is too small, and so is every part of it."""
     if not hessians_are_positive:
         return -(2**63)
-    return max(1, np.int64(np.ceil(min(rules.min_child_weight * scale.hessian_factor, 2.0**62))))
+    return max(1, np.int64(np.ceil(min(params.min_child_weight * scale.hessian_factor, 2.0**62))))
 
 
 @helper
-def is_too_small(side: Units, least_hessian: int, rules: Rules) -> bool:
-    return (side[2] < rules.min_child_samples) | (side[1] < least_hessian)
+def is_too_small(side: IntSums, least_hessian: int, params: SplitParams) -> bool:
+    return (side[2] < params.min_child_samples) | (side[1] < least_hessian)
 
 
 @helper
 def numeric_gain(
-    cells: np.ndarray,
+    histogram: np.ndarray,
     node: Any,
     parent_score: float,
     direction: int,
     least_gain: float,
     hessians_are_positive: bool,
-    rules: Rules,
-    scale: Scale,
+    params: SplitParams,
+    scale: FixedPointScale,
     space: np.ndarray,
 ) -> tuple[float, bool, int, int]:
     """The best gain; whether a descendant may split here; and the side and end of the gains that hold the best."""
-    n_bins = _accumulate(cells, scale, space)
-    missing, total = read_cell(cells, MISSING_CODE, scale), units_of(node)
+    n_bins = _accumulate(histogram, scale, space)
+    missing, total = read_bin(histogram, MISSING_CODE, scale), int_sums_of(node)
     # While sums only grow, the thresholds that meet the minimums are one run, and need no test of their own.
-    least_hessian = least_hessian_of(hessians_are_positive, rules, scale)
+    least_hessian = least_hessian_of(hessians_are_positive, params, scale)
     if hessians_are_positive:  # A lighter side could round to nothing when taken from the total.
         least_hessian = max(least_hessian, 1 + (total[1] >> 51))
     best, is_splittable, best_side, best_end = 0.0, False, 0, 0
     for missing_left in range(2 if missing[2] else 1):
         extra = missing if missing_left else minus(missing, missing)
         low, high, rest = 0, n_bins, minus(total, extra)
-        while low < high and is_too_small(plus(_up_to(space, low, scale), extra), least_hessian, rules):
+        while low < high and is_too_small(plus(_up_to(space, low, scale), extra), least_hessian, params):
             low += 1
-        while low < high and is_too_small(minus(rest, _up_to(space, high - 1, scale)), least_hessian, rules):
+        while low < high and is_too_small(minus(rest, _up_to(space, high - 1, scale)), least_hessian, params):
             high -= 1
         if low == high:
             continue
         is_splittable, gains = True, space[_GAINS + missing_left, low:high]
-        if rules.is_plain and hessians_are_positive and not rules.first_order:
-            gain = _fill_gains(space, low, extra, node, parent_score, direction, rules, scale, True, gains)
+        if params.is_plain and hessians_are_positive and not params.first_order:
+            gain = _fill_gains(space, low, extra, node, parent_score, direction, params, scale, True, gains)
         else:
-            gain = _fill_gains(space, low, extra, node, parent_score, direction, rules, scale, False, gains)
-        if rules.entropy_bonus > 0:
+            gain = _fill_gains(space, low, extra, node, parent_score, direction, params, scale, False, gains)
+        if params.entropy_bonus > 0:
             gain = 0.0
             for i in range(len(gains)):
                 n_left = _up_to(space, low + i, scale)[2] + extra[2]
-                with_bonus = with_entropy_bonus(float64_of_bits(gains[i]), least_gain, n_left, node.count, rules)
+                with_bonus = with_entropy_bonus(float64_of_bits(gains[i]), least_gain, n_left, node.count, params)
                 gains[i], gain = bits_of_float64(with_bonus), max(gain, with_bonus)
         if gain > best:
             best, best_side, best_end = gain, missing_left, high
@@ -125,7 +134,14 @@ def numeric_gain(
 
 @helper
 def record_numeric(
-    cells: np.ndarray, node: Any, gain: float, missing_left: int, end: int, scale: Scale, space: np.ndarray, out: Any
+    histogram: np.ndarray,
+    node: Any,
+    gain: float,
+    missing_left: int,
+    end: int,
+    scale: FixedPointScale,
+    space: np.ndarray,
+    out: Any,
 ) -> None:
     """Describe the split for which `numeric_gain` has just returned. Among equal gains the highest threshold wins."""
     best = end - 1
@@ -133,17 +149,17 @@ def record_numeric(
         best -= 1
     left, cut, n_rows = _up_to(space, best, scale), best, 0
     for code in range(1, cut + 1):  # The bin cannot come before its position, and this much vectorises.
-        n_rows += read_cell(cells, code, scale)[2]
+        n_rows += read_bin(histogram, code, scale)[2]
     while n_rows < left[2]:
         cut += 1
-        n_rows += read_cell(cells, cut, scale)[2]
+        n_rows += read_bin(histogram, cut, scale)[2]
     # Every cut across a run of empty bins divides these rows alike. The middle one suits new rows best.
-    following, n_codes = cut + 1, len(cells) // len(scale.lanes)
-    while following < n_codes and read_cell(cells, following, scale)[2] == 0:
+    following, n_codes = cut + 1, len(histogram) // len(scale.lanes)
+    while following < n_codes and read_bin(histogram, following, scale)[2] == 0:
         following += 1
     out.cut = n_codes - 1 if following == n_codes else (cut + following) // 2
-    missing = read_cell(cells, MISSING_CODE, scale)
-    set_units(out, plus(left, missing) if missing_left else left)
+    missing = read_bin(histogram, MISSING_CODE, scale)
+    set_int_sums(out, plus(left, missing) if missing_left else left)
     # With none to learn from, missing values follow the majority.
     out.missing_left = missing_left != 0 if missing[2] else 2 * left[2] > node.count
     out.n_codes = 0

@@ -12,15 +12,15 @@ from numpy import uint64
 
 from daskboost.data.block import BinLayout
 from daskboost.data.ragged import starts_of
+from daskboost.histograms.fixed_point import NO_SUMS, FixedPointScale, plus, read_lanes, write_lanes
 from daskboost.jit import helper, kernel
-from daskboost.shards.cells import NO_SUMS, Scale, plus, read_lanes, write_lanes
 
 MOST_JOINT_CODES = 256
 _LEAST_SAVING = 0.05  # of the columns: less does not repay a new copy of the codes
 _ROWS_AT_ONCE = 256
 
 
-class Merging(NamedTuple):
+class Bundling(NamedTuple):
     """Group g has the columns ``members[starts[g] : starts[g + 1]]``, the highest digit first."""
 
     starts: np.ndarray  # int64 (n_groups + 1,)
@@ -65,22 +65,22 @@ def _group(n_digits: np.ndarray, most_codes: int) -> Sequence[list[int]]:
     return groups
 
 
-def merged_codes(by_column: np.ndarray, merging: Merging) -> np.ndarray:
+def bundled_codes(by_column: np.ndarray, bundling: Bundling) -> np.ndarray:
     """The groups' codes, row by row."""
-    out = np.empty((by_column.shape[1], len(merging.starts) - 1), by_column.dtype)
-    _merge(by_column, merging, np.empty(_ROWS_AT_ONCE, by_column.dtype), out)
+    out = np.empty((by_column.shape[1], len(bundling.starts) - 1), by_column.dtype)
+    _merge(by_column, bundling, np.empty(_ROWS_AT_ONCE, by_column.dtype), out)
     return out
 
 
 @kernel
-def _merge(by_column: np.ndarray, merging: Merging, joint: np.ndarray, out: np.ndarray) -> None:
+def _merge(by_column: np.ndarray, bundling: Bundling, joint: np.ndarray, out: np.ndarray) -> None:
     flat, width = out.reshape(-1), out.shape[1]
     for start in range(0, len(out), len(joint)):
         n_rows = min(len(joint), len(out) - start)
         for group in range(width):
-            for m in range(merging.starts[group], merging.starts[group + 1]):
-                source, lowest = by_column[merging.members[m], start:], merging.lowest[m]
-                base = (merging.places[m + 1] - merging.places[m] - lowest) * (m > merging.starts[group])
+            for m in range(bundling.starts[group], bundling.starts[group + 1]):
+                source, lowest = by_column[bundling.members[m], start:], bundling.lowest[m]
+                base = (bundling.places[m + 1] - bundling.places[m] - lowest) * (m > bundling.starts[group])
                 for i in range(n_rows):
                     joint[i] = joint[i] * base + source[i] - lowest
             target = flat[start * width + group :]
@@ -89,12 +89,12 @@ def _merge(by_column: np.ndarray, merging: Merging, joint: np.ndarray, out: np.n
 
 
 @helper
-def separate(joint: np.ndarray, merging: Merging, group: int, scale: Scale, out: np.ndarray) -> None:
+def unbundle(joint: np.ndarray, bundling: Bundling, group: int, scale: FixedPointScale, out: np.ndarray) -> None:
     """Write the members' cells to `out`, from the group's first. It uses up `joint`, the group's own cells."""
-    n_cells, first = merging.offsets[group + 1] - merging.offsets[group], merging.starts[group]
-    for m in range(first, merging.starts[group + 1]):
-        place, lowest = merging.places[m] - merging.places[first], merging.lowest[m]
-        n_codes = merging.places[m + 1] - merging.places[m]
+    n_cells, first = bundling.offsets[group + 1] - bundling.offsets[group], bundling.starts[group]
+    for m in range(first, bundling.starts[group + 1]):
+        place, lowest = bundling.places[m] - bundling.places[first], bundling.lowest[m]
+        n_codes = bundling.places[m + 1] - bundling.places[m]
         n_cells //= n_codes - lowest
         for code in range(n_codes):
             total = NO_SUMS

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.growth.pool import FREE, Pool
-from daskboost.growth.search import BUILT_SLOT
+from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.pool import FREE, Pool
+from daskboost.histograms.sparse import copy_run
 from daskboost.jit import helper, kernel
-from daskboost.shards.cell_lists import copy_run
-from daskboost.shards.cells import Scale
+from daskboost.splitting.dense import BUILT_SLOT
 
 TOP, _REACH, _MOST_CELLS = range(3)  # Where the next lists go; how far they may before a tidying; and be kept.
 _LEAST_TIDIED_CELLS = 2**18
@@ -47,7 +47,7 @@ class ListPool:
         self.store.runs[tasks[:, BUILT_SLOT]] = 0
         return tasks
 
-    def make_room(self, n_cells: int, scale: Scale) -> None:
+    def make_room(self, n_cells: int, scale: FixedPointScale) -> None:
         """See that this many cells fit at the top, if only until `settle`."""
         store = self.store
         top, reach, most_cells = store.marks.tolist()
@@ -85,7 +85,7 @@ def settle(store: Store, owners: np.ndarray, tasks: np.ndarray, n_cells: int) ->
 
 
 @kernel
-def _slide(store: Store, slots: np.ndarray, scale: Scale) -> int:
+def _slide(store: Store, slots: np.ndarray, scale: FixedPointScale) -> int:
     """Close the gaps between the runs of `slots`, which are in the order that they lie in. Returns their end."""
     end = 0
     for slot in slots:

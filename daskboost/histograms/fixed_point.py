@@ -21,11 +21,11 @@ from daskboost.jit import helper, kernel
 NARROW, WIDE = (0, 0), (0, 0, 0, 0)  # Only the length counts. As part of a type, it specialises the kernels.
 NO_SUMS = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
 
-Units = tuple[Any, Any, Any, Any]  # int64: gradient, hessian, count and weight
+IntSums = tuple[Any, Any, Any, Any]  # int64: gradient, hessian, count and weight
 
 PACKED_COUNT_BITS = 12
 PACKED_ROWS = 2**PACKED_COUNT_BITS - 1
-MOST_ROW_BITS = 50  # What `to_units` can convert.
+MOST_ROW_BITS = 50  # What `to_fixed` can convert.
 NARROW_SUM_BITS, WIDE_SUM_BITS = 51, 62  # What `to_float` can.
 
 _LITTLE_ENDIAN = sys.byteorder == "little"
@@ -33,7 +33,7 @@ _DITHER_UNIT = 0.9995 * 2.0**-32  # Just short of a half either way, so that who
 _ROUNDER = 1.5 * 2.0**52  # Adding this leaves the nearest integer in a float's low bits.
 
 
-class Scale(NamedTuple):
+class FixedPointScale(NamedTuple):
     """One round's fixed-point format. A factor turns a real number into units."""
 
     gradient_factor: float
@@ -45,13 +45,13 @@ class Scale(NamedTuple):
 
 
 @helper
-def to_units(scaled: float) -> int:
+def to_fixed(scaled: float) -> int:
     """The nearest integer. Unlike a cast, this vectorises without AVX-512."""
     return bits_of_float64(scaled + _ROUNDER) - bits_of_float64(_ROUNDER)
 
 
 @helper
-def to_float(units: int, scale: Scale) -> float:
+def to_float(units: int, scale: FixedPointScale) -> float:
     """``float(units)`` in a way that vectorises without AVX-512. A wide sum is put together from its two halves."""
     if len(scale.lanes) == 2:
         return float64_of_bits(units + bits_of_float64(_ROUNDER)) - _ROUNDER
@@ -62,69 +62,74 @@ def to_float(units: int, scale: Scale) -> float:
 
 
 @helper
-def add_to_cell(cells: np.ndarray, index: int, sums: Units, scale: Scale) -> None:
+def add_to_bin(histogram: np.ndarray, index: int, sums: IntSums, scale: FixedPointScale) -> None:
     start = np.uint64(index) * np.uint64(len(scale.lanes))
-    add_lanes(cells, start, shortened(lanes_of(sums, scale), scale.lanes))
+    add_lanes(histogram, start, shortened(lanes_of(sums, scale), scale.lanes))
 
 
 @helper
-def lanes_of(sums: Units, scale: Scale) -> Units:
+def lanes_of(sums: IntSums, scale: FixedPointScale) -> IntSums:
     """Sums as a cell stores them. A narrow cell has the first two."""
     return (sums[0], (sums[1] << scale.count_bits) + sums[2], sums[2], sums[3]) if len(scale.lanes) == 2 else sums
 
 
 @helper
-def read_lanes(cells: np.ndarray, index: int, scale: Scale) -> Units:
+def read_lanes(histogram: np.ndarray, index: int, scale: FixedPointScale) -> IntSums:
     """A cell as it is stored. A narrow one comes twice."""
     start, last = np.uint64(index) * np.uint64(len(scale.lanes)), np.uint64(len(scale.lanes) - 1)
-    return cells[start], cells[start + np.uint64(1)], cells[start + last - np.uint64(1)], cells[start + last]
+    return (
+        histogram[start],
+        histogram[start + np.uint64(1)],
+        histogram[start + last - np.uint64(1)],
+        histogram[start + last],
+    )
 
 
 @helper
-def write_lanes(cells: np.ndarray, index: int, lanes: Units, scale: Scale) -> None:
+def write_lanes(histogram: np.ndarray, index: int, lanes: IntSums, scale: FixedPointScale) -> None:
     start = np.uint64(index) * np.uint64(len(scale.lanes))
-    cells[start], cells[start + np.uint64(1)] = lanes[0], lanes[1]
+    histogram[start], histogram[start + np.uint64(1)] = lanes[0], lanes[1]
     if len(scale.lanes) == 4:
-        cells[start + np.uint64(2)], cells[start + np.uint64(3)] = lanes[2], lanes[3]
+        histogram[start + np.uint64(2)], histogram[start + np.uint64(3)] = lanes[2], lanes[3]
 
 
 @helper
-def has_rows(lanes: Units, scale: Scale) -> bool:
+def has_rows(lanes: IntSums, scale: FixedPointScale) -> bool:
     return (lanes[1] if len(scale.lanes) == 2 else lanes[2]) != 0  # The lane that holds the count.
 
 
 @helper
-def of_lanes(lanes: Units, scale: Scale) -> Units:
+def of_lanes(lanes: IntSums, scale: FixedPointScale) -> IntSums:
     if len(scale.lanes) == 2:
         return lanes[0], lanes[1] >> scale.count_bits, lanes[1] & ((1 << scale.count_bits) - 1), np.int64(0)
     return lanes
 
 
 @helper
-def read_cell(cells: np.ndarray, index: int, scale: Scale) -> Units:
-    return of_lanes(read_lanes(cells, index, scale), scale)
+def read_bin(histogram: np.ndarray, index: int, scale: FixedPointScale) -> IntSums:
+    return of_lanes(read_lanes(histogram, index, scale), scale)
 
 
 @helper
-def plus(a: Units, b: Units) -> Units:
+def plus(a: IntSums, b: IntSums) -> IntSums:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
 
 
 @helper
-def minus(a: Units, b: Units) -> Units:
+def minus(a: IntSums, b: IntSums) -> IntSums:
     return a[0] - b[0], a[1] - b[1], a[2] - b[2], a[3] - b[3]
 
 
 @helper
-def sum_of_cells(cells: np.ndarray, start: int, stop: int, scale: Scale) -> Units:
+def sum_of_bins(histogram: np.ndarray, start: int, stop: int, scale: FixedPointScale) -> IntSums:
     total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     for index in range(start, stop):
-        total = plus(total, read_cell(cells, index, scale))
+        total = plus(total, read_bin(histogram, index, scale))
     return total
 
 
 @kernel
-def pack_rows(words: np.ndarray, first_row: int, scale: Scale) -> None:
+def pack_rows(words: np.ndarray, first_row: int, scale: FixedPointScale) -> None:
     """Turn each row's float32 gradient and hessian, seen as int64 (n_outputs, n_rows), into a word in their place.
 
     A word is the gradient, the hessian and a count of 1, from the high bits down. With so few bits, each is rounded
@@ -134,39 +139,39 @@ def pack_rows(words: np.ndarray, first_row: int, scale: Scale) -> None:
     for output in range(len(words)):
         pairs = words[output]
         for row in range(len(pairs)):
-            gradient, hessian = split_pair(pairs[row])
+            gradient, hessian = split_gradient_pair(pairs[row])
             # Two Weyl sequences over the global row index, in (-0.5, 0.5).
             index = np.uint32(first_row + row)
             first = np.int32(index * np.uint32(0x9E3779B9)) * _DITHER_UNIT
             second = np.int32(index * np.uint32(0xC13FA9A9)) * _DITHER_UNIT
             pairs[row] = (
-                (to_units(gradient * scale.gradient_factor + first) << scale.packed_gradient_shift)
-                + (to_units(hessian * hessian_factor + second) << PACKED_COUNT_BITS)
+                (to_fixed(gradient * scale.gradient_factor + first) << scale.packed_gradient_shift)
+                + (to_fixed(hessian * hessian_factor + second) << PACKED_COUNT_BITS)
                 + 1
             )
 
 
 @helper
-def row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: Scale) -> Units:
+def row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: FixedPointScale) -> IntSums:
     """`pairs` has packed words or, if the scale does not pack, two float32. `weights` is read only if it is summed."""
     if scale.packed_gradient_shift:
         return unpack(pairs[row], scale)
-    gradient, hessian = split_pair(pairs[row])
+    gradient, hessian = split_gradient_pair(pairs[row])
     weight = np.int64(0)
     if len(scale.lanes) == 4 and scale.weight_factor > 0:
-        weight = to_units(weights[row] * scale.weight_factor)
-    return to_units(gradient * scale.gradient_factor), to_units(hessian * scale.hessian_factor), np.int64(1), weight
+        weight = to_fixed(weights[row] * scale.weight_factor)
+    return to_fixed(gradient * scale.gradient_factor), to_fixed(hessian * scale.hessian_factor), np.int64(1), weight
 
 
 @helper
-def split_pair(pair: int) -> tuple[float, float]:
+def split_gradient_pair(pair: int) -> tuple[float, float]:
     """The float32 gradient and hessian that lie in the eight bytes of `pair`."""
     low, high = np.float64(float32_of_bits(np.int32(pair))), np.float64(float32_of_bits(np.int32(pair >> 32)))
     return (low, high) if _LITTLE_ENDIAN else (high, low)
 
 
 @helper
-def unpack(word: int, scale: Scale) -> Units:
+def unpack(word: int, scale: FixedPointScale) -> IntSums:
     shift = scale.packed_gradient_shift
     hessian = (word & ((1 << shift) - 1)) >> (PACKED_COUNT_BITS * (shift > PACKED_COUNT_BITS))
     return word >> shift, hessian, word & PACKED_ROWS, np.int64(0)

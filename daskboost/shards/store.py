@@ -14,7 +14,7 @@ import numpy as np
 from daskboost.data.block import Block
 from daskboost.memory import Budget, stays_in_file_cache
 from daskboost.shards.paging import ScratchFile
-from daskboost.shards.plan import Plan
+from daskboost.shards.plan import FitConfig
 from daskboost.shards.scratch import aligned_bytes
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import TRAINING_SET
@@ -24,7 +24,7 @@ from daskboost.threads import run_in_threads
 Buffers = dict[Any, np.ndarray]
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """The rows of one shard, which are also its name."""
 
     data_set: int
@@ -36,8 +36,8 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
-def voter_of(span: Span, voter_edges: Sequence[int]) -> int:
-    return bisect.bisect_right(voter_edges, span.start)
+def voter_of(row_range: RowRange, voter_edges: Sequence[int]) -> int:
+    return bisect.bisect_right(voter_edges, row_range.start)
 
 
 def cut_block(block: Block, rows: Sequence[int]) -> list[Block]:
@@ -51,11 +51,11 @@ def cut_block(block: Block, rows: Sequence[int]) -> list[Block]:
     return [copy.deepcopy(block.slice(start, stop)) for start, stop in ranges]  # A view would keep the whole alive.
 
 
-def span_of(shard: Shard) -> Span:
-    return Span(shard.data_set, shard.first_row, shard.first_row + shard.n_rows)
+def row_range_of(shard: Shard) -> RowRange:
+    return RowRange(shard.data_set, shard.first_row, shard.first_row + shard.n_rows)
 
 
-class Site:
+class ShardStore:
     """Shards in RAM while the budget lasts, and in a scratch file after that.
 
     `add` and `drop` may be called from any thread. Visits that overlap in time must not share shards or buffers.
@@ -63,78 +63,78 @@ class Site:
 
     def __init__(
         self,
-        plan: Plan,
+        config: FitConfig,
         budget: Budget,
         n_threads: int,
         cache_dir: str | os.PathLike | None,
         voter_edges: Sequence[int],
         expected_bytes: int,
     ) -> None:
-        self.plan, self.budget, self.n_threads, self.voter_edges = plan, budget, n_threads, voter_edges
-        self.shards: dict[Span, Shard] = {}
-        self.pages: dict[Span, Page] = {}
+        self.config, self.budget, self.n_threads, self.voter_edges = config, budget, n_threads, voter_edges
+        self.shards: dict[RowRange, Shard] = {}
+        self.pages: dict[RowRange, Page] = {}
         self._cache_dir = cache_dir
         # A second copy of the codes saves up to a third of the time, unless it pushes rows out of RAM or onto the disk.
         is_paged_anyway = expected_bytes > 2 * budget.row_bytes
         self._is_tight = (
             not stays_in_file_cache(expected_bytes) if is_paged_anyway else expected_bytes > budget.row_bytes
         )
-        self._held: dict[Span, int] = {}
+        self._held: dict[RowRange, int] = {}
         self._held_bytes = 0
         self._lock = threading.Lock()
         self._scratch: ScratchFile | None = None
         self._idle_buffers: list[Buffers] = []
-        self.caches: dict[int | None, Any] = {}  # By voter; see `Visit.cached`.
+        self.caches: dict[int | None, Any] = {}  # By voter; see `StepContext.cached`.
         self._is_closed = False
 
-    def add(self, block: Block, data_set: int) -> list[Span]:
+    def add(self, block: Block, data_set: int) -> list[RowRange]:
         """Keep a block, as one shard for each voter that it reaches into."""
         pieces = cut_block(block, self.voter_edges if data_set == TRAINING_SET else ())
         return [self._add_shard(piece, data_set) for piece in pieces if piece.n_rows]
 
-    def _add_shard(self, block: Block, data_set: int) -> Span:
-        span = Span(data_set, block.first_row, block.first_row + block.n_rows)
-        size = Shard.size(block, data_set, self.plan, self._is_tight)
+    def _add_shard(self, block: Block, data_set: int) -> RowRange:
+        row_range = RowRange(data_set, block.first_row, block.first_row + block.n_rows)
+        size = Shard.size(block, data_set, self.config, self._is_tight)
         with self._lock:
-            if span in self._held or self._is_closed:
-                return span
+            if row_range in self._held or self._is_closed:
+                return row_range
             fits = self._held_bytes + size <= self.budget.row_bytes and self.budget.process_has_room(size)
             if not fits and self._scratch is None:
                 self._scratch = ScratchFile(self._cache_dir)
-            self._held[span] = size if fits else 0
-            self._held_bytes += self._held[span]
+            self._held[row_range] = size if fits else 0
+            self._held_bytes += self._held[row_range]
         try:
-            shard = Shard(block, data_set, self.plan, self._is_tight)
+            shard = Shard(block, data_set, self.config, self._is_tight)
             if not fits:
-                self.pages[span] = self.scratch.write(shard.arrays)
+                self.pages[row_range] = self.scratch.write(shard.arrays)
                 shard.arrays = {}
         except BaseException:
-            self.drop(span)
+            self.drop(row_range)
             raise
-        self.shards[span] = shard
-        return span
+        self.shards[row_range] = shard
+        return row_range
 
     @property
     def scratch(self) -> ScratchFile:
         assert self._scratch is not None
         return self._scratch
 
-    def drop(self, span: Span) -> None:
+    def drop(self, row_range: RowRange) -> None:
         with self._lock:
-            self.shards.pop(span, None)
+            self.shards.pop(row_range, None)
             self.caches.clear()
-            self._held_bytes -= self._held.pop(span, 0)
-            if span in self.pages:
-                self.scratch.release(self.pages.pop(span))
+            self._held_bytes -= self._held.pop(row_range, 0)
+            if row_range in self.pages:
+                self.scratch.release(self.pages.pop(row_range))
 
-    def block(self, span: Span) -> Block:
+    def block(self, row_range: RowRange) -> Block:
         """A shard's rows without their state."""
-        with self.paged_in(self.shards[span]) as shard:
-            return copy.deepcopy(shard.block()) if span in self.pages else shard.block()  # Pages are reused.
+        with self.paged_in(self.shards[row_range]) as shard:
+            return copy.deepcopy(shard.block()) if row_range in self.pages else shard.block()  # Pages are reused.
 
     @contextmanager
     def paged_in(self, shard: Shard) -> Iterator[Shard]:
-        page = self.pages.get(span_of(shard))
+        page = self.pages.get(row_range_of(shard))
         if page is None:
             yield shard
             return
@@ -160,13 +160,13 @@ class Site:
                 self._scratch.close()
 
 
-class Visit:
+class StepContext:
     """What a step sees: some shards of one data set, in row order, with threads and buffers to work on them."""
 
     def __init__(
         self,
-        site: Site,
-        spans: Sequence[Span],
+        store: ShardStore,
+        row_ranges: Sequence[RowRange],
         journal: list[Any],
         buffers: Buffers,
         n_threads: int,
@@ -174,12 +174,14 @@ class Visit:
         n_participants: int = 1,
         voter: int | None = None,
     ) -> None:
-        self.plan, self.journal, self.n_threads = site.plan, journal, n_threads
+        self.config, self.journal, self.n_threads = store.config, journal, n_threads
         self.participant, self.n_participants = participant, n_participants
-        self.n_rows, self.n_shards = sum(span.n_rows for span in spans), len(spans)
-        self._site, self._spans, self._buffers, self._voter = site, spans, buffers, voter
-        self._shards = [site.shards[span] for span in spans]
-        self.resident = None if site.pages and any(span in site.pages for span in spans) else self._shards
+        self.n_rows, self.n_shards = sum(row_range.n_rows for row_range in row_ranges), len(row_ranges)
+        self._store, self._row_ranges, self._buffers, self._voter = store, row_ranges, buffers, voter
+        self._shards = [store.shards[row_range] for row_range in row_ranges]
+        self.resident = (
+            None if store.pages and any(row_range in store.pages for row_range in row_ranges) else self._shards
+        )
 
     def map(self, function: Callable[[Shard, int], Any], shards: Sequence[Shard] | None = None) -> list[Any]:
         """``function(shard, thread)`` for each shard, paged in for the call. No two calls share a `thread` at once."""
@@ -195,7 +197,7 @@ class Visit:
                 if self.resident is not None:
                     return function(shards[position], thread)
                 self._read_ahead(shards[(position + n_threads) % len(shards)])
-                with self._site.paged_in(shards[position]) as shard:
+                with self._store.paged_in(shards[position]) as shard:
                     return function(shard, thread)
             finally:
                 idle.append(thread)
@@ -203,15 +205,17 @@ class Visit:
         return run_in_threads(call, range(len(shards)), n_threads)
 
     def _read_ahead(self, shard: Shard) -> None:
-        if page := self._site.pages.get(span_of(shard)):
-            self._site.scratch.read_ahead(page)
+        if page := self._store.pages.get(row_range_of(shard)):
+            self._store.scratch.read_ahead(page)
 
-    def voters(self) -> dict[int, "Visit"]:
+    def voters(self) -> dict[int, "StepContext"]:
         """One visit for each voter that has rows here, with buffers of its own."""
         shared = self.journal, self._buffers, self.n_threads, self.participant, self.n_participants
         return {
-            voter: Visit(self._site, list(spans), *shared, voter)
-            for voter, spans in itertools.groupby(self._spans, lambda span: voter_of(span, self._site.voter_edges))
+            voter: StepContext(self._store, list(row_ranges), *shared, voter)
+            for voter, row_ranges in itertools.groupby(
+                self._row_ranges, lambda row_range: voter_of(row_range, self._store.voter_edges)
+            )
         }
 
     @contextmanager
@@ -220,13 +224,17 @@ class Visit:
 
         It is private while in use, and is forgotten after an error or when a shard leaves.
         """
-        site = self._site
-        cache = site.caches.pop(self._voter, None)
+        store = self._store
+        cache = store.caches.pop(self._voter, None)
         if cache is None:
-            voters = {voter_of(span, site.voter_edges) for span in list(site.shards) if span.data_set == TRAINING_SET}
-            cache = make(site.budget.pool_bytes // len(voters))
+            voters = {
+                voter_of(row_range, store.voter_edges)
+                for row_range in list(store.shards)
+                if row_range.data_set == TRAINING_SET
+            }
+            cache = make(store.budget.pool_bytes // len(voters))
         yield cache
-        site.caches[self._voter] = cache
+        store.caches[self._voter] = cache
 
     def buffer(self, name: Any, n_bytes: int) -> np.ndarray:
         """Scratch bytes aligned to a cache line: zero when first made or grown, else as the last step left them."""

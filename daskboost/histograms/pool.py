@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.growth.search import BUILT, BUILT_SLOT, DERIVED, KEEPS_DERIVED, PARENT_SLOT, TASK_FIELDS, Kept
 from daskboost.jit import helper, kernel
+from daskboost.splitting.dense import BUILT, BUILT_SLOT, DERIVED, KEEPS_DERIVED, PARENT_SLOT, TASK_FIELDS, Kept
 
 FREE = -1
 

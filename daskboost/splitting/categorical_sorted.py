@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import UNLISTED_CODE
-from daskboost.growth.gain import Rules
-from daskboost.growth.heap import pop, push
-from daskboost.growth.nodes import Units, gain_of_moving, real_sums, set_units, units_of
+from daskboost.histograms.fixed_point import FixedPointScale, minus, plus, read_bin
 from daskboost.jit import helper
 from daskboost.options import Options
-from daskboost.shards.cells import Scale, minus, plus, read_cell
+from daskboost.splitting.gain import SplitParams
+from daskboost.splitting.heap import pop, push
+from daskboost.splitting.records import IntSums, gain_of_moving, int_sums_of, real_sums, set_int_sums
 
 _NO_BUNDLES, _AGGREGATE, _ADJACENT = range(3)
 _SMALL_NODE_ROWS = 100  # Up to this many rows are too few to order categories by.
-_N_CODES = 4  # The column of `Sorted.units` that follows the sums.
+_N_CODES = 4  # The column of `SortedWorkspace.units` that follows the sums.
 
 
-class Sorted(NamedTuple):
+class SortedWorkspace(NamedTuple):
     """The options of the search, and one thread's workspace."""
 
     max_moved: int
@@ -39,7 +39,7 @@ class Sorted(NamedTuple):
     items: np.ndarray
 
     @classmethod
-    def of(cls, options: Options, n_codes: int) -> "Sorted":
+    def of(cls, options: Options, n_codes: int) -> "SortedWorkspace":
         return cls(
             options.max_cat_threshold,
             options.max_cat_to_onehot,
@@ -62,22 +62,29 @@ class Sorted(NamedTuple):
 
 
 @helper
-def _sums_of(units: np.ndarray, unit: int) -> Units:
+def _sums_of(units: np.ndarray, unit: int) -> IntSums:
     return units[unit, 0], units[unit, 1], units[unit, 2], units[unit, 3]
 
 
 @helper
-def _set(units: np.ndarray, unit: int, sums: Units, n_codes: int) -> None:
+def _set(units: np.ndarray, unit: int, sums: IntSums, n_codes: int) -> None:
     units[unit, 0], units[unit, 1], units[unit, 2], units[unit, 3] = sums
     units[unit, _N_CODES] = n_codes
 
 
 @helper
-def _form_units(cells: np.ndarray, n_rows: int, bundling: int, rules: Rules, scale: Scale, space: Sorted) -> int:
+def _form_units(
+    histogram: np.ndarray,
+    n_rows: int,
+    bundling: int,
+    params: SplitParams,
+    scale: FixedPointScale,
+    space: SortedWorkspace,
+) -> int:
     """Fill `units` and `unit_of_code`. Returns the number of units."""
     units, unit_of_code = space.units, space.unit_of_code
-    n_codes = len(cells) // len(scale.lanes)
-    least = max(space.min_samples, space.min_fraction * n_rows) if bundling else rules.min_child_samples
+    n_codes = len(histogram) // len(scale.lanes)
+    least = max(space.min_samples, space.min_fraction * n_rows) if bundling else params.min_child_samples
     nothing = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     pending, n_pending, first_pending, n_units = nothing, 0, 0, 0
     is_pending = -2
@@ -88,7 +95,7 @@ def _form_units(cells: np.ndarray, n_rows: int, bundling: int, rules: Rules, sca
                 target = n_units
         else:
             unit_of_code[code] = -1
-            cell = read_cell(cells, code, scale)
+            cell = read_bin(histogram, code, scale)
             if cell[2] == 0 or code == UNLISTED_CODE:
                 continue
             if cell[2] >= least:
@@ -115,7 +122,7 @@ def _form_units(cells: np.ndarray, n_rows: int, bundling: int, rules: Rules, sca
 
 
 @helper
-def _select(n_units: int, sign: int, space: Sorted, chosen: np.ndarray) -> None:
+def _select(n_units: int, sign: int, space: SortedWorkspace, chosen: np.ndarray) -> None:
     """Fill `chosen` with the units whose steps, times `sign`, are greatest: in that order, and by code among equals."""
     keys, items, size = space.keys, space.items, 0  # The last in line is on top, so most units cost one comparison.
     for unit in range(n_units):
@@ -132,22 +139,29 @@ def _select(n_units: int, sign: int, space: Sorted, chosen: np.ndarray) -> None:
 
 @helper
 def sorted_gain(
-    cells: np.ndarray, node: Any, least_gain: float, rules: Rules, scale: Scale, space: Sorted
+    histogram: np.ndarray,
+    node: Any,
+    least_gain: float,
+    params: SplitParams,
+    scale: FixedPointScale,
+    space: SortedWorkspace,
 ) -> tuple[float, int, int]:
     """The best gain, and the end and the number of the units in `moved` that give it."""
-    n_levels = len(cells) // len(scale.lanes) - 2
+    n_levels = len(histogram) // len(scale.lanes) - 2
     one_against_rest = node.count <= _SMALL_NODE_ROWS or n_levels < space.max_to_onehot
-    n_units = _form_units(cells, node.count, _NO_BUNDLES if one_against_rest else space.bundling, rules, scale, space)
+    n_units = _form_units(
+        histogram, node.count, _NO_BUNDLES if one_against_rest else space.bundling, params, scale, space
+    )
     best, best_end, best_length = 0.0, 0, 0
     if one_against_rest:
         for unit in range(n_units):
-            gain = gain_of_moving(_sums_of(space.units, unit), node, least_gain, rules, scale)
+            gain = gain_of_moving(_sums_of(space.units, unit), node, least_gain, params, scale)
             if gain > best:
                 best, best_length, space.moved[0, 0] = gain, 1, unit
         return best, 0, best_length
 
     for unit in range(n_units):
-        gradient, _, denominator = real_sums(_sums_of(space.units, unit), scale, rules)
+        gradient, _, denominator = real_sums(_sums_of(space.units, unit), scale, params)
         space.steps[unit] = -gradient / (denominator + space.bias) if denominator + space.bias > 0 else 0.0
     for end in range(2):
         moved = space.moved[end, : min(n_units, space.max_moved)]
@@ -160,11 +174,11 @@ def sorted_gain(
             unit = moved[position]
             right, n_moved = plus(right, _sums_of(space.units, unit)), n_moved + space.units[unit, _N_CODES]
             if space.bundling == _NO_BUNDLES:
-                if right[2] < rules.min_child_samples or right[2] - rows_at_last_try < quota:
+                if right[2] < params.min_child_samples or right[2] - rows_at_last_try < quota:
                     continue
                 rows_at_last_try, groups_left = right[2], groups_left - 1
                 quota = (node.count - right[2]) // groups_left if groups_left > 0 else 0
-            gain = gain_of_moving(right, node, least_gain, rules, scale)
+            gain = gain_of_moving(right, node, least_gain, params, scale)
             if gain > best:
                 best, best_end, best_length = gain, end, position + 1
     return best, best_end, best_length
@@ -172,15 +186,15 @@ def sorted_gain(
 
 @helper
 def record_sorted(
-    n_codes: int, node: Any, end: int, length: int, space: Sorted, out: Any, right_codes: np.ndarray
+    n_codes: int, node: Any, end: int, length: int, space: SortedWorkspace, out: Any, right_codes: np.ndarray
 ) -> None:
     """Describe the split for which `sorted_gain` has just returned."""
-    left = units_of(node)
+    left = int_sums_of(node)
     for position in range(length):
         unit = space.moved[end, position]
         left = minus(left, _sums_of(space.units, unit))
         space.units[unit, _N_CODES] = -1  # Marks it as moved.
-    set_units(out, left)
+    set_int_sums(out, left)
     out.n_codes, out.reliability = 0, 1.0
     for code in range(n_codes):
         if space.unit_of_code[code] >= 0 and space.units[space.unit_of_code[code], _N_CODES] < 0:

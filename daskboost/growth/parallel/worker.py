@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.growth.constraints import ColumnChoice
-from daskboost.growth.nodes import GROWING_NODE, SUM_FIELDS
-from daskboost.growth.pool import Pool
-from daskboost.growth.search import Found
-from daskboost.growth.sparse.pool import ListPool
+from daskboost.growth.constraints import ColumnSampler
 from daskboost.growth.sparse.strategy import SparseSearcher
 from daskboost.growth.strategy import Batch, OnGains, RequestLimits, Searcher, Stepwise
-from daskboost.jit import usable
+from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.pool import Pool
+from daskboost.histograms.sparse_pool import ListPool
+from daskboost.jit import as_writable_contiguous
 from daskboost.options import Options, is_default
-from daskboost.shards.cells import Scale
 from daskboost.shards.histograms import Selection
-from daskboost.shards.site import Visit
+from daskboost.shards.store import StepContext
+from daskboost.splitting.dense import Found
+from daskboost.splitting.records import GROWING_NODE, SUM_FIELDS
 
 _NO_COLUMNS = np.empty(0, np.int64)
 
@@ -53,35 +53,37 @@ class LocalStrategy(Stepwise):
 class LocalSearch:
     """A participant's histograms of the round in progress. They are only a cache: a fresh one finds the same splits."""
 
-    def __init__(self, visit: Visit, setup: Setup, n_bytes: int) -> None:
-        options, layout = Options(**setup.options), visit.plan.layout
-        self._choice = ColumnChoice(options, len(layout.absent_codes))
+    def __init__(self, context: StepContext, setup: Setup, n_bytes: int) -> None:
+        options, layout = Options(**setup.options), context.config.layout
+        self._sampler = ColumnSampler(options, len(layout.absent_codes))
         self._unconstrained = np.zeros(len(layout.absent_codes), np.int8)  # It is not sent, being long if sparse.
         limits = n_bytes, setup.pool_slots, setup.pool_depth
         self._searcher: Searcher | SparseSearcher
-        if visit.plan.is_sparse:
-            self._searcher = SparseSearcher(visit.plan, options, self._choice, ListPool(visit.n_threads, *limits))
+        if context.config.is_sparse:
+            self._searcher = SparseSearcher(
+                context.config, options, self._sampler, ListPool(context.n_threads, *limits)
+            )
         else:
             pool = Pool(int(layout.offsets[-1]), len(layout.absent_codes), *limits)
-            self._searcher = Searcher(visit.plan, options, self._choice, pool, visit.n_threads)
+            self._searcher = Searcher(context.config, options, self._sampler, pool, context.n_threads)
         self._occasion: tuple[int, ...] = ()
         self.columns = _NO_COLUMNS  # the round's
         self.share: np.ndarray | None = None  # of those, if one has been worked out for this participant
         self.nodes = np.zeros(0, GROWING_NODE)  # the driver's, with the sums and slots of this participant
 
-    def begin(self, visit: Visit, number: int, lanes: int) -> None:
+    def begin(self, context: StepContext, number: int, lanes: int) -> None:
         """Forget the histograms of another round, or of another share of the work."""
-        occasion = number, visit.participant, visit.n_participants
+        occasion = number, context.participant, context.n_participants
         if occasion != self._occasion:
             self._searcher.pool.empty(lanes)
-            columns = self._choice.of_round(number)
+            columns = self._sampler.of_round(number)
             if columns is not self.columns or occasion[1:] != self._occasion[1:]:
                 self.share = None
             self._occasion, self.columns, self.nodes = occasion, columns, self.nodes[:0]
 
     def search(
         self,
-        visit: Visit,
+        context: StepContext,
         batch: Batch,
         columns: np.ndarray,
         limits: RequestLimits,
@@ -92,20 +94,22 @@ class LocalSearch:
         for name in (*SUM_FIELDS, "slot"):
             self.nodes[name][: len(known)] = known[name]
         criteria = batch.growing.criteria
-        monotone = usable(criteria.monotone) if len(criteria.monotone) else self._unconstrained
-        criteria = criteria._replace(monotone=monotone, penalties=usable(criteria.penalties))
+        monotone = as_writable_contiguous(criteria.monotone) if len(criteria.monotone) else self._unconstrained
+        criteria = criteria._replace(monotone=monotone, penalties=as_writable_contiguous(criteria.penalties))
         growing = batch.growing._replace(columns=self.columns, criteria=criteria)
-        batch = Batch(growing, batch.splits, self.nodes, usable(batch.best), usable(batch.pairs))
-        return list(self._searcher.search(batch, columns, lambda step: step.run(visit), limits, on_gains))
+        batch = Batch(
+            growing, batch.splits, self.nodes, as_writable_contiguous(batch.best), as_writable_contiguous(batch.pairs)
+        )
+        return list(self._searcher.search(batch, columns, lambda step: step.run(context), limits, on_gains))
 
-    def add_columns(self, node: int, selection: Selection, scale: Scale, out: np.ndarray) -> bool:
+    def add_columns(self, node: int, selection: Selection, scale: FixedPointScale, out: np.ndarray) -> bool:
         """Add a searched node's histogram to one of some columns, if it is still here."""
         return node < len(self.nodes) and self._searcher.add_columns(self.nodes, node, selection, scale, out)
 
 
 @contextmanager
-def local_search(visit: Visit, setup: Setup, number: int, lanes: int) -> Iterator[LocalSearch]:
+def local_search(context: StepContext, setup: Setup, number: int, lanes: int) -> Iterator[LocalSearch]:
     """The search that belongs to the visited rows, ready for round `number`."""
-    with visit.cached(lambda n_bytes: LocalSearch(visit, setup, n_bytes)) as search:
-        search.begin(visit, number, lanes)
+    with context.cached(lambda n_bytes: LocalSearch(context, setup, n_bytes)) as search:
+        search.begin(context, number, lanes)
         yield search

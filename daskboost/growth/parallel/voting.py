@@ -11,22 +11,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.constraints import ColumnChoice
+from daskboost.growth.constraints import ColumnSampler
 from daskboost.growth.frontier import UNLIMITED, Frontier
-from daskboost.growth.local_search import LocalStrategy, Setup, local_search
-from daskboost.growth.scoring import Criteria
-from daskboost.growth.search import BUILT, TASK_FIELDS, Found, SplitSearch
+from daskboost.growth.parallel.worker import LocalStrategy, Setup, local_search
 from daskboost.growth.sparse.strategy import add_from_rows
 from daskboost.growth.strategy import Batch, Growing
+from daskboost.histograms.fixed_point import FixedPointScale
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
-from daskboost.shards.cells import Scale
 from daskboost.shards.histograms import BuildHistograms, HistogramStep, Selection
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.partition import Splits
-from daskboost.shards.site import Visit
 from daskboost.shards.sparse_histograms import BuildCellLists, bins_spanned
 from daskboost.shards.step import Step
+from daskboost.shards.store import StepContext
+from daskboost.splitting.dense import BUILT, TASK_FIELDS, Found, SplitSearch
+from daskboost.splitting.scoring import SplitCriteria
 
 NOMINATION = np.dtype([("node", np.int32), ("column", np.int32), ("worth", np.float64)])
 
@@ -38,9 +38,9 @@ Elected = list[tuple[int, np.ndarray]]  # nodes, each with some columns in ascen
 class Voting(LocalStrategy):
     """Two exchanges for each batch: nominations, then the elected histograms."""
 
-    def __init__(self, runner: Runner, options: Options, frontier: Frontier, choice: ColumnChoice) -> None:
-        super().__init__(runner, options, frontier, choice)
-        self._layout = runner.plan.layout
+    def __init__(self, runner: Runner, options: Options, frontier: Frontier, sampler: ColumnSampler) -> None:
+        super().__init__(runner, options, frontier, sampler)
+        self._layout = runner.config.layout
         self._search = SplitSearch(self._layout, options, runner.n_threads)
 
     def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:
@@ -61,7 +61,7 @@ class Voting(LocalStrategy):
         """Each open node's winners. Spare places go to the first columns that it may use."""
         nodes, top_k, elected = self.frontier.nodes, self.options.top_k, []
         for position, pair in enumerate(pairs.tolist()):
-            is_allowed = self.choice.of_nodes(growing.start.number, growing.columns, nodes, pairs[position:][:1])
+            is_allowed = self.sampler.of_nodes(growing.start.number, growing.columns, nodes, pairs[position:][:1])
             for side, node in enumerate(pair):
                 if node >= 0 and nodes["is_open"][node]:
                     first, last = winners["node"].searchsorted([node, node + 1])
@@ -86,16 +86,16 @@ class Voting(LocalStrategy):
         return iter(parts.values())
 
 
-def _for_voters(criteria: Criteria, n_voters: int) -> Criteria:
+def _for_voters(criteria: SplitCriteria, n_voters: int) -> SplitCriteria:
     """A voter has its share of the rows, and so of the minimums and penalties. The tests of a gain come later."""
-    rules = criteria.rules._replace(
-        min_child_samples=max(1, criteria.rules.min_child_samples // n_voters),
-        min_child_weight=criteria.rules.min_child_weight / n_voters,
+    params = criteria.params._replace(
+        min_child_samples=max(1, criteria.params.min_child_samples // n_voters),
+        min_child_weight=criteria.params.min_child_weight / n_voters,
         gamma=0.0,
         confidence=0.0,
     )
     # A column that a voter cannot split may be elected by the others, so none may be skipped.
-    return criteria._replace(rules=rules, penalties=criteria.penalties / n_voters, may_skip_columns=False)
+    return criteria._replace(params=params, penalties=criteria.penalties / n_voters, may_skip_columns=False)
 
 
 def leading(nominations: list[np.ndarray], top_k: int) -> np.ndarray:
@@ -116,10 +116,10 @@ class Nominate(Step):
     batch: Batch
     top_k: int
 
-    def run(self, visit: Visit) -> np.ndarray:
-        return self.merge([self._of_voter(voter) for voter in visit.voters().values()])
+    def run(self, context: StepContext) -> np.ndarray:
+        return self.merge([self._of_voter(voter) for voter in context.voters().values()])
 
-    def _of_voter(self, voter: Visit) -> np.ndarray:
+    def _of_voter(self, voter: StepContext) -> np.ndarray:
         nominations, growing = [], self.batch.growing
 
         def nominate(tasks: np.ndarray, gains: np.ndarray, columns: np.ndarray) -> None:
@@ -148,7 +148,7 @@ class SumElected(HistogramStep):
     setup: Setup
     start: RoundStart
     splits: Splits
-    scale: Scale
+    scale: FixedPointScale
     elected: Elected
 
     def divide(self, cells: np.ndarray, layout: BinLayout) -> list[tuple[Selection, np.ndarray]]:
@@ -157,14 +157,14 @@ class SumElected(HistogramStep):
         ends = list(itertools.accumulate(selection.n_cells for selection in selections))
         return list(zip(selections, np.split(cells, ends[:-1]), strict=True))
 
-    def run(self, visit: Visit) -> np.ndarray:
-        layout, lanes = visit.plan.layout, len(self.scale.lanes)
+    def run(self, context: StepContext) -> np.ndarray:
+        layout, lanes = context.config.layout, len(self.scale.lanes)
         cells = np.zeros((sum(Selection.of(layout, columns).n_cells for _, columns in self.elected), lanes), np.int64)
         wanted = [(node, *part) for (node, _), part in zip(self.elected, self.divide(cells, layout), strict=True)]
-        for voter in visit.voters().values():
+        for voter in context.voters().values():
             with local_search(voter, self.setup, self.start.number, lanes) as search:
                 missing = [one for one in wanted if not search.add_columns(one[0], one[1], self.scale, one[2])]
-            if voter.plan.is_sparse:
+            if voter.config.is_sparse:
                 for node, selection, out in missing:
                     span = bins_spanned(layout, selection.columns)
                     step = BuildCellLists(self.start, self.splits, np.array([node], np.int32), span, self.scale)
@@ -173,9 +173,9 @@ class SumElected(HistogramStep):
                 self._add_from_rows(voter, missing)
         return cells.reshape(1, 1, -1)
 
-    def _add_from_rows(self, voter: Visit, wanted: list[tuple[int, Selection, np.ndarray]]) -> None:
+    def _add_from_rows(self, voter: StepContext, wanted: list[tuple[int, Selection, np.ndarray]]) -> None:
         """For nodes that the voter had no room to keep, or searched on another worker."""
-        layout, lanes = voter.plan.layout, len(self.scale.lanes)
+        layout, lanes = voter.config.layout, len(self.scale.lanes)
 
         def columns_for(some: list[tuple[int, Selection, np.ndarray]]) -> np.ndarray:
             return np.unique(np.concatenate([s.columns for _, s, _ in some]))

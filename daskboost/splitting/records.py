@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.growth.gain import Rules, Sums, score, split_gain, with_entropy_bonus
+from daskboost.histograms.fixed_point import FixedPointScale, IntSums, to_float
 from daskboost.jit import helper
-from daskboost.shards.cells import Scale, Units, to_float
+from daskboost.splitting.gain import SplitParams, Sums, score, split_gain, with_entropy_bonus
 
 SUM_FIELDS = "gradient", "hessian", "count", "weight"
 _SUMS = [(name, np.int64) for name in SUM_FIELDS]
@@ -47,25 +47,25 @@ CANDIDATE = np.dtype(
 
 
 @helper
-def units_of(record: Any) -> Units:
+def int_sums_of(record: Any) -> IntSums:
     return record.gradient, record.hessian, record.count, record.weight
 
 
 @helper
-def set_units(record: Any, units: Units) -> None:
+def set_int_sums(record: Any, units: IntSums) -> None:
     record.gradient, record.hessian, record.count, record.weight = units
 
 
 @helper
-def newton_sums(units: Units, scale: Scale) -> Sums:
+def newton_sums(units: IntSums, scale: FixedPointScale) -> Sums:
     hessian = to_float(units[1], scale) * (1 / scale.hessian_factor)
     return to_float(units[0], scale) * (1 / scale.gradient_factor), hessian, hessian
 
 
 @helper
-def real_sums(units: Units, scale: Scale, rules: Rules) -> Sums:
+def real_sums(units: IntSums, scale: FixedPointScale, params: SplitParams) -> Sums:
     gradient, hessian, denominator = newton_sums(units, scale)
-    if rules.first_order:
+    if params.first_order:
         denominator = (
             to_float(units[3], scale) * (1 / scale.weight_factor)
             if scale.weight_factor > 0
@@ -75,14 +75,14 @@ def real_sums(units: Units, scale: Scale, rules: Rules) -> Sums:
 
 
 @helper
-def gain_of_moving(right: Units, node: Any, least_gain: float, rules: Rules, scale: Scale) -> float:
+def gain_of_moving(right: IntSums, node: Any, least_gain: float, params: SplitParams, scale: FixedPointScale) -> float:
     """The gain of sending these rows of a node right, with no monotone direction; -inf if that is not allowed."""
-    if min(right[2], node.count - right[2]) < rules.min_child_samples:
+    if min(right[2], node.count - right[2]) < params.min_child_samples:
         return -np.inf
-    total, bounds = real_sums(units_of(node), scale, rules), (node.lower, node.upper)
-    sums, parent_score = real_sums(right, scale, rules), score(total, bounds, rules)
-    gain = split_gain(sums, total, parent_score, bounds, 0, rules, rules.is_plain)
-    return with_entropy_bonus(gain, least_gain, right[2], node.count, rules) if rules.entropy_bonus > 0 else gain
+    total, bounds = real_sums(int_sums_of(node), scale, params), (node.lower, node.upper)
+    sums, parent_score = real_sums(right, scale, params), score(total, bounds, params)
+    gain = split_gain(sums, total, parent_score, bounds, 0, params, params.is_plain)
+    return with_entropy_bonus(gain, least_gain, right[2], node.count, params) if params.entropy_bonus > 0 else gain
 
 
 @helper

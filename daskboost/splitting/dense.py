@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.categorical import Categorical
-from daskboost.growth.nodes import CANDIDATE, clear_candidate, set_units, units_of
-from daskboost.growth.numeric import WORKSPACE_ROWS
-from daskboost.growth.scoring import Criteria, baseline_of, score_column
+from daskboost.histograms.fixed_point import WIDE, FixedPointScale, minus, plus, read_bin
 from daskboost.jit import helper, kernel, subroutine
 from daskboost.options import Options
-from daskboost.shards.cells import WIDE, Scale, minus, plus, read_cell
+from daskboost.splitting.categorical import CategoricalWorkspace
+from daskboost.splitting.numeric import WORKSPACE_ROWS
+from daskboost.splitting.records import CANDIDATE, clear_candidate, int_sums_of, set_int_sums
+from daskboost.splitting.scoring import SplitCriteria, baseline_of, score_column
 from daskboost.threads import run_in_threads
 
 # The columns of a task table. A task has one node built from its rows, and may have its sibling, DERIVED from the
@@ -52,7 +52,7 @@ class SplitSearch:
             (
                 np.empty((2, n_codes * len(WIDE)), np.int64),
                 np.empty((WORKSPACE_ROWS, n_codes + 8), np.int64),
-                Categorical.of(options, n_category_codes) if n_category_codes else None,
+                CategoricalWorkspace.of(options, n_category_codes) if n_category_codes else None,
             )
             for _ in range(n_threads)
         ]
@@ -66,7 +66,7 @@ class SplitSearch:
         parts: np.ndarray,
         columns: np.ndarray,
         places: np.ndarray,
-        criteria: Criteria,
+        criteria: SplitCriteria,
         is_allowed: np.ndarray,
         kept: Kept = NOTHING_KEPT,
         column_gains: np.ndarray = NO_GAINS,
@@ -90,20 +90,20 @@ class SplitSearch:
 
 
 @helper
-def take_total(node: Any, parts: np.ndarray, position: int, scale: Scale) -> None:
+def take_total(node: Any, parts: np.ndarray, position: int, scale: FixedPointScale) -> None:
     total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     for part in range(len(parts)):
-        total = plus(total, read_cell(parts[part, position], parts.shape[2] // len(scale.lanes) - 1, scale))
-    set_units(node, total)
+        total = plus(total, read_bin(parts[part, position], parts.shape[2] // len(scale.lanes) - 1, scale))
+    set_int_sums(node, total)
 
 
 @kernel
-def take_totals(nodes: np.ndarray, tasks: np.ndarray, parts: np.ndarray, scale: Scale) -> None:
+def take_totals(nodes: np.ndarray, tasks: np.ndarray, parts: np.ndarray, scale: FixedPointScale) -> None:
     for task in range(len(tasks)):
         built = nodes[tasks[task, BUILT]]
         take_total(built, parts, task, scale)
         if tasks[task, DERIVED] >= 0:  # Voting needs this: a voter's sums are those of its own rows, not the split's.
-            set_units(nodes[tasks[task, DERIVED]], minus(units_of(nodes[built.parent]), units_of(built)))
+            set_int_sums(nodes[tasks[task, DERIVED]], minus(int_sums_of(nodes[built.parent]), int_sums_of(built)))
 
 
 @helper
@@ -137,12 +137,12 @@ def search_task(
     columns: np.ndarray,
     places: np.ndarray,
     layout: BinLayout,
-    criteria: Criteria,
+    criteria: SplitCriteria,
     is_allowed: np.ndarray,
     kept: Kept,
     spare: np.ndarray,
     numeric: np.ndarray,
-    categorical: Categorical | None,
+    categorical: CategoricalWorkspace | None,
     candidates: np.ndarray,
     right_codes: np.ndarray,
     column_gains: np.ndarray,
@@ -151,10 +151,10 @@ def search_task(
 
     Each column is merged, subtracted and searched while it is in the cache.
     """
-    rules, scale, task = criteria.rules, criteria.scale, tasks[t]
+    params, scale, task = criteria.params, criteria.scale, tasks[t]
     built_slot, parent_slot, lanes = task[BUILT_SLOT], task[PARENT_SLOT], len(scale.lanes)
     n_sides = 1 if task[DERIVED] < 0 else 2
-    baselines = baseline_of(nodes[task[BUILT]], rules, scale), baseline_of(nodes[task[n_sides - 1]], rules, scale)
+    baselines = baseline_of(nodes[task[BUILT]], params, scale), baseline_of(nodes[task[n_sides - 1]], params, scale)
     for j in range(len(columns)):
         column = columns[j]
         if column < 0 or (parent_slot >= 0 and not kept.is_splittable[parent_slot, column]):
@@ -193,12 +193,12 @@ def _search(
     columns: np.ndarray,
     places: np.ndarray,
     layout: BinLayout,
-    criteria: Criteria,
+    criteria: SplitCriteria,
     is_allowed: np.ndarray,
     kept: Kept,
     spare: np.ndarray,
     numeric: np.ndarray,
-    categorical: Categorical | None,
+    categorical: CategoricalWorkspace | None,
     share: int,
     candidates: np.ndarray,
     right_codes: np.ndarray,

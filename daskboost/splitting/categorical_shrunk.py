@@ -21,11 +21,11 @@ import numpy as np
 from numpy import uint64
 
 from daskboost.data.block import UNLISTED_CODE
-from daskboost.growth.gain import Rules
-from daskboost.growth.nodes import Units, gain_of_moving, newton_sums, set_units, units_of
+from daskboost.histograms.fixed_point import FixedPointScale, minus, plus, read_bin
 from daskboost.intrinsics import add_lanes
 from daskboost.jit import helper
-from daskboost.shards.cells import Scale, minus, plus, read_cell
+from daskboost.splitting.gain import SplitParams
+from daskboost.splitting.records import IntSums, gain_of_moving, int_sums_of, newton_sums, set_int_sums
 
 _SIDE_BINS = 32  # on each side of the middle one
 _N_BINS = 2 * _SIDE_BINS + 1
@@ -37,7 +37,7 @@ _LEVEL = np.dtype([("gradient", np.float64), ("weight", np.float64), ("code", np
 _LAST_SEARCH = np.dtype([("n_levels", np.int64), ("reliability", np.float64)])
 
 
-class Shrunk(NamedTuple):
+class ShrunkWorkspace(NamedTuple):
     """One thread's workspace."""
 
     levels: np.ndarray  # _LEVEL: those that have rows in the node
@@ -46,30 +46,32 @@ class Shrunk(NamedTuple):
     last: np.ndarray  # _LAST_SEARCH (1,)
 
     @classmethod
-    def of(cls, n_codes: int) -> "Shrunk":
+    def of(cls, n_codes: int) -> "ShrunkWorkspace":
         sums = np.empty((_N_BINS, 4), np.int64)
         return cls(np.empty(n_codes, _LEVEL), sums, np.empty(_N_BINS), np.empty(1, _LAST_SEARCH))
 
 
 @helper
-def _list_levels(cells: np.ndarray, scale: Scale, levels: np.ndarray) -> np.int64:
+def _list_levels(histogram: np.ndarray, scale: FixedPointScale, levels: np.ndarray) -> np.int64:
     """Write the codes that have rows, with no branch to mispredict. Returns their number."""
     n_levels = uint64(0)
-    for code in range(len(cells) // len(scale.lanes)):
+    for code in range(len(histogram) // len(scale.lanes)):
         levels[n_levels].code = code
-        n_levels += uint64((read_cell(cells, code, scale)[2] > 0) & (code != UNLISTED_CODE))
+        n_levels += uint64((read_bin(histogram, code, scale)[2] > 0) & (code != UNLISTED_CODE))
     return np.int64(n_levels)
 
 
 @helper
-def _fit_prior(cells: np.ndarray, node: Any, rules: Rules, scale: Scale, levels: np.ndarray) -> tuple[float, float]:
+def _fit_prior(
+    histogram: np.ndarray, node: Any, params: SplitParams, scale: FixedPointScale, levels: np.ndarray
+) -> tuple[float, float]:
     """Fill in G and W. Returns dispersion / variance, and the typical size of a likeliest effect: 0 if none has any."""
-    node_gradient, node_hessian, _ = newton_sums(units_of(node), scale)
+    node_gradient, node_hessian, _ = newton_sums(int_sums_of(node), scale)
     per_hessian, steadying = 1 / node_hessian, _STEADYING_ROWS * node_hessian / node.count
     spread = per_dispersion = per_variance = 0.0
-    lone_squares, lone_weight = rules.dispersion * steadying, steadying
+    lone_squares, lone_weight = params.dispersion * steadying, steadying
     for i in range(len(levels)):
-        cell = read_cell(cells, levels[i].code, scale)
+        cell = read_bin(histogram, levels[i].code, scale)
         gradient, hessian, _ = newton_sums(cell, scale)
         share = hessian * per_hessian
         gradient, weight = gradient - share * node_gradient, max(hessian * (1 - share), 0.0)
@@ -83,7 +85,7 @@ def _fit_prior(cells: np.ndarray, node: Any, rules: Rules, scale: Scale, levels:
     if not (node_hessian > 0 and spread > 0 and per_variance > 0):
         return 0.0, 0.0
     # A node that is noisier than most would seem to have effects. Its levels of one row show its own dispersion.
-    dispersion = max(rules.dispersion, lone_squares / lone_weight)
+    dispersion = max(params.dispersion, lone_squares / lone_weight)
     noise = dispersion * per_dispersion * max(len(levels) - _FREE_LEVELS, 0) / len(levels)
     signal = max(spread - noise, _LEAST_SIGNAL * spread)
     variance = signal / per_variance
@@ -92,7 +94,12 @@ def _fit_prior(cells: np.ndarray, node: Any, rules: Rules, scale: Scale, levels:
 
 @helper
 def _fill_bins(
-    cells: np.ndarray, levels: np.ndarray, prior_weight: float, typical: float, scale: Scale, space: Shrunk
+    histogram: np.ndarray,
+    levels: np.ndarray,
+    prior_weight: float,
+    typical: float,
+    scale: FixedPointScale,
+    space: ShrunkWorkspace,
 ) -> float:
     """Returns the total of `expected`."""
     sums, total = space.sums.reshape(-1), 0.0
@@ -105,7 +112,7 @@ def _fill_bins(
         effect = level.gradient / (level.weight + prior_weight) if level.weight > 0 else 0.0
         position = 0.5 * _N_BINS * (1 + effect / (abs(effect) + typical))  # Bins widen outwards, to hold any effect.
         level.bin = place = uint64(position if position < _N_BINS else _N_BINS - 1)
-        add_lanes(sums, uint64(4) * place, read_cell(cells, level.code, scale))
+        add_lanes(sums, uint64(4) * place, read_bin(histogram, level.code, scale))
         space.expected[place] += effect * level.weight
         total += effect * level.weight
     return total
@@ -117,23 +124,28 @@ def _bin_from(end: int, position: int) -> int:
 
 
 @helper
-def _sums_of(sums: np.ndarray, place: int) -> Units:
+def _sums_of(sums: np.ndarray, place: int) -> IntSums:
     index = uint64(place)
     return sums[index, 0], sums[index, 1], sums[index, 2], sums[index, 3]
 
 
 @helper
 def shrunk_gain(
-    cells: np.ndarray, node: Any, least_gain: float, rules: Rules, scale: Scale, space: Shrunk
+    histogram: np.ndarray,
+    node: Any,
+    least_gain: float,
+    params: SplitParams,
+    scale: FixedPointScale,
+    space: ShrunkWorkspace,
 ) -> tuple[float, int, int]:
     """The best gain, and the end and the number of the bins that give it."""
-    levels, last = space.levels[: _list_levels(cells, scale, space.levels)], space.last[0]
-    prior_weight, typical = _fit_prior(cells, node, rules, scale, levels)
+    levels, last = space.levels[: _list_levels(histogram, scale, space.levels)], space.last[0]
+    prior_weight, typical = _fit_prior(histogram, node, params, scale, levels)
     best, best_end, best_length = 0.0, 0, 0
     if not typical > 0:
         return best, best_end, best_length
-    all_expected = _fill_bins(cells, levels, prior_weight, typical, scale, space)
-    node_gradient, node_hessian, _ = newton_sums(units_of(node), scale)
+    all_expected = _fill_bins(histogram, levels, prior_weight, typical, scale, space)
+    node_gradient, node_hessian, _ = newton_sums(int_sums_of(node), scale)
     for end in range(2):
         right, expected = (np.int64(0), np.int64(0), np.int64(0), np.int64(0)), 0.0
         for position in range(_SIDE_BINS):
@@ -142,7 +154,7 @@ def shrunk_gain(
             if sums[2] == 0:
                 continue
             right, expected = plus(right, sums), expected + space.expected[place]
-            gain = gain_of_moving(right, node, least_gain, rules, scale)
+            gain = gain_of_moving(right, node, least_gain, params, scale)
             if gain > best:
                 gradient, hessian, _ = newton_sums(right, scale)
                 share = hessian / node_hessian
@@ -155,13 +167,13 @@ def shrunk_gain(
 
 
 @helper
-def record_shrunk(node: Any, end: int, length: int, space: Shrunk, out: Any, right_codes: np.ndarray) -> None:
+def record_shrunk(node: Any, end: int, length: int, space: ShrunkWorkspace, out: Any, right_codes: np.ndarray) -> None:
     """Describe the split for which `shrunk_gain` has just returned."""
-    left, n_codes = units_of(node), uint64(0)
+    left, n_codes = int_sums_of(node), uint64(0)
     for position in range(length):
         left = minus(left, _sums_of(space.sums, _bin_from(end, position)))
     for i in range(space.last[0].n_levels):
         right_codes[n_codes] = space.levels[i].code
         n_codes += uint64(_bin_from(end, np.int64(space.levels[i].bin)) < length)
-    set_units(out, left)
+    set_int_sums(out, left)
     out.n_codes, out.reliability = n_codes, space.last[0].reliability

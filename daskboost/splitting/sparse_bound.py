@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.growth.gain import Rules
-from daskboost.growth.nodes import real_sums, units_of
-from daskboost.growth.numeric import is_too_small
+from daskboost.histograms.fixed_point import NO_SUMS, FixedPointScale, IntSums, has_rows, of_lanes, plus, read_lanes
+from daskboost.histograms.sparse import first_from
 from daskboost.jit import helper
-from daskboost.shards.cell_lists import first_from
-from daskboost.shards.cells import NO_SUMS, Scale, Units, has_rows, of_lanes, plus, read_lanes
+from daskboost.splitting.gain import SplitParams
+from daskboost.splitting.numeric import is_too_small
+from daskboost.splitting.records import int_sums_of, real_sums
 
 # Margins for the rounding of the true gain: one for all sides, and one for those that are tiny beside the node.
 _GAIN_MARGIN, _PRODUCT_MARGIN = 1e-9, 1e-12
@@ -27,25 +27,25 @@ Bar = tuple[float, float, float, float]
 
 
 @helper
-def bar_for(gain: float, node: Any, own_score: float, rules: Rules, scale: Scale) -> Bar:
+def bar_for(gain: float, node: Any, own_score: float, params: SplitParams, scale: FixedPointScale) -> Bar:
     """What a side must clear to give the node this gain: G / W, W, and a factor and a margin for a b."""
-    gradient, _, denominator = real_sums(units_of(node), scale, rules)
-    both = denominator + 2 * rules.reg_lambda
+    gradient, _, denominator = real_sums(int_sums_of(node), scale, params)
+    both = denominator + 2 * params.reg_lambda
     pooled = gradient * gradient / both
-    needed = gain + own_score - pooled - rules.entropy_bonus * node.count * math.log(2.0)
+    needed = gain + own_score - pooled - params.entropy_bonus * node.count * math.log(2.0)
     needed -= _GAIN_MARGIN * (gain + abs(own_score) + pooled)
     return gradient / both, both, max(needed, 0.0) / both, _PRODUCT_MARGIN * both * both
 
 
 @helper
-def _clears(side: Units, bar: Bar, least_hessian: int, rules: Rules, scale: Scale) -> bool:
-    gradient, _, denominator = real_sums(side, scale, rules)
+def _clears(side: IntSums, bar: Bar, least_hessian: int, params: SplitParams, scale: FixedPointScale) -> bool:
+    gradient, _, denominator = real_sums(side, scale, params)
     mean, both, factor, margin = bar
-    own = denominator + rules.reg_lambda
+    own = denominator + params.reg_lambda
     excess = gradient - mean * own
     if excess * excess < factor * (own * (both - own) - margin):
         return False
-    return not is_too_small(side, least_hessian, rules)
+    return not is_too_small(side, least_hessian, params)
 
 
 @helper
@@ -58,14 +58,14 @@ def may_clear(
     absent_bin: int,
     bar: Bar,
     least_hessian: int,
-    rules: Rules,
-    scale: Scale,
+    params: SplitParams,
+    scale: FixedPointScale,
 ) -> bool:
     """Whether any threshold of the column that is listed from `start` to `stop` may clear the bar."""
     extra = NO_SUMS
     if bins[np.uint64(start)] == missing_bin:
         extra, start = read_lanes(cells, start, scale), start + 1
-        if _clears(of_lanes(extra, scale), bar, least_hessian, rules, scale):
+        if _clears(of_lanes(extra, scale), bar, least_hessian, params, scale):
             return True
     above = start
     if start < stop and bins[np.uint64(start)] < absent_bin:
@@ -75,12 +75,12 @@ def may_clear(
         side = extra
         for i in range(start, below):
             side = plus(side, read_lanes(cells, i, scale))
-            if _clears(of_lanes(side, scale), bar, least_hessian, rules, scale):
+            if _clears(of_lanes(side, scale), bar, least_hessian, params, scale):
                 return True
         side = extra
         for i in range(stop - 1, above - 1, -1):
             side = plus(side, read_lanes(cells, i, scale))
-            if _clears(of_lanes(side, scale), bar, least_hessian, rules, scale):
+            if _clears(of_lanes(side, scale), bar, least_hessian, params, scale):
                 return True
         if not has_rows(extra, scale):
             return False

@@ -8,10 +8,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64
 
+from daskboost.histograms.dense import node_rows
+from daskboost.histograms.fixed_point import (
+    NO_SUMS,
+    FixedPointScale,
+    add_to_bin,
+    has_rows,
+    plus,
+    read_lanes,
+    row_sums,
+    write_lanes,
+)
 from daskboost.intrinsics import prefetch, trailing_zeros
 from daskboost.jit import helper, kernel
-from daskboost.shards.cells import NO_SUMS, Scale, add_to_cell, has_rows, plus, read_lanes, row_sums, write_lanes
-from daskboost.shards.histogram_kernels import node_rows
 
 SPARE_CELLS = 3  # Cells are read four at a time.
 _ROWS_AHEAD = 16
@@ -19,7 +28,7 @@ _BINS_PER_LINE = 16
 _BINS_PER_MARK = 2  # With more entries than one to this many bins, reading all bins costs less than marking some.
 
 
-class CellLists(NamedTuple):
+class SparseHistograms(NamedTuple):
     """Node i has the cells from ``starts[i]`` to ``starts[i + 1]``. There may be spare room after the last."""
 
     starts: np.ndarray  # int64 (n_nodes + 1,)
@@ -58,10 +67,10 @@ def build_lists(
     n_entries: np.ndarray,
     low: int,
     high: int,
-    scale: Scale,
+    scale: FixedPointScale,
     dense: np.ndarray,
     marks: np.ndarray,
-    out: CellLists,
+    out: SparseHistograms,
 ) -> None:
     """List each node's cells of the bins from `low` to `high`. `out` needs room for one more cell than it gets.
 
@@ -90,7 +99,7 @@ def build_lists(
             else:
                 _add_row(bins, first, stop, sums, scale, False, dense, marks)
         write_lanes(out.totals[position], 0, NO_SUMS, scale)
-        add_to_cell(out.totals[position], 0, total, scale)
+        add_to_bin(out.totals[position], 0, total, scale)
         end = out.starts[position]
         if not is_marked:
             end = _take_all(dense, low, high, scale, out, end)
@@ -100,8 +109,10 @@ def build_lists(
 
 
 @helper
-def _add_entry(found: int, sums: tuple, scale: Scale, is_marked: bool, dense: np.ndarray, marks: np.ndarray) -> None:
-    add_to_cell(dense, found, sums, scale)
+def _add_entry(
+    found: int, sums: tuple, scale: FixedPointScale, is_marked: bool, dense: np.ndarray, marks: np.ndarray
+) -> None:
+    add_to_bin(dense, found, sums, scale)
     if is_marked:
         marks[uint64(found) >> uint64(6)] |= uint64(1) << (uint64(found) & uint64(63))
 
@@ -112,7 +123,7 @@ def _add_row(
     first: int,
     stop: int,
     sums: tuple,
-    scale: Scale,
+    scale: FixedPointScale,
     is_marked: bool,
     dense: np.ndarray,
     marks: np.ndarray,
@@ -129,7 +140,7 @@ def _add_row(
 
 
 @helper
-def _take_all(dense: np.ndarray, low: int, high: int, scale: Scale, out: CellLists, end: int) -> int:
+def _take_all(dense: np.ndarray, low: int, high: int, scale: FixedPointScale, out: SparseHistograms, end: int) -> int:
     for at in range(low, high, 4):
         four = (
             read_lanes(dense, at, scale),
@@ -147,7 +158,7 @@ def _take_all(dense: np.ndarray, low: int, high: int, scale: Scale, out: CellLis
 
 @helper
 def _take_marked(
-    dense: np.ndarray, marks: np.ndarray, low: int, high: int, scale: Scale, out: CellLists, end: int
+    dense: np.ndarray, marks: np.ndarray, low: int, high: int, scale: FixedPointScale, out: SparseHistograms, end: int
 ) -> int:
     """The cells are moved in a loop of their own, in which no branch keeps their cache misses from overlapping."""
     start = end
@@ -186,7 +197,7 @@ def copy_run(
     from_cells: np.ndarray,
     start: int,
     stop: int,
-    scale: Scale,
+    scale: FixedPointScale,
     bins: np.ndarray,
     cells: np.ndarray,
     end: int,
@@ -201,13 +212,13 @@ def copy_run(
 
 @helper
 def add_runs(
-    a: CellLists,
+    a: SparseHistograms,
     i: int,
     i_stop: int,
-    b: CellLists,
+    b: SparseHistograms,
     j: int,
     j_stop: int,
-    scale: Scale,
+    scale: FixedPointScale,
     bins: np.ndarray,
     cells: np.ndarray,
     end: int,
@@ -224,16 +235,16 @@ def add_runs(
     return copy_run(b.bins, b.cells, j, j_stop, scale, bins, cells, end)
 
 
-def add_lists(a: CellLists, b: CellLists, scale: Scale) -> CellLists:
+def add_lists(a: SparseHistograms, b: SparseHistograms, scale: FixedPointScale) -> SparseHistograms:
     room = a.starts[-1] + b.starts[-1]
     bins, cells = np.empty(room, np.uint32), np.empty(room * len(scale.lanes), np.int64)
-    total = CellLists(np.zeros_like(a.starts), bins, cells, a.totals + b.totals)
+    total = SparseHistograms(np.zeros_like(a.starts), bins, cells, a.totals + b.totals)
     _add_lists(a, b, scale, total)
     return total
 
 
 @kernel
-def _add_lists(a: CellLists, b: CellLists, scale: Scale, out: CellLists) -> None:
+def _add_lists(a: SparseHistograms, b: SparseHistograms, scale: FixedPointScale, out: SparseHistograms) -> None:
     for node in range(len(out.starts) - 1):
         out.starts[node + 1] = add_runs(
             a,

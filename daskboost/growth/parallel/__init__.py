@@ -1,0 +1,1 @@
+"""The ways in which processes that hold different rows agree on splits."""

@@ -1,0 +1,1 @@
+"""Finding the best split of a node in its histogram."""
