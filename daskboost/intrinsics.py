@@ -113,7 +113,7 @@ def _array_at(_: Any, like: Any, address: Any, shape: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, extents = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, arguments[2])
-        strides = [_INT64(like.dtype.bitwidth // 8)]
+        strides = [_INT64(context.get_abi_sizeof(context.get_data_type(like.dtype)))]
         for extent in extents[:0:-1]:
             strides.insert(0, builder.mul(strides[0], extent))
         data = builder.inttoptr(arguments[1], array.data.type)

@@ -26,7 +26,7 @@ from daskboost.memory import Budget
 from daskboost.options import FLAG, LEAST_MEMORY_LIMIT, Options, check_argument, integer
 from daskboost.runners.choice import watching
 from daskboost.runners.runner import Runner
-from daskboost.shards.step import TRAINING_SET
+from daskboost.shards.row_state import TRAINING_SET
 from daskboost.threads import resolve_threads, run_in_threads
 from daskboost.training import Given, as_dataset, checked_options, client_for
 

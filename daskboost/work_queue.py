@@ -1,7 +1,7 @@
 """Sharing work items among threads that stay inside one kernel, at well under a microsecond an item.
 
-A leader posts a phase of items, and any thread may take any of them. Nobody waits for a thread, only for items that
-have been taken, so the work ends whether the assistants come late, are descheduled or never come at all.
+A leader publishes a phase of items, and any thread may claim any of them. Nobody waits for a thread, only for items
+that have been claimed, so the work ends whether the other threads come late, are descheduled or never come at all.
 """
 
 import numpy as np
@@ -9,69 +9,69 @@ import numpy as np
 from daskboost.intrinsics import atomic_add, atomic_load, atomic_swap, yield_processor
 from daskboost.jit import helper
 
-# Places in the board, on separate cache lines. One flag for each item follows them.
+# Places in the queue, on separate cache lines. One flag for each item follows them.
 _PHASE, _N_ITEMS, _N_UNFINISHED, _FLAGS = 0, 1, 16, 32
 _CLOSED = -1
 _SPINS_BEFORE_YIELDING, _SPINS_BEFORE_LEAVING = 20_000, 300_000
 
 
-def new_board(most_items: int) -> np.ndarray:
+def new_queue(most_items: int) -> np.ndarray:
     return np.zeros(_FLAGS + most_items, np.int64)
 
 
-def reopen(board: np.ndarray) -> None:
-    board[_PHASE] = 0
+def reopen(queue: np.ndarray) -> None:
+    queue[_PHASE] = 0
 
 
 @helper
-def close(board: np.ndarray) -> None:
-    atomic_swap(board, _PHASE, _CLOSED)
+def close(queue: np.ndarray) -> None:
+    atomic_swap(queue, _PHASE, _CLOSED)
 
 
 @helper
-def post(board: np.ndarray, n_items: int) -> None:
-    """Start a phase. Whatever describes its items must be written first, and read only after `take`."""
-    board[_N_ITEMS] = n_items
-    atomic_swap(board, _N_UNFINISHED, n_items)
+def publish(queue: np.ndarray, n_items: int) -> None:
+    """Start a phase. Whatever describes its items must be written first, and read only after `claim`."""
+    queue[_N_ITEMS] = n_items
+    atomic_swap(queue, _N_UNFINISHED, n_items)
     for item in range(n_items):
-        atomic_swap(board, _FLAGS + item, 1)
-    atomic_add(board, _PHASE, 1)
+        atomic_swap(queue, _FLAGS + item, 1)
+    atomic_add(queue, _PHASE, 1)
 
 
 @helper
-def take(board: np.ndarray, thread: int, n_threads: int, n_seen: int) -> tuple[int, int]:
+def claim(queue: np.ndarray, thread: int, n_threads: int, n_seen: int) -> tuple[int, int]:
     """An item, or -1, and the next `n_seen`, which starts at 0.
 
     Each thread starts in its own part of the items, so that it meets the same data as in earlier phases.
     """
-    n_items = atomic_load(board, _N_ITEMS)
+    n_items = atomic_load(queue, _N_ITEMS)
     while n_seen < n_items:
         item = (n_items * thread // n_threads + n_seen) % n_items
         n_seen += 1
-        if atomic_load(board, _FLAGS + item) and atomic_swap(board, _FLAGS + item, 0):
+        if atomic_load(queue, _FLAGS + item) and atomic_swap(queue, _FLAGS + item, 0):
             return item, n_seen
     return -1, n_seen
 
 
 @helper
-def finish_item(board: np.ndarray) -> None:
-    atomic_add(board, _N_UNFINISHED, -1)
+def finish_item(queue: np.ndarray) -> None:
+    atomic_add(queue, _N_UNFINISHED, -1)
 
 
 @helper
-def wait_for_items(board: np.ndarray) -> None:
+def wait_for_items(queue: np.ndarray) -> None:
     n_spins = 0
-    while atomic_load(board, _N_UNFINISHED):
+    while atomic_load(queue, _N_UNFINISHED):
         n_spins += 1
         if n_spins > _SPINS_BEFORE_YIELDING:
             yield_processor()
 
 
 @helper
-def wait_for_phase(board: np.ndarray, seen: int) -> int:
-    """The number of a phase after `seen`; negative if the board is closed, or nothing comes for a long time."""
+def wait_for_phase(queue: np.ndarray, seen: int) -> int:
+    """The number of a phase after `seen`; negative if the queue is closed, or nothing comes for a long time."""
     for n_spins in range(_SPINS_BEFORE_LEAVING):
-        phase = atomic_load(board, _PHASE)
+        phase = atomic_load(queue, _PHASE)
         if phase != seen:
             return phase
         if n_spins > _SPINS_BEFORE_YIELDING:

@@ -1,7 +1,7 @@
 """Seeded random fits: a table, learning options, and a way to run them.
 
-``python -m tests.random_fits 300`` prints the digests of that many models. A change that is not meant to alter any model
-must print the same lines.
+``python -m tests.random_fits 300`` prints the digests of that many models. A change that is not meant to alter any
+model must print the same lines.
 """
 
 import hashlib
@@ -42,14 +42,14 @@ EXTRAS = [
     {"parallelism": "voting", "n_voters": 3, "top_k": 3},
 ]
 RARER_KERNELS = [{"max_bin": 700}, {"cat_split": "sorted"}, {"tree_method": "exact"}]
-EXECUTIONS = [
+EXECUTIONS = [  # A memory limit is given as a multiple of the size of the rows and their state.
     {"n_jobs": 2},
     {"n_jobs": 5, "histogram_pool_size": 3},
-    {"n_jobs": 1, "memory_limit": "200kB"},
-    {"n_jobs": 3, "memory_limit": "2MB"},
+    {"n_jobs": 1, "memory_limit": 1},
+    {"n_jobs": 3, "memory_limit": 3},
     {"n_jobs": 2, "runner": "graph"},
     {"runner": "resident"},
-    {"runner": "resident", "n_jobs": 2, "memory_limit": "1MB"},
+    {"runner": "resident", "n_jobs": 2, "memory_limit": 2},
 ]
 _EXACT_TAKES = {"subsample", "colsample_bytree", "colsample_bylevel", "reg_alpha", "gamma", "monotone_constraints"}
 
@@ -86,6 +86,8 @@ def random_fit(seed, rarer_kernels=True):
     if rng.random() < 0.3:
         options["sample_weight"] = rng.integers(4, size=len(y)) * 0.7
     execution = EXECUTIONS[rng.integers(len(EXECUTIONS))]
+    if "memory_limit" in execution:
+        execution = execution | {"memory_limit": max(100_000, execution["memory_limit"] * len(y) * (X.shape[1] + 70))}
     if rng.random() < 0.2 and rarer_kernels:
         options |= RARER_KERNELS[rng.integers(len(RARER_KERNELS))]
     if "tree_method" in options:
@@ -104,7 +106,9 @@ def model_bytes(X, y, options, execution, client):
 
 
 def small_cluster():
-    return Client(n_workers=2, threads_per_worker=1, processes=False, dashboard_address=None, set_as_default=False)
+    return Client(
+        n_workers=2, threads_per_worker=1, processes=False, dashboard_address="127.0.0.1:0", set_as_default=False
+    )
 
 
 if __name__ == "__main__":

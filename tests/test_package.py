@@ -21,7 +21,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # From the top down, as docs/architecture.md lists them. Any other module is a basic one, below them all.
 LAYERS = [
     *("__init__", "estimators", "scores", "classes", "validation", "folds", "training"),
-    *("boosting", "growth", "runners", "shards", "model", "data", "losses"),
+    *("boosting", "growth", "splitting", "runners", "shards", "histograms", "model", "data", "losses"),
 ]
 
 

@@ -17,7 +17,7 @@ from daskboost.options import Options
 from daskboost.runners.runner import Runner
 from daskboost.shards.dispersion import stride_for, variance_before_trees
 from daskboost.shards.journal import FinishedRound, InitialMargins, RoundStart
-from daskboost.shards.step import TRAINING_SET
+from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.steps import GradientStats, TakeGradients
 
 

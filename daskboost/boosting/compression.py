@@ -11,6 +11,7 @@ from daskboost.model.model import Model
 from daskboost.model.multipliers import round_multipliers
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.randomness import COMPRESSION, stream, uniforms
+from daskboost.shards.journal import Journal
 from daskboost.shards.shard import Shard
 from daskboost.shards.steps import ShardStep
 
@@ -30,13 +31,13 @@ class TreeOutputs(ShardStep):
     key: int
     fraction: float
 
-    def on_shard(self, shard: Shard, journal: list) -> list[tuple[int, np.ndarray]]:
+    def on_shard(self, shard: Shard, journal: Journal) -> list[tuple[int, np.ndarray]]:
         shard.catch_up(journal)
         is_sampled = uniforms(self.key, shard.first_row, shard.n_rows) < self.fraction
         rows = np.flatnonzero(is_sampled & (shard.weights > 0) if len(shard.weights) else is_sampled)
-        margins = np.empty_like(shard.arrays["margins"])
+        margins = np.empty_like(shard.arrays.margins)
         outputs = np.empty((len(margins), len(rows), self.n_rounds))
-        for number, finished in enumerate(journal[1 : self.n_rounds + 1]):
+        for number, finished in enumerate(shard.finished_rounds[: self.n_rounds]):
             margins[:] = 0
             finished.routing.add_to(shard, number, finished.values, margins)
             outputs[:, :, number] = margins[:, rows]

@@ -11,7 +11,7 @@ from daskboost.losses.rows import Reduce, Rows
 from daskboost.options import Options
 from daskboost.runners.runner import Runner
 from daskboost.shards.journal import RoundStart
-from daskboost.shards.step import TRAINING_SET
+from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.steps import ReduceRows
 
 TRAIN = "train"

@@ -26,8 +26,8 @@ from daskboost.model.tree import has_split
 from daskboost.options import Options
 from daskboost.runners.choice import open_runner
 from daskboost.runners.errors import TrainingInterrupted
-from daskboost.shards.plan import FitConfig
-from daskboost.shards.step import TRAINING_SET
+from daskboost.shards.row_state import TRAINING_SET
+from daskboost.shards.shard import FitConfig
 
 
 def fit(datasets: Sequence[Dataset], options: Options, client: Any, initial: Model | None, display: Display) -> Model:
@@ -104,8 +104,15 @@ def open_booster(
         seed = np.random.SeedSequence([options.seed, len(earlier)]).generate_state(1).item()
         options = replace(options, random_state=seed)
     optimizer, data = make_optimizer(options), datasets[0]
-    sampling = options.seed, float(options.subsample), options.filter_zero_gradients
-    config = FitConfig(data.binning.layout, data.is_sparse, objective, optimizer.margin_update, *sampling)
+    config = FitConfig(
+        data.binning.layout,
+        data.is_sparse,
+        objective,
+        optimizer.margin_update,
+        options.seed,
+        float(options.subsample),
+        options.filter_zero_gradients,
+    )
     is_exact = options.tree_method == "exact"  # Its rows have been gathered, and the cluster has no further part.
     with open_runner(datasets, config, options, None if is_exact else client, display.advance) as runner:
         if awaits_weights(options):

@@ -12,8 +12,8 @@ from daskboost.model.tree import Round
 from daskboost.options import Options
 from daskboost.randomness import DROPOUT, RANDOM_START, stream, uniforms
 from daskboost.runners.runner import Runner
-from daskboost.shards.descent import ConjugateUpdate, DropoutUpdate, MarginUpdate, MomentumUpdate
-from daskboost.shards.journal import RoundStart
+from daskboost.shards.journal import Journal, RoundStart
+from daskboost.shards.margin_updates import ConjugateUpdate, DropoutUpdate, MarginUpdate, MomentumUpdate
 from daskboost.shards.shard import Shard
 from daskboost.shards.steps import GradientProducts, ShardStep
 
@@ -42,10 +42,10 @@ class LastLosses(ShardStep):
 
     loss: OnePassMetric
 
-    def on_shard(self, shard: Shard, journal: list) -> list[Any]:
+    def on_shard(self, shard: Shard, journal: Journal) -> list[Any]:
         shard.catch_up(journal)
         rows = shard.rows()
-        before = rows._replace(margins=shard.arrays["previous_margins"])
+        before = rows._replace(margins=MomentumUpdate.previous_margins(shard))
         return [self.loss.per_block(before), self.loss.per_block(rows)]
 
     def combine(self, a: list[Any], b: list[Any]) -> list[Any]:

@@ -182,6 +182,11 @@ class Dataset:
         return self._about.n_rows
 
     @property
+    def n_entries(self) -> int:
+        """Rows times columns, or the stored entries if the rows are sparse."""
+        return self._about.n_entries
+
+    @property
     def schema(self) -> Schema:
         """The columns: their number, names and categories."""
         return self._about.schema

@@ -1,8 +1,7 @@
-"""Between trees over codes, as they are grown, and trees over raw values, as a model holds them.
+"""From trees over codes, as they are grown, to trees over raw values, as a model holds them, and back.
 
-Leaf values that trust each split only as far as it stands out from noise.
-
-A node's value is its parent's, plus a share of the difference between their Newton steps. The share is
+Finished values trust each split only as far as it stands out from noise. A node's value is its parent's, plus a share
+of the difference between their Newton steps. The share is
 
     gain / (gain + s * dispersion) * rows / (rows + 3 s)
 
@@ -15,71 +14,91 @@ A step that is cut to a share of its length moves the predictions by the square 
 finished tree records that gain, so that importances do not credit a column with steps that were never taken.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from daskboost.data.block import FIRST_LEVEL_CODE, MISSING_CODE, BinLayout
+from daskboost.data.block import FIRST_LEVEL_CODE, MISSING_CODE
+from daskboost.data.ragged import Ragged
+from daskboost.data.tables import read_only
 from daskboost.growth.builder import RoundTrees
-from daskboost.growth.frontier import Frontier, value_of
-from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.growth.frontier import Frontier, FrontierSnapshot
 from daskboost.jit import kernel
 from daskboost.model.tree import LEAF, NODE, Round, Tree
-from daskboost.shards import partition
 from daskboost.shards.journal import BinnedRouting
-from daskboost.shards.partition import FEATURE, SPLIT_FIELDS, Splits
-from daskboost.splitting.gain import SplitParams, child_bounds
-from daskboost.splitting.records import int_sums_of
-from daskboost.splitting.scoring import SplitCriteria
+from daskboost.shards.partition import SPLIT, Splits
+from daskboost.splitting.gain import child_bounds
+from daskboost.splitting.records import SplitCriteria, int_sums_of, value_of
+
+_ROWS_PER_SHRINKAGE = 3
 
 
-def finalize_trees(
-    frontier: Frontier, criteria: SplitCriteria, layout: BinLayout, thresholds: np.ndarray
-) -> RoundTrees:
-    """The finished trees. `thresholds` gives, for each bin, the greatest raw value in it."""
-    table, right_codes = frontier.splits
-    splits = Splits(table.copy(), right_codes.copy())
-    nodes, origins = np.zeros(frontier.n_nodes, NODE), np.empty(frontier.n_nodes, np.int32)
-    categories, ends = np.empty(len(right_codes), np.int32), np.zeros((frontier.n_trees + 1, 2), np.int64)
-    given = frontier.nodes, frontier.best, *splits, criteria.params, criteria.scale, layout.offsets, thresholds
-    _renumber(*given, shrink(frontier, criteria), nodes, origins, categories, ends)
-    edges = ends.tolist()
-    n_kept = edges[-1][0]
-    nodes = nodes[:n_kept] if n_kept == len(nodes) else nodes[:n_kept].copy()
+class Thresholds(NamedTuple):
+    """Cut c of column j stands for ``values[starts[j] + c - 1]``, or for infinity if that is at ``stops[j]``."""
+
+    values: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    @classmethod
+    def of(cls, cuts: Ragged) -> Self:
+        return cls(read_only(cuts.values), read_only(cuts.starts[:-1]), read_only(cuts.starts[1:]))
+
+
+class ShrunkNodes(NamedTuple):
+    """An entry for each growing node. Both arrays are empty if nothing is ever shrunk."""
+
+    values: np.ndarray  # Set for the roots, and where the parent's split is kept.
+    gains: np.ndarray  # Set where the node's own split is kept.
+
+
+class _Finished(NamedTuple):
+    """A round's trees, one after another."""
+
+    nodes: np.ndarray  # NODE
+    categories: np.ndarray  # int32
+    origins: np.ndarray  # int32: each node's number while it grew, or -1 once it is known not to be a leaf.
+    node_ends: np.ndarray  # int64 (n_trees + 1,)
+    category_ends: np.ndarray
+
+
+def finalize_trees(frontier: Frontier, criteria: SplitCriteria, thresholds: Thresholds) -> RoundTrees:
+    grown, n_nodes = frontier.snapshot(), frontier.n_nodes
+    grown = grown._replace(splits=Splits(grown.splits.table.copy(), grown.splits.right_codes.copy()))
+    out = _Finished(
+        nodes=np.zeros(n_nodes, NODE),
+        categories=np.empty(len(grown.splits.right_codes), np.int32),
+        origins=np.empty(n_nodes, np.int32),
+        node_ends=np.zeros(frontier.n_trees + 1, np.int64),
+        category_ends=np.zeros(frontier.n_trees + 1, np.int64),
+    )
+    _renumber(grown, criteria, thresholds, shrink(frontier, criteria), out)
+    ends, category_ends = out.node_ends.tolist(), out.category_ends.tolist()
+    nodes = out.nodes if ends[-1] == n_nodes else out.nodes[: ends[-1]].copy()
+    categories = out.categories[: category_ends[-1]].copy() if len(out.categories) else out.categories
     trees = tuple(
-        Tree(nodes[edges[k][0] : edges[k + 1][0]], categories[edges[k][1] : edges[k + 1][1]], k)
+        Tree(nodes[ends[k] : ends[k + 1]], categories[category_ends[k] : category_ends[k + 1]], k)
         for k in range(frontier.n_trees)
     )
-    return RoundTrees(nodes, trees, BinnedRouting(splits, origins[:n_kept]))
+    return RoundTrees(nodes, trees, BinnedRouting(grown.splits, out.origins[: ends[-1]]))
 
 
 @kernel
 def _renumber(
-    growing: np.ndarray,
-    best: np.ndarray,
-    table: np.ndarray,
-    right_codes: np.ndarray,
-    params: SplitParams,
-    scale: FixedPointScale,
-    offsets: np.ndarray,
-    thresholds: np.ndarray,
-    shrunk: "ShrunkNodes",
-    nodes: np.ndarray,
-    origins: np.ndarray,
-    categories: np.ndarray,
-    ends: np.ndarray,
+    grown: FrontierSnapshot, criteria: SplitCriteria, thresholds: Thresholds, shrunk: ShrunkNodes, out: _Finished
 ) -> None:
-    """Write the kept nodes breadth first. `origins` is the queue, and ends as `BinnedRouting.leaves`."""
-    for row in range(len(table)):
-        if not growing[table[row, 0]].is_kept:
-            table[row, FEATURE] = -1
+    """Write the kept nodes breadth first, with `origins` as the queue, and mark the splits that were not kept."""
+    params, scale, origins = criteria.params, criteria.scale, out.origins
+    for row in grown.splits.table:
+        if not grown.nodes[row.node].is_kept:
+            row.feature = -1
     n_nodes = n_categories = 0
-    for root in range(len(ends) - 1):
+    for root in range(len(out.node_ends) - 1):
         first_node, first_category = n_nodes, n_categories
         origins[n_nodes], n_nodes = root, n_nodes + 1
         position = first_node
         while position < n_nodes:
-            source, split, node = growing[origins[position]], best[origins[position]], nodes[position]
+            source, split, node = grown.nodes[origins[position]], grown.best[origins[position]], out.nodes[position]
             node.feature = node.left = LEAF
             node.cover, node.count = source.hessian * (1 / scale.hessian_factor), source.count
             node.value, gain = value_of(int_sums_of(source), source, params, scale), split.gain
@@ -91,54 +110,42 @@ def _renumber(
                 origins[position], origins[n_nodes], origins[n_nodes + 1] = -1, source.left, source.left + 1
                 n_nodes += 2
                 if split.cut >= 0:
-                    node.threshold = thresholds[offsets[split.feature] + split.cut]
+                    place = thresholds.starts[split.feature] + split.cut - 1
+                    node.threshold = thresholds.values[place] if place < thresholds.stops[split.feature] else np.inf
                 else:
                     node.category_start = n_categories - first_category
                     for i in range(split.codes_start + (not split.missing_left), split.codes_start + split.n_codes):
-                        categories[n_categories] = right_codes[i] - FIRST_LEVEL_CODE
+                        out.categories[n_categories] = grown.splits.right_codes[i] - FIRST_LEVEL_CODE
                         n_categories += 1
                     node.category_stop = n_categories - first_category
             position += 1
-        ends[root + 1, 0], ends[root + 1, 1] = n_nodes, n_categories
+        out.node_ends[root + 1], out.category_ends[root + 1] = n_nodes, n_categories
 
 
-def routing_of(finished: Round, layout: BinLayout, thresholds: np.ndarray) -> BinnedRouting:
-    """The way back, for trees that were grown on these very bins."""
-    rows: list[list[int]] = []
+def routing_of(finished: Round, thresholds: Thresholds) -> BinnedRouting:
+    """Turn finished trees back into splits of codes. They must have been grown on these very bins."""
+    table = np.zeros(sum(len(tree.nodes) // 2 for tree in finished.trees), SPLIT)
     right_codes: list[int] = []
-    leaves = []
+    leaves, n_splits = [], 0
     for tree in finished.trees:
         numbers = {0: tree.output}
         for index, node in enumerate(tree.nodes):
             leaves.append(numbers[index] if node["left"] == LEAF else -1)
             if node["left"] == LEAF:
                 continue
-            row = [0] * SPLIT_FIELDS
-            row[partition.NODE], row[FEATURE] = numbers[index], node["feature"]
-            row[partition.MISSING_LEFT], row[partition.CODES_START] = node["missing_left"], len(right_codes)
+            split, feature, left = table[n_splits], node["feature"], len(finished.trees) + 2 * n_splits
+            split["node"], split["feature"], split["missing_left"] = numbers[index], feature, node["missing_left"]
             if node["is_categorical"]:
-                row[partition.CUT] = -1
-                right_codes += [] if node["missing_left"] else [MISSING_CODE]
-                right_codes += list(tree.categories[node["category_start"] : node["category_stop"]] + FIRST_LEVEL_CODE)
+                codes = [] if node["missing_left"] else [MISSING_CODE]
+                codes += list(tree.categories[node["category_start"] : node["category_stop"]] + FIRST_LEVEL_CODE)
+                split["cut"], split["codes_start"], split["n_codes"] = -1, len(right_codes), len(codes)
+                right_codes += codes
             else:
-                cuts = thresholds[layout.offsets[node["feature"]] + 1 : layout.offsets[node["feature"] + 1]]
-                row[partition.CUT] = int(cuts.searchsorted(node["threshold"])) + 1
-            row[partition.CODES_STOP] = len(right_codes)
-            left = len(finished.trees) + 2 * len(rows)
+                cuts = thresholds.values[thresholds.starts[feature] : thresholds.stops[feature]]
+                split["cut"] = cuts.searchsorted(node["threshold"]) + 1
             numbers[node["left"]], numbers[node["left"] + 1] = left, left + 1
-            rows.append(row)
-    splits = Splits(np.array(rows, np.int32).reshape(-1, SPLIT_FIELDS), np.array(right_codes, np.uint16))
-    return BinnedRouting(splits, np.array(leaves, np.int32))
-
-
-_ROWS_PER_SHRINKAGE = 3
-
-
-class ShrunkNodes(NamedTuple):
-    """An entry for each growing node. Both arrays are empty if nothing is ever shrunk."""
-
-    values: np.ndarray  # Set for the roots, and where the parent's split is kept.
-    gains: np.ndarray  # Set where the node's own split is kept.
+            n_splits += 1
+    return BinnedRouting(Splits(table, np.array(right_codes, np.uint16)), np.array(leaves, np.int32))
 
 
 def shrink(frontier: Frontier, criteria: SplitCriteria) -> ShrunkNodes:

@@ -1,90 +1,103 @@
 """The histogram method's tree builder."""
 
+import math
+
 import numpy as np
 
 from daskboost.growth.builder import RoundTrees, split_params_of, split_params_of_round
-from daskboost.growth.constraints import ColumnSampler
-from daskboost.growth.crew.dense import DenseCrew
-from daskboost.growth.crew.sparse import SparseCrew, suits_sparse_crew
-from daskboost.growth.finalize import finalize_trees, routing_of
+from daskboost.growth.column_sampling import ColumnSampler
+from daskboost.growth.engine import RoundContext
+from daskboost.growth.finalize import Thresholds, finalize_trees, routing_of
 from daskboost.growth.frontier import UNLIMITED, Frontier, GrowthPolicy
+from daskboost.growth.parallel.data import DataParallel, Parallelism
 from daskboost.growth.parallel.feature import FeatureParallel
 from daskboost.growth.parallel.voting import Voting
 from daskboost.growth.penalties import Penalties
 from daskboost.growth.precision import allows_coarse_rows, choose_scale, factor, row_bits
-from daskboost.growth.sparse.strategy import SparseDataParallel
-from daskboost.growth.strategy import DataParallel, Growing, Strategy
-from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.bundling import MOST_JOINT_CODES, Bundling
+from daskboost.histograms.fixed_point import WIDE, FixedPointScale
 from daskboost.model.tree import Round
 from daskboost.options import Options
 from daskboost.randomness import NODE_COLUMNS, stream
 from daskboost.runners.runner import Runner
-from daskboost.shards.journal import RoundStart, Routing
-from daskboost.shards.steps import GradientStats, SquaredGradients
-from daskboost.splitting.scoring import SplitCriteria
+from daskboost.shards.journal import BundleColumns, RoundStart, Routing
+from daskboost.shards.steps import GradientStats, LowestCodes, SquaredGradients
+from daskboost.splitting.records import SplitCriteria
 
 # A wrong guess wastes a pass over a node's rows. A right one saves a step, which costs more on a cluster or on disk.
-_RESIDENT_FORESIGHT, _DISTANT_FORESIGHT = 0.15, 0.6
+_IN_MEMORY_SPECULATION, _DISTANT_SPECULATION = 0.15, 0.6
+_WORTH_BUNDLING = 9  # With this many rows for each joint bin, the updates that are saved are worth twice its cost.
 
 
 class Grower:
     """Grows a round's trees, one for each output, together: a batch holds nodes of them all."""
 
     def __init__(self, runner: Runner, options: Options, earlier: list[Round]) -> None:
-        """`options` must be resolved. `earlier` are the rounds of the model that is being continued."""
+        """`earlier` are the rounds of the model that is being continued. The runner's journal must still be empty."""
         self._runner, self._options, self._data = runner, options, runner.datasets[0]
         n_columns = self._data.schema.n_columns
         self._params = split_params_of(options)
         self._may_be_coarse = allows_coarse_rows(runner.config.objective, self._data.n_rows, n_columns)
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
-        self._thresholds = self._data.binning.representatives()
+        self._thresholds = Thresholds.of(self._data.binning.cuts)
         self._sampler = ColumnSampler(options, n_columns)
         self._penalties = Penalties(options, n_columns)
         for finished in earlier:
             self._penalties.count_round(finished)
-        self._frontier = Frontier(runner.config.n_outputs, self._shape())
-        self._strategy = self._choose_strategy()
+        self._frontier = Frontier(runner.config.n_outputs, self._policy())
+        if bundling := self._bundling():
+            runner.journal.append(BundleColumns(bundling))
+        self._parallelism = self._choose_parallelism()
 
-    def _choose_strategy(self) -> Strategy:
-        given = self._runner, self._options, self._frontier, self._sampler
-        if self._options.parallelism == "feature":
-            return FeatureParallel(*given)
-        if self._runner.n_voters > 1:  # A lone voter has nobody to outvote.
-            return Voting(*given)
-        pauses = self._penalties.are_on or self._params.confidence > 0
-        if self._data.is_sparse:
-            suits_crew = suits_sparse_crew(self._runner, self._frontier, self._sampler)
-            return SparseCrew(*given, pauses) if suits_crew else SparseDataParallel(*given)
-        if self._runner.resident:
-            return DenseCrew(*given, pauses)
-        return DataParallel(*given)
-
-    def _shape(self) -> GrowthPolicy:
+    def _policy(self) -> GrowthPolicy:
         options = self._options
         by_gain = options.grow_policy == "lossguide"
         speculation = 1.0
         if self._penalties.are_on:  # Each split changes the gains of the next.
             speculation = 0.0
         elif by_gain and options.max_leaves:
-            speculation = _RESIDENT_FORESIGHT if self._runner.resident else _DISTANT_FORESIGHT
+            speculation = _IN_MEMORY_SPECULATION if self._runner.in_memory_shards else _DISTANT_SPECULATION
         max_depth, max_leaves = min(options.max_depth or UNLIMITED, UNLIMITED), options.max_leaves or UNLIMITED
         return GrowthPolicy(by_gain, max_depth, max_leaves - 1, speculation)
 
+    def _bundling(self) -> Bundling | None:
+        """Bundle columns as far as an average node has the rows, in each process, to pay for their joint bins."""
+        runner, layout, n_leaves = self._runner, self._runner.config.layout, self._frontier.policy.most_leaves
+        n_rows = self._data.n_rows * self._options.subsample / max(runner.n_participants, runner.n_voters)
+        fitting = runner.request_bytes // (8 * len(WIDE) * len(layout.absent_codes))
+        most_codes = int(min(n_rows * math.log2(n_leaves) / n_leaves / _WORTH_BUNDLING, fitting, MOST_JOINT_CODES))
+        # The rows are asked only if it would pay with no missing values and no unlisted levels.
+        if self._data.is_sparse or not Bundling.of(
+            layout, 1 + (layout.is_categorical & (np.diff(layout.offsets) > 2)), most_codes
+        ):
+            return None
+        return Bundling.of(layout, runner.run(LowestCodes()).astype(np.int64), most_codes)
+
+    def _choose_parallelism(self) -> Parallelism:
+        runner, options, frontier = self._runner, self._options, self._frontier
+        if options.parallelism == "feature":
+            return FeatureParallel(runner, options, frontier)
+        if runner.n_voters > 1:  # A lone voter has nobody to outvote.
+            return Voting(runner, options, frontier)
+        return DataParallel(runner, options, frontier, pauses=self._penalties.are_on or self._params.confidence > 0)
+
     def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
         frontier, criteria = self._frontier, self._criteria(stats)
-        growing = Growing(start, self._sampler.of_round(start.number), criteria)
-        pairs = frontier.plant(stream(self._options.seed, NODE_COLUMNS, start.number))
-        while len(pairs):
+        current = RoundContext(start, self._sampler.of_round(start.number), criteria)
+        frontier.init_roots(stream(self._options.seed, NODE_COLUMNS, start.number))
+        while len(siblings := frontier.siblings):
             if self._params.confidence:
-                self._sum_squares(start, pairs[pairs >= 0], criteria.scale, stats)
-            n_splits = frontier.n_splits
-            pairs = self._strategy.advance(growing, pairs)
-            self._penalties.count_splits(frontier.trees.table[n_splits : frontier.n_splits])
-        return finalize_trees(frontier, criteria, self._runner.config.layout, self._thresholds)
+                self._sum_squares(start, siblings[siblings >= 0], criteria.scale, stats)
+            self._parallelism.search(current)
+            if len(frontier.siblings):
+                n_splits = frontier.n_splits
+                frontier.expand(criteria)
+                self._penalties.count_splits(frontier.splits.table[n_splits:])
+        return finalize_trees(frontier, criteria, self._thresholds)
 
     def resume(self, finished: Round) -> Routing:
         self._penalties.count_round(finished)
-        return routing_of(finished, self._runner.config.layout, self._thresholds)
+        return routing_of(finished, self._thresholds)
 
     def _criteria(self, stats: GradientStats) -> SplitCriteria:
         params, summary = split_params_of_round(self._params, stats), self._data.summary

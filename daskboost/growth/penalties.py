@@ -4,7 +4,6 @@ import numpy as np
 
 from daskboost.model.tree import LEAF, Round
 from daskboost.options import Options
-from daskboost.shards.partition import FEATURE
 
 
 class Penalties:
@@ -18,7 +17,7 @@ class Penalties:
 
     def count_splits(self, table: np.ndarray) -> None:
         if self.are_on:
-            self._count(table[:, FEATURE])
+            self._count(table["feature"])
 
     def count_round(self, finished: Round) -> None:
         for tree in finished.trees if self.are_on else ():

@@ -1,13 +1,14 @@
-"""Histogram cells: sums of gradient, hessian, rows and weight, in fixed point.
+"""A histogram's bins: sums of gradients, hessians, rows and weights, in fixed point.
 
-Integer addition commutes, and that is what makes a model independent of how rows are divided. A cell is
+Integer addition commutes, and that is what makes a model independent of how rows are divided. A bin has two or four
+int64 lanes:
 
-    narrow, 2 x int64:  gradient | hessian above the count
-    wide,   4 x int64:  gradient | hessian | count | weight
+    narrow:  gradient | hessian above the count
+    wide:    gradient | hessian | count | weight
 
-A node's histogram is its columns' cells one after another, then one cell for the node's total.
-When the precision allows it, rows are first added up in single words, and those are moved into cells, without loss,
-before one holds more than `PACKED_ROWS`. Words take half the cache, which makes an update 35% cheaper.
+A node's dense histogram is its columns' bins one after another, and then one bin for the node's total.
+When the precision allows it, rows are first added up in single packed words, and those are moved into bins, without
+loss, before one holds more than `PACKED_ROWS`. Words take half the cache, which makes an update 35% cheaper.
 """
 
 import sys
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.intrinsics import add_lanes, bits_of_float64, float32_of_bits, float64_of_bits, shortened
-from daskboost.jit import helper, kernel
+from daskboost.jit import helper
 
 NARROW, WIDE = (0, 0), (0, 0, 0, 0)  # Only the length counts. As part of a type, it specialises the kernels.
 NO_SUMS = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
@@ -38,21 +39,21 @@ class FixedPointScale(NamedTuple):
 
     gradient_factor: float
     hessian_factor: float
-    weight_factor: float  # 0 unless weights are summed
-    count_bits: int  # of a narrow cell
-    packed_gradient_shift: int  # 0 if rows may not be packed; PACKED_COUNT_BITS if the count serves as the hessian
-    lanes: tuple[int, ...]
+    weight_factor: float  # 0 unless weights are summed.
+    count_bits: int  # The low bits of a narrow bin's second lane, which hold the count.
+    packed_gradient_shift: int  # 0 if rows may not be packed; PACKED_COUNT_BITS if the count stands for the hessian.
+    lanes: tuple[int, ...]  # NARROW or WIDE.
 
 
 @helper
 def to_fixed(scaled: float) -> int:
-    """The nearest integer. Unlike a cast, this vectorises without AVX-512."""
+    """Return the nearest integer. Unlike a cast, this vectorises without AVX-512."""
     return bits_of_float64(scaled + _ROUNDER) - bits_of_float64(_ROUNDER)
 
 
 @helper
 def to_float(units: int, scale: FixedPointScale) -> float:
-    """``float(units)`` in a way that vectorises without AVX-512. A wide sum is put together from its two halves."""
+    """Return ``float(units)`` in a way that vectorises without AVX-512. A wide sum is converted in two halves."""
     if len(scale.lanes) == 2:
         return float64_of_bits(units + bits_of_float64(_ROUNDER)) - _ROUNDER
     biased = np.uint64(units) ^ np.uint64(2**63)
@@ -69,13 +70,13 @@ def add_to_bin(histogram: np.ndarray, index: int, sums: IntSums, scale: FixedPoi
 
 @helper
 def lanes_of(sums: IntSums, scale: FixedPointScale) -> IntSums:
-    """Sums as a cell stores them. A narrow cell has the first two."""
+    """Return sums as a bin stores them. Only the first two count if bins are narrow."""
     return (sums[0], (sums[1] << scale.count_bits) + sums[2], sums[2], sums[3]) if len(scale.lanes) == 2 else sums
 
 
 @helper
 def read_lanes(histogram: np.ndarray, index: int, scale: FixedPointScale) -> IntSums:
-    """A cell as it is stored. A narrow one comes twice."""
+    """Return a bin as it is stored. To make four values, the two lanes of a narrow bin are repeated."""
     start, last = np.uint64(index) * np.uint64(len(scale.lanes)), np.uint64(len(scale.lanes) - 1)
     return (
         histogram[start],
@@ -128,7 +129,7 @@ def sum_of_bins(histogram: np.ndarray, start: int, stop: int, scale: FixedPointS
     return total
 
 
-@kernel
+@helper
 def pack_rows(words: np.ndarray, first_row: int, scale: FixedPointScale) -> None:
     """Turn each row's float32 gradient and hessian, seen as int64 (n_outputs, n_rows), into a word in their place.
 
@@ -137,14 +138,14 @@ def pack_rows(words: np.ndarray, first_row: int, scale: FixedPointScale) -> None
     """
     hessian_factor = scale.hessian_factor if scale.packed_gradient_shift > PACKED_COUNT_BITS else 0.0
     for output in range(len(words)):
-        pairs = words[output]
-        for row in range(len(pairs)):
-            gradient, hessian = split_gradient_pair(pairs[row])
+        own = words[output]
+        for row in range(len(own)):
+            gradient, hessian = split_gradient_pair(own[row])
             # Two Weyl sequences over the global row index, in (-0.5, 0.5).
             index = np.uint32(first_row + row)
             first = np.int32(index * np.uint32(0x9E3779B9)) * _DITHER_UNIT
             second = np.int32(index * np.uint32(0xC13FA9A9)) * _DITHER_UNIT
-            pairs[row] = (
+            own[row] = (
                 (to_fixed(gradient * scale.gradient_factor + first) << scale.packed_gradient_shift)
                 + (to_fixed(hessian * hessian_factor + second) << PACKED_COUNT_BITS)
                 + 1
@@ -152,11 +153,15 @@ def pack_rows(words: np.ndarray, first_row: int, scale: FixedPointScale) -> None
 
 
 @helper
-def row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: FixedPointScale) -> IntSums:
-    """`pairs` has packed words or, if the scale does not pack, two float32. `weights` is read only if it is summed."""
+def row_sums(gradients: np.ndarray, weights: np.ndarray, row: int, scale: FixedPointScale) -> IntSums:
+    """Return what one row adds to a bin.
+
+    Each int64 of `gradients` is a packed word or, if the scale does not pack, a float32 gradient and hessian. `weights`
+    is read only if weights are summed.
+    """
     if scale.packed_gradient_shift:
-        return unpack(pairs[row], scale)
-    gradient, hessian = split_gradient_pair(pairs[row])
+        return unpack(gradients[row], scale)
+    gradient, hessian = split_gradient_pair(gradients[row])
     weight = np.int64(0)
     if len(scale.lanes) == 4 and scale.weight_factor > 0:
         weight = to_fixed(weights[row] * scale.weight_factor)
@@ -165,7 +170,7 @@ def row_sums(pairs: np.ndarray, weights: np.ndarray, row: int, scale: FixedPoint
 
 @helper
 def split_gradient_pair(pair: int) -> tuple[float, float]:
-    """The float32 gradient and hessian that lie in the eight bytes of `pair`."""
+    """Return the float32 gradient and hessian that lie in the eight bytes of `pair`."""
     low, high = np.float64(float32_of_bits(np.int32(pair))), np.float64(float32_of_bits(np.int32(pair >> 32)))
     return (low, high) if _LITTLE_ENDIAN else (high, low)
 

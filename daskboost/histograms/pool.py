@@ -1,126 +1,147 @@
-"""The histograms that are kept, so that a node's larger child can be had by subtraction.
+"""The histograms that are cached, so that a node's larger child can be had by subtraction.
 
-Its size changes the work and never the sums: a node whose parent is gone is built from its rows.
+The pool's size changes the work and never the sums: a node whose parent is gone is built from its rows.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.jit import helper, kernel
-from daskboost.splitting.dense import BUILT, BUILT_SLOT, DERIVED, KEEPS_DERIVED, PARENT_SLOT, TASK_FIELDS, Kept
+from daskboost.jit import helper, subroutine
 
 FREE = -1
 
+# A task builds one node's histogram from its rows, and may derive its sibling's. Nodes and slots are -1 for none.
+TASK = np.dtype(
+    [
+        ("n_rows", np.int64),  # Of the built node, in all shards.
+        ("built", np.int32),
+        ("derived", np.int32),
+        ("built_slot", np.int32),
+        ("parent_slot", np.int32),
+        ("keeps_derived", np.int32),  # Whether the derived histogram takes the parent's slot.
+        ("position", np.int32),  # The engine's: the built node's index among those that are summed by shard, or -1.
+    ]
+)
 
-class Keeping(NamedTuple):
-    """Which node has each slot, and which are worth one."""
+_CURSORS = np.dtype([("next_free", np.int64), ("next_evicted", np.int64)])  # A slot, and a node.
 
-    owners: np.ndarray  # int32
+
+class PoolLimits(NamedTuple):
+    most_bytes: int
+    most_slots: int
+    max_depth: int  # Nodes whose children would be this deep are not cached.
+
+
+class PoolSlots(NamedTuple):
+    """Which node has each slot, and which nodes are worth one."""
+
+    owners: np.ndarray  # int32 (n_slots,)
+    is_splittable: np.ndarray  # bool (n_slots, n_columns): whether the owner's descendants may split on each column.
+    cursors: np.ndarray  # _CURSORS (1,): where the searches for a slot go on.
     max_depth: int
     least_rows: int
 
+    @classmethod
+    def of(cls, limits: PoolLimits, slot_bytes: int, n_columns: int = 0, least_rows: int = 0) -> "PoolSlots":
+        n_slots = min(limits.most_slots, limits.most_bytes // slot_bytes)
+        is_splittable = np.empty((n_slots, n_columns), np.bool_)
+        return cls(np.empty(n_slots, np.int32), is_splittable, np.zeros(1, _CURSORS), limits.max_depth, least_rows)
 
-class Pool:
-    def __init__(
-        self, n_bins: int, n_columns: int, max_bytes: int, max_slots: int, max_depth: int, least_rows: int = 0
-    ) -> None:
-        self._n_bins, self._n_columns = n_bins, n_columns
-        self.keeping = Keeping(np.empty(0, np.int32), max_depth, least_rows)
-        self._max_bytes, self._max_slots = max_bytes, max_slots
-        self._lanes = 0
-
-    def empty(self, lanes: int) -> None:
-        """Forget all histograms, and make room for cells of this width. Slots take memory only once they are used."""
-        if lanes != self._lanes:
-            n_slots = min(self._max_slots, self._max_bytes // (8 * lanes * self._n_bins + self._n_columns))
-            self.kept = Kept(
-                np.empty((n_slots, lanes * self._n_bins), np.int64), np.empty((n_slots, self._n_columns), np.bool_)
-            )
-            self._lanes, self.keeping = lanes, self.keeping._replace(owners=np.empty(n_slots, np.int32))
-        self.keeping.owners.fill(FREE)
-
-    def assign(self, nodes: np.ndarray, best: np.ndarray, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tasks that search these siblings, and whether any of them may be able to split each column."""
-        tasks, is_wanted = np.empty((2 * len(pairs), TASK_FIELDS), np.int32), np.zeros(self._n_columns, np.bool_)
-        n_tasks = assign_slots(nodes, best, pairs, self.keeping, self.kept.is_splittable, tasks, is_wanted)
-        return tasks[:n_tasks], is_wanted
-
-    def cells_of(self, nodes: np.ndarray, node: int) -> np.ndarray | None:
-        """The histogram of a node that was worth keeping, as (n_bins, lanes), unless it has no slot."""
-        slot = self.slot_of(nodes, node)
-        return self.kept.cells[slot].reshape(-1, self._lanes) if slot >= 0 else None
+    def clear(self) -> None:
+        self.owners.fill(FREE)
+        self.cursors[0] = 0, 0
 
     def slot_of(self, nodes: np.ndarray, node: int) -> int:
-        slot = nodes["slot"][node]
-        return slot if slot >= 0 and self.keeping.owners[slot] == node else -1
+        """Return the slot that has a node's histogram, or -1."""
+        return int(_slot_of.py_func(nodes, node, self.owners))
+
+
+class BatchLimit(NamedTuple):
+    """How many histograms may be built at once. A node's is taken to have ``min(row_bins * rows, node_bins)`` bins."""
+
+    most_bins: float
+    node_bins: float
+    row_bins: float
+    root_rows: int
 
 
 @helper
-def _least_recent(nodes: np.ndarray, owners: np.ndarray, first_new: int) -> int:
-    """The slot of the oldest leaf that is still waiting to be split, or -1. Parents of this batch are not waiting."""
-    slot = -1
-    for other in range(len(owners)):
-        if owners[other] < first_new and nodes[owners[other]].left < 0 and (slot < 0 or owners[other] < owners[slot]):
-            slot = other
-    return slot
+def _slot_of(nodes: np.ndarray, node: int, owners: np.ndarray) -> int:
+    slot = nodes[node]["slot"] if node >= 0 else -1
+    return slot if slot >= 0 and owners[slot] == node else -1
 
 
 @helper
-def _is_worth_keeping(node: Any, keeping: Keeping) -> bool:
-    """Whether its children will be searched, and are better had by subtraction. A root has no count yet."""
-    return node.is_open and node.depth + 1 < keeping.max_depth and (node.parent < 0 or node.count >= keeping.least_rows)
+def _is_worth_caching(node: Any, pool: PoolSlots) -> bool:
+    """Say whether its children will be searched, and are better had by subtraction. A root has no count yet."""
+    return node.is_open and node.depth + 1 < pool.max_depth and (node.parent < 0 or node.count >= pool.least_rows)
 
 
-@kernel
-def assign_slots(
+@helper
+def _take_slot(nodes: np.ndarray, pool: PoolSlots, first_new: int) -> int:
+    """Return a free slot, or else that of the oldest leaf that is still waiting to be split, or else -1."""
+    owners, cursors = pool.owners, pool.cursors[0]
+    while cursors.next_free < len(owners):
+        cursors.next_free += 1
+        if owners[cursors.next_free - 1] == FREE:
+            return cursors.next_free - 1
+    while cursors.next_evicted < first_new:
+        node = cursors.next_evicted
+        cursors.next_evicted += 1
+        if nodes[node].left < 0 and _slot_of(nodes, node, owners) >= 0:
+            return nodes[node].slot
+    return -1
+
+
+@subroutine
+def plan_tasks(
     nodes: np.ndarray,
     best: np.ndarray,
-    pairs: np.ndarray,
-    keeping: Keeping,
-    is_splittable: np.ndarray,
+    siblings: np.ndarray,
+    n_planned: int,
+    pool: PoolSlots,
+    limit: BatchLimit,
     tasks: np.ndarray,
-    is_wanted: np.ndarray,
-) -> int:
-    """Fill `tasks`, and return their number."""
-    owners = keeping.owners
-    first_new = pairs[0, 0] if pairs[0, 1] < 0 else min(pairs[0, 0], pairs[0, 1])
-    for slot in range(len(owners)):
+) -> tuple[int, int]:
+    """Fill `tasks` for the next of the `siblings`, which are int32 (n, 2), and give out slots for their histograms.
+
+    It takes as many pairs as `tasks` and `limit` allow, and at least one. Returns the new `n_planned`, and the number
+    of tasks.
+    """
+    owners, is_splittable = pool.owners, pool.is_splittable
+    first_new = siblings[0, 0] if siblings[0, 1] < 0 else min(siblings[0, 0], siblings[0, 1])
+    for slot in range(len(owners) if n_planned == 0 else 0):  # Free the nodes that have no split, or an earlier one.
         owner = owners[slot]
         if owner != FREE and (best[owner].feature < 0 or 0 <= nodes[owner].left < first_new):
             owners[slot] = FREE
-    n_tasks, next_free, may_evict = 0, 0, True
-    for pair in range(len(pairs)):
-        parent, parent_slot = nodes[pairs[pair, 0]].parent, -1
-        if parent >= 0 and nodes[parent].slot >= 0 and owners[nodes[parent].slot] == parent:
-            parent_slot = nodes[parent].slot
-        keeps_derived = parent_slot >= 0 and _is_worth_keeping(nodes[pairs[pair, 1]], keeping)
-        for side in range(1 if parent_slot >= 0 else 2):
-            built = pairs[pair, side]
-            if parent_slot < 0 and (built < 0 or not nodes[built].is_open):
+        pool.cursors[0].next_free = 0
+    n_tasks, n_bins = 0, 0.0
+    while n_planned < len(siblings) and n_tasks + 2 <= len(tasks):
+        pair = siblings[n_planned]
+        parent = np.int64(nodes[pair[0]].parent)
+        parent_slot = _slot_of(nodes, parent, owners)
+        n_sides = 2 if parent >= 0 and parent_slot < 0 else 1
+        for side in range(n_sides):
+            n_bins += min(limit.row_bins * (nodes[pair[side]].count if parent >= 0 else np.inf), limit.node_bins)
+        if n_tasks and n_bins > limit.most_bins:
+            break
+        n_planned += 1
+        for side in range(n_sides):
+            built, task = nodes[pair[side]], tasks[n_tasks]
+            if parent_slot < 0 and not built.is_open:
                 continue
-            slot = -1
-            if _is_worth_keeping(nodes[built], keeping):
-                while next_free < len(owners) and owners[next_free] != FREE:
-                    next_free += 1
-                if next_free < len(owners):
-                    slot = next_free
-                elif may_evict:
-                    slot = _least_recent(nodes, owners, first_new)
-                    may_evict = slot >= 0
-            task = tasks[n_tasks]
             n_tasks += 1
-            task[BUILT], task[DERIVED] = built, pairs[pair, 1] if parent_slot >= 0 else -1
-            task[BUILT_SLOT], task[PARENT_SLOT], task[KEEPS_DERIVED] = slot, parent_slot, keeps_derived
-            for column in range(len(is_wanted)):
-                inherited = parent_slot < 0 or is_splittable[parent_slot, column]
-                is_wanted[column] |= inherited
-                if slot >= 0:
-                    is_splittable[slot, column] = inherited
+            task.built, task.derived = pair[side], pair[1] if parent_slot >= 0 else -1
+            task.n_rows, task.parent_slot = built.count if parent >= 0 else limit.root_rows, parent_slot
+            task.keeps_derived = parent_slot >= 0 and _is_worth_caching(nodes[pair[1]], pool)
+            task.built_slot = slot = _take_slot(nodes, pool, first_new) if _is_worth_caching(built, pool) else -1
             if slot >= 0:
-                owners[slot], nodes[built].slot = built, slot
+                owners[slot], built.slot = task.built, slot
+                for column in range(is_splittable.shape[1]):
+                    is_splittable[slot, column] = parent_slot < 0 or is_splittable[parent_slot, column]
             if parent_slot >= 0:
                 nodes[parent].slot = -1  # The search uses it up, which matters if this step is run again.
-            if keeps_derived:
-                owners[parent_slot], nodes[pairs[pair, 1]].slot = pairs[pair, 1], parent_slot
-    return n_tasks
+            if task.keeps_derived:
+                owners[parent_slot], nodes[task.derived].slot = task.derived, parent_slot
+    return n_planned, n_tasks

@@ -1,37 +1,64 @@
-"""Shards as the rows of an int64 table, so that one kernel can pass over many.
+"""A shard's sizes and the addresses of its arrays in one record, so that a kernel can pass over many shards.
 
-A tuple of arrays would be a new type, and a new compilation, for every number of shards.
+A tuple of arrays would be a new type, and a new compilation, for every number of shards. So kernels take `shards`, an
+int64 array with the address of each shard's view. The shard owns its view, and keeps it true.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskboost.intrinsics import array_at
 from daskboost.jit import helper
 
-# The columns: sizes, then the addresses of arrays.
-FIRST_ROW, N_ROWS, N_OUTPUTS, N_NODES, ROW_STRIDE, COLUMN_STRIDE = range(6)
-CODES, BY_COLUMN, GRADIENTS, WEIGHTS, ORDER, RANGES = range(6, 12)
-ADDRESS_FIELDS = 12
+SHARD_VIEW = np.dtype(
+    [
+        ("first_row", np.int64),
+        ("n_rows", np.int64),
+        ("n_outputs", np.int64),
+        ("n_codes", np.int64),  # Rows times `row_width` if the shard is dense, and its stored entries if it is sparse.
+        ("row_width", np.int64),
+        ("row_stride", np.int64),  # These two place a dense code in `by_column`.
+        ("column_stride", np.int64),
+        ("n_nodes", np.int64),  # How many `ranges` has room for.
+        ("n_applied", np.int64),  # How many of the round's splits the rows have followed.
+        ("is_packed", np.int64),  # Whether the round's gradients have been turned into packed words.
+        # The rest are addresses.
+        ("codes", np.int64),
+        ("by_column", np.int64),
+        ("gradients", np.int64),
+        ("weights", np.int64),
+        ("order", np.int64),
+        ("ranges", np.int64),
+        ("row_starts", np.int64),
+        ("column_starts", np.int64),
+        ("column_rows", np.int64),
+    ]
+)
 
-_UINT32, _FLOAT64 = np.empty(0, np.uint32), np.empty(0)
+# `array_at` takes its element type from an example.
+UINT32S, INT64S, _FLOAT64S, _VIEWS = (np.empty(0, kind) for kind in (np.uint32, np.int64, np.float64, SHARD_VIEW))
 
 
-class RowState(NamedTuple):
-    order: np.ndarray
-    ranges: np.ndarray
-    gradients: np.ndarray
-    weights: np.ndarray  # not to be read unless the shard has weights
+class NodeRows(NamedTuple):
+    """The rows that one shard has in one node."""
+
+    rows: np.ndarray  # uint32: their positions in the shard.
+    gradients: np.ndarray  # int64 (n_rows,): the shard's gradients for the node's tree, as `row_sums` reads them.
+    weights: np.ndarray  # float64 (n_rows,). They must not be read unless the shard has weights.
 
 
 @helper
-def state_at(shard: np.ndarray) -> RowState:
-    """The arrays that one row of the table points to."""
-    n_outputs, n_rows = shard[N_OUTPUTS], shard[N_ROWS]
-    return RowState(
-        array_at(_UINT32, shard[ORDER], (n_outputs * n_rows,)),
-        array_at(shard, shard[RANGES], (shard[N_NODES], 2)),
-        array_at(shard, shard[GRADIENTS], (n_outputs, n_rows)),
-        array_at(_FLOAT64, shard[WEIGHTS], (n_rows,)),
+def view_at(address: int) -> Any:
+    return array_at(_VIEWS, address, (np.int64(1),))[0]
+
+
+@helper
+def node_rows(shard: Any, node: int) -> NodeRows:
+    ranges, n_rows = array_at(INT64S, shard.ranges, (shard.n_nodes, 2)), shard.n_rows
+    start, stop, n_slots = ranges[node, 0], ranges[node, 1], shard.n_outputs * n_rows
+    return NodeRows(
+        array_at(UINT32S, shard.order, (n_slots,))[start:stop],
+        array_at(INT64S, shard.gradients, (n_slots,))[start // n_rows * n_rows :],
+        array_at(_FLOAT64S, shard.weights, (n_rows,)),
     )

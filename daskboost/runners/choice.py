@@ -12,7 +12,7 @@ from daskboost.memory import Budget, current_worker
 from daskboost.options import Options
 from daskboost.runners.local import ThreadRunner
 from daskboost.runners.runner import OnProgress, Runner, held_bytes
-from daskboost.shards.plan import FitConfig
+from daskboost.shards.shard import FitConfig
 from daskboost.threads import resolve_threads
 
 logger = logging.getLogger("daskboost")

@@ -25,8 +25,9 @@ from daskboost.runners.messages import FAN_IN, Courier, Parcel, Reply, Request, 
 from daskboost.runners.placement import balance_rows, balance_voters, tiling
 from daskboost.runners.runner import OnProgress, Runner, held_bytes
 from daskboost.runners.watch import Watch
-from daskboost.shards.plan import FitConfig
-from daskboost.shards.step import TRAINING_SET, Step
+from daskboost.shards.row_state import TRAINING_SET
+from daskboost.shards.shard import FitConfig
+from daskboost.shards.step import Rank, Step
 from daskboost.shards.store import RowRange
 from daskboost.spilling import ScratchError, absolute_folder
 from daskboost.threads import run_in_threads
@@ -258,8 +259,8 @@ class ClusterRunner(Runner):
                 await self.courier.call(address, "pull", sources)
 
         async def assign(address: str) -> None:
-            position = addresses.index(address), len(addresses)
-            await self.courier.call(address, "assign", serial, self.journal, owned[address], kept[address], position)
+            rank = Rank(addresses.index(address), len(addresses))
+            await self.courier.call(address, "assign", serial, self.journal, owned[address], kept[address], rank)
 
         self.watch.result(all_of(pull, addresses), addresses)
         self.watch.result(all_of(assign, addresses), addresses)

@@ -9,7 +9,7 @@ from daskboost.options import Options
 from daskboost.runners.local import ThreadRunner
 from daskboost.runners.runner import OnProgress
 from daskboost.runners.watch import Watch
-from daskboost.shards.plan import FitConfig
+from daskboost.shards.shard import FitConfig
 
 
 class FetchingRunner(ThreadRunner):

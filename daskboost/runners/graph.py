@@ -14,8 +14,8 @@ from daskboost.runners.cluster import ClusterRunner
 from daskboost.runners.host import merge_on_worker, run_on_shards
 from daskboost.runners.local import ThreadRunner
 from daskboost.runners.messages import FAN_IN, Parcel, Reply, merge_replies
-from daskboost.shards.step import Step
-from daskboost.shards.store import RowRange, StepContext, voter_of
+from daskboost.shards.step import Step, StepContext
+from daskboost.shards.store import RowRange, voter_of
 
 Graph = dict[Any, Task]
 

@@ -20,8 +20,9 @@ from daskboost.memory import Budget
 from daskboost.runners.errors import WorkerLost
 from daskboost.runners.lines import Branches, Socket, serve
 from daskboost.runners.messages import CALL, LINE, Courier, Parcel, Reply, failure, merge_replies, wait_for
-from daskboost.shards.plan import FitConfig
-from daskboost.shards.store import RowRange, ShardStore, StepContext, cut_block
+from daskboost.shards.shard import FitConfig
+from daskboost.shards.step import Rank, StepContext
+from daskboost.shards.store import RowRange, ShardStore, cut_block
 from daskboost.spilling import default_folder
 
 _UNCLAIMED_SECONDS = 60  # How long an unused host waits for the task that ties it to its client.
@@ -69,7 +70,7 @@ class Host:
         self._serial = -1
         self._owned: list[RowRange] = []
         self._kept: list[RowRange] = []
-        self._position = 0, 1
+        self._rank = Rank()
 
     @contextmanager
     def _holding(self, row_ranges: Sequence[RowRange]) -> Iterator[None]:
@@ -117,12 +118,10 @@ class Host:
             arrival = self.courier.start(self.courier.call(address, "block", row_range))
             self.store.add(wait_for(arrival, self.check_open), row_range.data_set)
 
-    def assign(
-        self, serial: int, journal: list[Any], owned: list[RowRange], kept: list[RowRange], position: tuple[int, int]
-    ) -> None:
+    def assign(self, serial: int, journal: list[Any], owned: list[RowRange], kept: list[RowRange], rank: Rank) -> None:
         """Take the shards to work on and the place among the participants, and drop what is not to be `kept`."""
         self._catch_up(serial, 0, journal)
-        self._owned, self._kept, self._position = owned, kept, position
+        self._owned, self._kept, self._rank = owned, kept, rank
         for row_range in set(self.store.shards).difference(kept):
             self._drop(row_range)
 
@@ -145,7 +144,7 @@ class Host:
         with self._holding(row_ranges), self.store.lent_buffers() as buffers:
             journal = self._catch_up(serial, journal_start, entries)
             context = StepContext(
-                self.store, row_ranges, journal, buffers, n_threads or self.store.n_threads, *self._position
+                self.store, row_ranges, journal, buffers, n_threads or self.store.n_threads, self._rank
             )
             reply = Parcel.of(Reply(step.export(step.run(context))))
             return Parcel(list(map(bytearray, reply.frames))) if outlives_step else reply  # It may lie in the buffers.

@@ -10,9 +10,9 @@ from daskboost.data.dataset import Dataset
 from daskboost.options import Options
 from daskboost.runners.errors import TrainingInterrupted
 from daskboost.runners.runner import OnProgress, Runner, held_bytes
-from daskboost.shards.plan import FitConfig
-from daskboost.shards.step import Step
-from daskboost.shards.store import Buffers, ShardStore, StepContext
+from daskboost.shards.shard import FitConfig
+from daskboost.shards.step import Step, StepContext
+from daskboost.shards.store import Buffers, ShardStore
 from daskboost.spilling import ScratchError
 from daskboost.threads import run_in_threads
 
@@ -41,7 +41,7 @@ class ThreadRunner(Runner):
             row_ranges = sorted(row_range for row_range in self.store.shards if row_range.data_set == data_set)
             self._visits.append(StepContext(self.store, row_ranges, self.journal, self._buffers, self.n_threads))
         if self.name == ThreadRunner.name:
-            self.resident = self._visits[0].resident
+            self.in_memory_shards = self._visits[0].in_memory
 
     def _load(self, data_set: int, on_progress: OnProgress) -> None:
         def keep(blocks: list[Block]) -> None:
@@ -58,7 +58,7 @@ class ThreadRunner(Runner):
 
     def _n_slots(self, dataset: Dataset) -> int:
         """How many threads get a shard. Each shard costs some Python in every round, and if sparse a list to merge."""
-        n_bytes = dataset.binned_bytes + dataset.n_rows * self.config.bytes_per_row
+        n_bytes = dataset.binned_bytes + dataset.n_rows * self.config.shard_layout.state_bytes_per_row
         n_slots = n_bytes // _LEAST_SHARD_BYTES
         if dataset.is_sparse:
             n_slots = min(n_slots, max(2, n_bytes // _LEAST_SPARSE_SHARD_BYTES))
@@ -73,7 +73,7 @@ class ThreadRunner(Runner):
         return step.run(self._visits[step.data_set])
 
     def close(self) -> None:
-        self.resident = None
+        self.in_memory_shards = ()
         self._visits.clear()
         self._buffers.clear()
         self.store.close()

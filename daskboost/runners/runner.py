@@ -8,8 +8,7 @@ from typing import Any, Self
 from daskboost.data.dataset import Dataset
 from daskboost.memory import Budget
 from daskboost.options import Options
-from daskboost.shards.plan import FitConfig
-from daskboost.shards.shard import Shard
+from daskboost.shards.shard import FitConfig, Shard
 from daskboost.shards.step import Step
 from daskboost.threads import resolve_threads
 
@@ -27,7 +26,9 @@ class Traffic:
 
 def held_bytes(datasets: Sequence[Dataset], config: FitConfig) -> int:
     """About what all shards take in RAM, with the second copy of their codes."""
-    return sum(2 * dataset.binned_bytes + dataset.n_rows * config.bytes_per_row for dataset in datasets)
+    return sum(
+        2 * dataset.binned_bytes + dataset.n_rows * config.shard_layout.state_bytes_per_row for dataset in datasets
+    )
 
 
 class Runner(ABC):
@@ -37,7 +38,7 @@ class Runner(ABC):
     is_local: bool
     request_bytes: int  # The largest histogram result that one step may ask for.
     n_participants = 1
-    resident: list[Shard] | None = None  # The training shards, if the driver may use them directly and none is paged.
+    in_memory_shards: Sequence[Shard] = ()  # The training shards, if the driver may use them and none is paged.
 
     def __init__(self, datasets: Sequence[Dataset], config: FitConfig, options: Options, n_workers: int) -> None:
         self.datasets, self.config, self.options = datasets, config, options
@@ -63,7 +64,9 @@ class Runner(ABC):
 
     def _parts_of(self, dataset: Dataset, n_slots: int, shard_bytes: int) -> list[Any]:
         """Parts whose blocks, once they have their row state, make shards of at most the given size."""
-        share = dataset.binned_bytes / (dataset.binned_bytes + dataset.n_rows * self.config.bytes_per_row)
+        share = dataset.binned_bytes / (
+            dataset.binned_bytes + dataset.n_rows * self.config.shard_layout.state_bytes_per_row
+        )
         return dataset.parts(n_slots, int(shard_bytes * share))
 
     def __enter__(self) -> Self:

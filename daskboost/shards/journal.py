@@ -1,30 +1,32 @@
-"""The journal: all that the driver has decided, from which any shard can rebuild its row state."""
+"""The journal: all that the driver has decided, from which any shard can rebuild its row state.
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+It is a list of entries. `BundleColumns`, if there is one, and `InitialMargins` come before the finished rounds.
+"""
+
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from daskboost.shards.partition import Partition, Splits, add_to_leaves, whole_partition
-
-if TYPE_CHECKING:
-    from daskboost.shards.shard import Shard
+from daskboost.histograms.bundling import Bundling
+from daskboost.shards.partition import Splits
+from daskboost.shards.row_state import RowState
 
 
 class RoundStart(NamedTuple):
     """What the driver chose before a round's trees were grown."""
 
-    number: int  # from 0; its journal entry will be at number + 1
+    number: int  # From 0.
     momentum: float = 0.0
-    dropped: tuple[tuple[int, float], ...] = ()  # the number and the present multiplier of each round left out
-    beta: float = 0.0  # of conjugate descent
+    dropped: tuple[tuple[int, float], ...] = ()  # The number and the present multiplier of each round that is left out.
+    beta: float = 0.0  # Of conjugate descent.
     loss_constant: float = 0.0
-    noise_key: int | None = None  # of a random start
+    noise_key: int | None = None  # Of a random start.
 
 
 class Routing(Protocol):
     """The structure of a round's trees, in a form that a shard's rows can follow."""
 
-    def add_to(self, shard: "Shard", number: int, values: np.ndarray, margins: np.ndarray) -> None:
+    def add_to(self, shard: RowState, number: int, values: np.ndarray, margins: np.ndarray) -> None:
         """Add to `margins` the value of each row's leaves in round `number`. `values` has one for each node."""
 
 
@@ -32,32 +34,30 @@ class BinnedRouting(NamedTuple):
     """Trees as splits of codes."""
 
     splits: Splits
-    leaves: np.ndarray  # int32: for each node of the finished trees, its number under `splits` if a leaf, else -1
+    leaves: np.ndarray  # int32: for each node of the finished trees, its number under `splits` if a leaf, else -1.
 
-    def add_to(self, shard: "Shard", number: int, values: np.ndarray, margins: np.ndarray) -> None:
-        order = shard.arrays["order"]
-        partitions: list[Partition] = shard.partitions_of(number) or [whole_partition(order, len(margins))]
-        for partition in partitions:
-            shard.split(partition, self.splits)
-            add_to_leaves(order, partition.ranges, self.leaves, values, margins)
+    def add_to(self, shard: RowState, number: int, values: np.ndarray, margins: np.ndarray) -> None:
+        shard.add_leaf_values(number, self.splits, self.leaves, values, margins)
+
+
+class BundleColumns(NamedTuple):
+    """The training shards are to bundle their columns like this."""
+
+    bundling: Bundling
 
 
 class InitialMargins(NamedTuple):
-    """The journal's first entry."""
-
-    offsets: np.ndarray  # float64 (n_data_sets, n_outputs): added to the margins that blocks bring, if any
-
-    def replay(self, shard: "Shard", journal: list) -> None:
-        shard.arrays["margins"] += self.offsets[shard.data_set, :, None]
+    offsets: np.ndarray  # float64 (n_data_sets, n_outputs): added to the margins that blocks bring, if any.
 
 
 class FinishedRound(NamedTuple):
-    """Every later entry."""
-
     start: RoundStart
     routing: Routing
-    values: np.ndarray  # float64, one for each node, before any dropout
+    values: np.ndarray  # float64: one for each node, before any dropout.
 
-    def replay(self, shard: "Shard", journal: list) -> None:
-        shard.open_round(self.start, journal)
-        shard.config.margin_update.finish(shard, self)
+
+Journal = list[BundleColumns | InitialMargins | FinishedRound]
+
+
+def bundling_in(journal: Journal) -> Bundling | None:
+    return journal[0].bundling if journal and isinstance(journal[0], BundleColumns) else None

@@ -1,158 +1,148 @@
-"""Which of a shard's rows are in which node."""
+"""Which of a shard's rows are in which node.
 
-from typing import NamedTuple
+A shard's `order` is uint32 (n_outputs * n_rows,), and holds the rows of each tree in turn. A node is a range of it.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import uint64
 
-from daskboost.intrinsics import permute8
-from daskboost.jit import helper, kernel
+from daskboost.histograms.fixed_point import FixedPointScale, pack_rows
+from daskboost.histograms.shard_view import INT64S, SHARD_VIEW, UINT32S, view_at
+from daskboost.intrinsics import array_at, permute8
+from daskboost.jit import helper, kernel, subroutine
 from daskboost.randomness import uniform
-from daskboost.shards.scratch import scratch
+from daskboost.shards.scratch import PartitionScratch
 
-# The columns of a split table. A numeric split sends codes from 1 to CUT left. A categorical one has a CUT of -1
-# and sends `right_codes[CODES_START:CODES_STOP]` right. A FEATURE of -1 marks a split that was tried and not kept.
-NODE, FEATURE, CUT, MISSING_LEFT, CODES_START, CODES_STOP = range(6)
-SPLIT_FIELDS = 6
+SPLIT = np.dtype(
+    [
+        ("node", np.int32),
+        ("feature", np.int32),  # -1 marks a split that was tried and not kept.
+        ("cut", np.int32),  # A numeric split sends codes from 1 to this left. It is -1 in a categorical split.
+        ("missing_left", np.int32),
+        ("codes_start", np.int32),  # A categorical split sends this range of `right_codes` right.
+        ("n_codes", np.int32),
+    ]
+)
 
 _ENTRIES_PER_SEARCH = 16  # A binary search for one row costs about as much as marking this many entries.
 _ROWS_PER_ERASURE = 32  # Clearing this many neighbours costs about as much as erasing one entry.
 
 
-def _deal_of(sides: int) -> tuple[int, int]:
-    """For eight rows whose bits in `sides` say "right": the order that `permute8` needs, and how many those are."""
+def _permutation_for(sides: int) -> tuple[int, int]:
+    """For eight rows whose bits in `sides` say "right", return the order that `permute8` needs and their number."""
     right = [row for row in range(8) if sides >> row & 1]
     order = [row for row in range(8) if row not in right] + right[::-1]
     return sum(row << 3 * place for place, row in enumerate(order)), len(right)
 
 
-_DEALS = np.array([_deal_of(sides) for sides in range(256)], np.int32)
+_PERMUTATIONS = np.array([_permutation_for(sides) for sides in range(256)], np.int32)
 
 
 class Splits(NamedTuple):
-    """A round's splits so far, for all outputs' trees. Nodes 0 to k - 1 are the roots of k trees.
+    """A round's splits so far, for all outputs' trees.
 
-    Split i makes nodes k + 2i (left) and k + 2i + 1.
+    Nodes 0 to k - 1 are the roots of k trees. Split i makes nodes k + 2i, on the left, and k + 2i + 1.
     """
 
-    table: np.ndarray  # int32 (n_splits, SPLIT_FIELDS)
+    table: np.ndarray  # SPLIT (n_splits,)
     right_codes: np.ndarray  # uint16
 
 
-class Columns(NamedTuple):
-    """A shard's codes, for reading one column at a time. Sparse codes are XORed with their column's absent code."""
-
-    codes: np.ndarray  # flat
-    row_stride: int
-    column_stride: int
+NO_SPLITS = Splits(np.empty(0, SPLIT), np.empty(0, np.uint16))
 
 
-class SparseIndex(NamedTuple):
-    """What makes `Columns.codes` a CSC matrix."""
+class CodeFormat(NamedTuple):
+    """How to read a column from the shards of one data set. Exactly one of the last two is given."""
 
-    starts: np.ndarray  # int64 (n_columns + 1,)
-    rows: np.ndarray  # uint32
-    absent_codes: np.ndarray
+    code_type: np.ndarray  # An empty array with the dtype of `by_column`.
+    digits: np.ndarray | None  # For dense codes: where each column is in its bundle.
+    absent_codes: np.ndarray | None  # For sparse codes.
 
 
 class Partition:
-    """The nodes of one round's trees, as ranges of `order`: uint32 (n_outputs * n_rows,), each tree's rows in turn.
+    """The nodes that some of a shard's rows are in. Splits are applied lazily, when a step first needs their children.
 
-    Rows ascend within a node until it is split. Splits are applied lazily, when a step first needs their children.
+    Kernels reach it and the shard's arrays through `view`, a `SHARD_VIEW` record that lies at `address`.
     """
 
-    def __init__(self, roots: np.ndarray) -> None:
-        self.ranges = roots
-        self._n_roots = len(roots)
-        self.n_applied = 0
+    def __init__(self, n_roots: int) -> None:
+        records = np.zeros(1, SHARD_VIEW)
+        self.view, self.address = records[0], records.ctypes.data
+        self.ranges = np.empty((0, 2), np.int64)  # The start and stop of each node in `order`.
+        self._n_roots = n_roots
+        self.reserve(NO_SPLITS)
 
-    def reserve(self, n_nodes: int) -> None:
+    def reserve(self, splits: Splits) -> None:
+        """Make room for the nodes of as many splits as these."""
+        n_nodes = self._n_roots + 2 * len(splits.table)
         if n_nodes > len(self.ranges):
-            ranges, self.ranges = self.ranges, np.empty((2 * n_nodes, 2), np.int64)
+            ranges, self.ranges = self.ranges, np.empty((max(n_nodes, 2 * len(self.ranges)), 2), np.int64)
             self.ranges[: len(ranges)] = ranges
-
-    def apply(self, splits: Splits, columns: Columns, index: SparseIndex | None, order: np.ndarray) -> None:
-        n_splits = len(splits.table)
-        if n_splits <= self.n_applied:
-            return
-        self.reserve(self._n_roots + 2 * n_splits)
-        space = scratch.for_rows(len(order) // self._n_roots)
-        apply_splits(
-            splits.table[self.n_applied :],
-            splits.right_codes,
-            self._n_roots + 2 * self.n_applied,
-            columns,
-            index,
-            order,
-            self.ranges,
-            space.rows,
-            space.goes_right,
-            space.column,
-        )
-        self.n_applied = n_splits
+            self.view["n_nodes"], self.view["ranges"] = len(self.ranges), self.ranges.ctypes.data
 
 
-def whole_partition(order: np.ndarray, n_outputs: int) -> Partition:
-    """Put every row in each root."""
-    roots = np.empty((n_outputs, 2), np.int64)
-    _fill_roots(order, roots)
-    return Partition(roots)
+class RowSampling(NamedTuple):
+    """Which rows a round's trees learn from. Those of weight zero never take part."""
 
-
-def sampled_partitions(
-    order: np.ndarray,
-    gradients: np.ndarray,
-    weights: np.ndarray,
-    first_row: int,
-    key: int,
-    subsample: float,
-    skip_zero_gradients: bool,
-) -> list[Partition]:
-    """Two partitions: the rows that the trees learn from, and the others, which are only scored."""
-    roots = np.empty((2, len(gradients), 2), np.int64)
-    spare = scratch.for_rows(gradients.shape[1]).rows
-    _sample_roots(order, gradients, weights, first_row, key, subsample, skip_zero_gradients, spare, roots)
-    return [Partition(roots[0]), Partition(roots[1])]
+    key: int
+    subsample: float
+    skips_zero_gradients: bool
 
 
 @kernel
-def _fill_roots(order: np.ndarray, roots: np.ndarray) -> None:
-    n_rows = len(order) // len(roots)
-    for output in range(len(roots)):
-        roots[output, 0], roots[output, 1] = output * n_rows, (output + 1) * n_rows
-        rows = order[output * n_rows :]
-        for row in range(n_rows):
+def fill_roots(address: int) -> None:
+    """Start a partition afresh, with every row in each root."""
+    shard = view_at(address)
+    order, ranges = _arrays_of(shard)
+    shard.n_applied = shard.is_packed = 0
+    for output in range(shard.n_outputs):
+        ranges[output, 0], ranges[output, 1] = output * shard.n_rows, (output + 1) * shard.n_rows
+        rows = order[output * shard.n_rows :]
+        for row in range(shard.n_rows):
             rows[row] = row
 
 
 @kernel
-def _sample_roots(
-    order: np.ndarray,
+def sample_roots(
+    sampled_address: int,
+    others_address: int,
     gradients: np.ndarray,
     weights: np.ndarray,
-    first_row: int,
-    key: int,
-    subsample: float,
-    skip_zero_gradients: bool,
+    sampling: RowSampling,
     spare: np.ndarray,
-    roots: np.ndarray,
 ) -> None:
-    n_rows = gradients.shape[1]
+    """Start two partitions afresh: of the rows that the trees learn from, and of the others, which are only scored.
+
+    `gradients` is float32 (n_outputs, n_rows, 2), and `weights` may be empty.
+    """
+    sampled, others = view_at(sampled_address), view_at(others_address)
+    (order, ranges), other_ranges = _arrays_of(sampled), _arrays_of(others)[1]
+    sampled.n_applied = sampled.is_packed = others.n_applied = 0
+    n_rows, first_row = sampled.n_rows, sampled.first_row
     for output in range(len(gradients)):
         rows = order[output * n_rows : (output + 1) * n_rows]
         n_in = n_out = uint64(0)
         for row in range(n_rows):
-            is_out = subsample < 1 and uniform(key, first_row + row) >= subsample
+            is_out = sampling.subsample < 1 and uniform(sampling.key, first_row + row) >= sampling.subsample
             if len(weights):
                 is_out |= weights[row] == 0
-            if skip_zero_gradients:
+            if sampling.skips_zero_gradients:
                 is_out |= gradients[output, row, 0] == 0
             rows[n_in] = spare[n_out] = row
             n_in += uint64(not is_out)
             n_out += uint64(is_out)
         _copy(spare, rows[np.int64(n_in) :])
-        roots[0, output, 0], roots[1, output, 1] = output * n_rows, (output + 1) * n_rows
-        roots[0, output, 1] = roots[1, output, 0] = output * n_rows + np.int64(n_in)
+        ranges[output, 0], other_ranges[output, 1] = output * n_rows, (output + 1) * n_rows
+        ranges[output, 1] = other_ranges[output, 0] = output * n_rows + np.int64(n_in)
+
+
+@helper
+def _arrays_of(shard: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return a shard's order and a partition's ranges."""
+    order = array_at(UINT32S, shard.order, (shard.n_outputs * shard.n_rows,))
+    return order, array_at(INT64S, shard.ranges, (shard.n_nodes, 2))
 
 
 @helper
@@ -168,37 +158,48 @@ def _code(column: np.ndarray, row: int, stride: int, flip: int) -> np.uint64:
 
 @helper
 def _divide(
-    rows: np.ndarray,
-    column: np.ndarray,
-    stride: int,
-    flip: int,
-    split: np.ndarray,
-    goes_right: np.ndarray,
-    spare: np.ndarray,
+    rows: np.ndarray, column: np.ndarray, stride: int, flip: int, split: Any, goes_right: np.ndarray, spare: np.ndarray
 ) -> int:
-    """Move the rows that go left to the front, in order and without branching on them. Returns their number."""
-    is_categorical = split[CUT] < 0
+    """Move the rows that go left to the front, in order and without branching on them, and return their number.
+
+    Row r has the code ``column[r * stride] ^ flip``. That is looked up in `goes_right`, or if that is empty, compared
+    with the split's cut.
+    """
+    is_listed = len(goes_right) > 0
     # Subtracting 1 wraps the missing code, 0, around to the far right.
-    shift = uint64(1 - split[MISSING_LEFT])
-    last_left = uint64(split[CUT]) - shift
+    shift = uint64(1 - split.missing_left)
+    last_left = uint64(split.cut) - shift
     n_right, n_in_eights = 0, len(rows) // 8 * 8
     for start in range(0, n_in_eights, 8):
         sides = uint64(0)
-        if is_categorical:
+        if is_listed:
             for i in range(7, -1, -1):
                 sides += sides + uint64(goes_right[_code(column, rows[uint64(start + i)], stride, flip)])
         else:
             for i in range(7, -1, -1):
                 sides += sides + uint64(_code(column, rows[uint64(start + i)], stride, flip) - shift > last_left)
-        permute8(rows, start, _DEALS[sides, 0], start - n_right, spare, n_right)
-        n_right += _DEALS[sides, 1]
+        permute8(rows, start, _PERMUTATIONS[sides, 0], start - n_right, spare, n_right)
+        n_right += _PERMUTATIONS[sides, 1]
     for i in range(n_in_eights, len(rows)):
         row = rows[uint64(i)]
         code = _code(column, row, stride, flip)
         rows[uint64(i - n_right)] = spare[uint64(n_right)] = row
-        n_right += goes_right[code] != 0 if is_categorical else code - shift > last_left
+        n_right += goes_right[code] != 0 if is_listed else code - shift > last_left
     _copy(spare, rows[len(rows) - n_right :])
     return len(rows) - n_right
+
+
+@helper
+def _list_joint_sides(split: Any, digit: Any, goes_right: np.ndarray, out: np.ndarray) -> None:
+    """Write the side of each code of a bundle, for a split of one of its members."""
+    joint = 0
+    while joint < digit.n_joint:
+        for code in range(digit.lowest, digit.lowest + digit.base):
+            is_right = code > split.cut if code else split.missing_left == 0
+            side = goes_right[code] != 0 if split.cut < 0 else is_right
+            for _ in range(digit.unit):
+                out[uint64(joint)] = side
+                joint += 1
 
 
 @helper
@@ -223,49 +224,74 @@ def _spread(entry_rows: np.ndarray, entry_codes: np.ndarray, rows: np.ndarray, m
 
 @kernel
 def apply_splits(
-    table: np.ndarray,
-    right_codes: np.ndarray,
-    first_child: int,
-    columns: Columns,
-    index: SparseIndex | None,
-    order: np.ndarray,
-    ranges: np.ndarray,
-    spare: np.ndarray,
-    goes_right: np.ndarray,
-    dense_column: np.ndarray,
+    address: int,
+    splits: Splits,
+    code_type: np.ndarray,
+    digits: np.ndarray | None,
+    absent_codes: np.ndarray | None,
+    scratch: PartitionScratch,
 ) -> None:
-    for i in range(len(table)):
-        split = table[i]
-        start, stop = ranges[split[NODE], 0], ranges[split[NODE], 1]
-        middle, feature = start, split[FEATURE]
+    """Take a partition's rows past the splits that they have not yet followed. It needs room for all their nodes.
+
+    The three arguments of the `CodeFormat` come apart, so that only the branch of the format in use is compiled.
+    """
+    shard = view_at(address)
+    (order, ranges), by_column = _arrays_of(shard), array_at(code_type, shard.by_column, (shard.n_codes,))
+    for i in range(shard.n_applied, len(splits.table)):
+        split = splits.table[i]
+        start, stop = ranges[split.node, 0], ranges[split.node, 1]
+        middle, feature = start, split.feature
         if feature >= 0 and start < stop:
-            rows = order[start:stop]
-            for position in range(split[CODES_START], split[CODES_STOP]):
-                goes_right[right_codes[position]] = 1
-            if index is None:
-                column = columns.codes[feature * columns.column_stride :]
-                if columns.row_stride == 1:  # Spelled apart, to lose the multiplication.
-                    middle += _divide(rows, column, np.int64(1), 0, split, goes_right, spare)
+            rows, right_codes = order[start:stop], splits.right_codes[split.codes_start :][: split.n_codes]
+            goes_right = scratch.goes_right[: len(scratch.goes_right) * (split.cut < 0)]
+            for code in right_codes:
+                scratch.goes_right[code] = 1
+            if digits is not None:
+                digit = digits[feature]
+                if digit.n_joint:
+                    _list_joint_sides(split, digit, goes_right, scratch.joint_goes_right)
+                    goes_right = scratch.joint_goes_right
+                column = by_column[digit.bundle * shard.column_stride :]
+                if shard.row_stride == 1:  # Spelled apart, to lose the multiplication.
+                    middle += _divide(rows, column, np.int64(1), np.int64(0), split, goes_right, scratch.rows)
                 else:
-                    middle += _divide(rows, column, columns.row_stride, 0, split, goes_right, spare)
-            if index is not None:
-                entry_rows = index.rows[index.starts[feature] : index.starts[feature + 1]]
-                entry_codes = columns.codes[index.starts[feature] :]
-                _spread(entry_rows, entry_codes, rows, 0xFFFF, dense_column)
-                middle += _divide(rows, dense_column, 1, index.absent_codes[feature], split, goes_right, spare)
-                _spread(entry_rows, entry_codes, rows, 0, dense_column)
-            for position in range(split[CODES_START], split[CODES_STOP]):
-                goes_right[right_codes[position]] = 0
-        left = first_child + 2 * i
+                    middle += _divide(rows, column, shard.row_stride, np.int64(0), split, goes_right, scratch.rows)
+            if absent_codes is not None:
+                starts = array_at(INT64S, shard.column_starts, (len(absent_codes) + 1,))
+                entry_rows = array_at(UINT32S, shard.column_rows, (shard.n_codes,))[
+                    starts[feature] : starts[feature + 1]
+                ]
+                entry_codes, flip = by_column[starts[feature] :], absent_codes[feature]
+                _spread(entry_rows, entry_codes, rows, np.int64(0xFFFF), scratch.column)
+                middle += _divide(rows, scratch.column, np.int64(1), flip, split, goes_right, scratch.rows)
+                _spread(entry_rows, entry_codes, rows, np.int64(0), scratch.column)
+            for code in right_codes:
+                scratch.goes_right[code] = 0
+        left = shard.n_outputs + 2 * i
         ranges[left, 0], ranges[left, 1] = start, middle
         ranges[left + 1, 0], ranges[left + 1, 1] = middle, stop
+        shard.n_applied = i + 1
+
+
+_apply_splits = subroutine(apply_splits)
+
+
+@helper
+def prepare_rows(
+    address: int, splits: Splits, code_format: CodeFormat, scale: FixedPointScale, scratch: PartitionScratch
+) -> None:
+    """Make a partition ready to be summed: its gradients packed if the scale allows, and its rows in their nodes."""
+    shard = view_at(address)
+    if scale.packed_gradient_shift and not shard.is_packed:
+        pack_rows(array_at(INT64S, shard.gradients, (shard.n_outputs, shard.n_rows)), shard.first_row, scale)
+        shard.is_packed = 1
+    _apply_splits(address, splits, code_format.code_type, code_format.digits, code_format.absent_codes, scratch)
 
 
 @kernel
-def add_to_leaves(
-    order: np.ndarray, ranges: np.ndarray, leaves: np.ndarray, values: np.ndarray, margins: np.ndarray
-) -> None:
-    """Add ``values[i]`` to the margins of the rows in node ``leaves[i]``, unless that is -1."""
+def add_to_leaves(address: int, leaves: np.ndarray, values: np.ndarray, margins: np.ndarray) -> None:
+    """Add ``values[i]`` to the margins of a partition's rows in node ``leaves[i]``, unless that is -1."""
+    order, ranges = _arrays_of(view_at(address))
     for i in range(len(leaves)):
         if leaves[i] >= 0 and ranges[leaves[i], 0] < ranges[leaves[i], 1]:
             start, stop = ranges[leaves[i], 0], ranges[leaves[i], 1]

@@ -1,16 +1,101 @@
-"""What a runner carries to the shards."""
+"""A step is one request from the driver to the shards. Its context is what it sees where it runs."""
 
+import itertools
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
 
-if TYPE_CHECKING:
-    from daskboost.shards.store import StepContext
+from daskboost.shards.journal import Journal
+from daskboost.shards.row_state import TRAINING_SET
+from daskboost.shards.shard import Shard
+from daskboost.shards.store import Buffers, RowRange, ShardStore, row_range_of, voter_of
+from daskboost.threads import run_in_threads
 
-TRAINING_SET = 0  # Evaluation sets follow, from 1.
+
+class Rank(NamedTuple):
+    """A process's place among those that take part in a fit."""
+
+    number: int = 0
+    n_processes: int = 1
+
+
+class StepContext:
+    """Some shards of one data set, in row order, with threads and buffers to work on them."""
+
+    def __init__(
+        self,
+        store: ShardStore,
+        row_ranges: Sequence[RowRange],
+        journal: Journal,
+        buffers: Buffers,
+        n_threads: int,
+        rank: Rank = Rank(),  # noqa: B008
+    ) -> None:
+        self.config, self.journal, self.n_threads, self.rank = store.config, journal, n_threads, rank
+        self.n_rows = sum(row_range.n_rows for row_range in row_ranges)
+        self.shards = [store.shards[row_range] for row_range in row_ranges]
+        self._store, self._row_ranges, self._buffers = store, row_ranges, buffers
+        is_paged = store.pages and any(row_range in store.pages for row_range in row_ranges)
+        self.in_memory = [] if is_paged else self.shards  # The shards, if all of them can be used without `map`.
+
+    def map(self, function: Callable[[Shard, int], Any]) -> list[Any]:
+        """Call ``function(shard, thread)`` on each shard, paged in for the call. Calls at once differ in `thread`."""
+        shards = self.shards
+        n_threads = min(self.n_threads, len(shards))
+        if n_threads <= 1 and self.in_memory:
+            return [function(shard, 0) for shard in shards]
+        idle = list(reversed(range(n_threads)))
+
+        def call(position: int) -> Any:
+            thread = idle.pop()
+            try:
+                if self.in_memory:
+                    return function(shards[position], thread)
+                self._read_ahead(shards[(position + n_threads) % len(shards)])
+                with self._store.paged_in(shards[position]) as shard:
+                    return function(shard, thread)
+            finally:
+                idle.append(thread)
+
+        return run_in_threads(call, range(len(shards)), n_threads)
+
+    def _read_ahead(self, shard: Shard) -> None:
+        if page := self._store.pages.get(row_range_of(shard)):
+            self._store.scratch.read_ahead(page)
+
+    def by_voter(self) -> list["StepContext"]:
+        """Return a context for each voter that has rows here."""
+        voters = itertools.groupby(self._row_ranges, lambda row_range: voter_of(row_range, self._store.voter_edges))
+        return [
+            StepContext(self._store, list(row_ranges), self.journal, self._buffers, self.n_threads, self.rank)
+            for _, row_ranges in voters
+        ]
+
+    def buffer(self, name: Any, make: Callable[[], Any]) -> Any:
+        """Return the scratch object that an earlier step left under this name, or else ``make()``."""
+        if name not in self._buffers:
+            self._buffers[name] = make()
+        return self._buffers[name]
+
+    @contextmanager
+    def cached(self, make: Callable[[int], Any]) -> Iterator[Any]:
+        """Lend what earlier steps kept about these very shards, or else ``make(the bytes that it may hold)``.
+
+        It is forgotten after an error, or when a shard leaves the store.
+        """
+        store = self._store
+        voter = voter_of(self._row_ranges[0], store.voter_edges)
+        shards, cache = store.caches.pop(voter, (None, None))
+        if shards != self.shards:
+            training = [row_range for row_range in list(store.shards) if row_range.data_set == TRAINING_SET]
+            cache = make(store.budget.pool_bytes // len({voter_of(some, store.voter_edges) for some in training}))
+        yield cache
+        store.caches[voter] = self.shards, cache
 
 
 class Step(ABC):
-    """One request from the driver. It is small, picklable and safe to run twice.
+    """A step is small, can be pickled, and is safe to run twice.
 
     Row state is a cache: a shard brings itself up to date from the journal and the step, whatever it last saw.
     """
@@ -20,15 +105,15 @@ class Step(ABC):
     # Which shards one call of `run` must see together:
     # "any": whichever suit the runner, each shard once.
     # "voter": all shards of one or more voters, each voter once.
-    # "all": every shard, once on each participant, which takes its own share of the work by `context.participant`.
+    # "all": every shard, once in each process, which takes its own share of the work by the context's rank.
     scope: Literal["any", "voter", "all"] = "any"
 
     @abstractmethod
-    def run(self, context: "StepContext") -> Any:
-        """The result for the visited shards. It may live in the visit's buffers, until the next step."""
+    def run(self, context: StepContext) -> Any:
+        """Return the result for the context's shards. It may lie in the context's buffers, until the next step."""
 
     def export(self, result: Any) -> Any:
-        """A compact result for merging or sending, which may still use the buffers. The driver accepts either form."""
+        """Make a result compact, for merging or sending. It may still use the buffers. The driver takes either form."""
         return result
 
     @abstractmethod

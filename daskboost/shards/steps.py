@@ -1,4 +1,4 @@
-"""The steps that look at margins and gradients as a whole."""
+"""The steps that reduce each shard to a few numbers."""
 
 import functools
 from collections.abc import Callable
@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.histograms.dense import sum_squared_gradients
-from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.fixed_point import FixedPointScale, row_sums, to_fixed
+from daskboost.histograms.shard_view import node_rows, view_at
 from daskboost.jit import kernel
 from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.rows import Rows
 from daskboost.losses.sums import add_totals, exact_sum
 from daskboost.randomness import NOISE_SAMPLE, stream
 from daskboost.shards.dispersion import Moments
-from daskboost.shards.journal import FinishedRound, RoundStart
-from daskboost.shards.partition import Splits
+from daskboost.shards.journal import FinishedRound, Journal, RoundStart
+from daskboost.shards.margin_updates import ConjugateUpdate
+from daskboost.shards.partition import CodeFormat, Splits, prepare_rows
+from daskboost.shards.scratch import PartitionScratch, scratch
 from daskboost.shards.shard import Shard
-from daskboost.shards.step import Step
-from daskboost.shards.store import StepContext
+from daskboost.shards.step import Step, StepContext
 
 _LEAST_SHARED_MARGINS = 12_000  # Fewer are dealt with before another thread has woken.
 
@@ -27,16 +28,25 @@ _LEAST_SHARED_MARGINS = 12_000  # Fewer are dealt with before another thread has
 class ShardStep(Step):
     """A step with a small result for each shard."""
 
-    on_shard: Callable[[Shard, list], Any]
+    on_shard: Callable[[Shard, Journal], Any]
     combine: Callable[[Any, Any], Any]
 
     def run(self, context: StepContext) -> Any:
-        if context.resident and context.n_rows * context.config.n_outputs < _LEAST_SHARED_MARGINS:
-            return self.merge([self.on_shard(shard, context.journal) for shard in context.resident])
+        if context.in_memory and context.n_rows * context.config.n_outputs < _LEAST_SHARED_MARGINS:
+            return self.merge([self.on_shard(shard, context.journal) for shard in context.in_memory])
         return self.merge(context.map(lambda shard, _: self.on_shard(shard, context.journal)))
 
     def merge(self, results: list[Any]) -> Any:
         return functools.reduce(self.combine, results)
+
+
+class LowestCodes(ShardStep):
+    """Find the least code in each column of dense rows."""
+
+    combine = staticmethod(np.minimum)
+
+    def on_shard(self, shard: Shard, journal: Journal) -> np.ndarray:
+        return shard.dense_by_column().min(axis=1)
 
 
 @dataclass
@@ -48,7 +58,7 @@ class ReduceRows(ShardStep):
     data_set: int
     start: RoundStart | None = None
 
-    def on_shard(self, shard: Shard, journal: list) -> Any:
+    def on_shard(self, shard: Shard, journal: Journal) -> Any:
         shard.catch_up(journal, self.start)
         return self.per_block(shard.rows(self.start))
 
@@ -70,16 +80,15 @@ class TakeGradients(ShardStep):
     start: RoundStart
     stride: int = 0  # The moments are those of one row in this many, other rows each round; or of none.
 
-    def on_shard(self, shard: Shard, journal: list) -> GradientStats:
-        shard.catch_up(journal, self.start)
-        shard.take_gradients(self.start)
+    def on_shard(self, shard: Shard, journal: Journal) -> GradientStats:
+        shard.take_gradients(journal, self.start)
         bits = np.empty(3, np.int32)
-        _find_extremes(shard.arrays["gradients"].view(np.int32), shard.weights, bits)
+        _find_extremes(shard.arrays.gradients.view(np.int32), shard.weights, bits)
         gradient, hessian, least_hessian = bits.view(np.float32).tolist()
         if not self.stride:
             return GradientStats(gradient, hessian, least_hessian)
         key = stream(shard.config.seed, NOISE_SAMPLE, self.start.number)
-        moments = Moments.of(shard.arrays["gradients"], shard.first_row, self.stride, key)
+        moments = Moments.of(shard.arrays.gradients, shard.first_row, self.stride, key)
         return GradientStats(gradient, hessian, least_hessian, moments)
 
     def combine(self, a: GradientStats, b: GradientStats) -> GradientStats:
@@ -110,11 +119,11 @@ class GradientProducts(ShardStep):
     start: RoundStart
     combine = staticmethod(add_totals)
 
-    def on_shard(self, shard: Shard, journal: list) -> tuple[int, int]:
+    def on_shard(self, shard: Shard, journal: Journal) -> tuple[int, int]:
         shard.catch_up(journal, self.start)
-        pairs = np.empty_like(shard.arrays["gradients"])
+        pairs = np.empty_like(shard.arrays.gradients)
         shard.config.objective.gradients(shard.rows(self.start), self.start.loss_constant, pairs)
-        gradients, previous = pairs[:, :, 0], shard.arrays["previous_gradients"]
+        gradients, previous = pairs[:, :, 0], ConjugateUpdate.previous_gradients(shard)
         return exact_sum(gradients * (gradients - previous)), exact_sum(previous * previous)
 
 
@@ -126,7 +135,7 @@ class TrialLosses(ShardStep):
     step_sizes: list[float]
     loss: OnePassMetric
 
-    def on_shard(self, shard: Shard, journal: list) -> list[Any]:
+    def on_shard(self, shard: Shard, journal: Journal) -> list[Any]:
         start, routing, values = self.trial
         shard.catch_up(journal, start)
         rows = shard.rows(start)
@@ -149,9 +158,30 @@ class SquaredGradients(ShardStep):
     factor: float
     combine = staticmethod(np.add)
 
-    def on_shard(self, shard: Shard, journal: list) -> np.ndarray:
-        ranges = shard.grow(journal, self.start, self.splits, self.scale).ranges
-        sums = np.zeros(len(self.nodes), np.int64)
-        rows = shard.pairs, shard.weights, shard.arrays["order"], ranges, self.nodes
-        sum_squared_gradients(*rows, self.scale, self.factor, sums)
+    def on_shard(self, shard: Shard, journal: Journal) -> np.ndarray:
+        shard.init_roots(journal, self.start)
+        shard.partition.reserve(self.splits)
+        sums, space = np.zeros(len(self.nodes), np.int64), scratch.for_rows(shard.n_rows)
+        _sum_squares(
+            shard.partition.address, self.splits, shard.code_format, self.nodes, self.scale, self.factor, space, sums
+        )
         return sums
+
+
+@kernel
+def _sum_squares(
+    address: int,
+    splits: Splits,
+    code_format: CodeFormat,
+    nodes: np.ndarray,
+    scale: FixedPointScale,
+    factor: float,
+    space: PartitionScratch,
+    out: np.ndarray,
+) -> None:
+    prepare_rows(address, splits, code_format, scale, space)
+    for position in range(len(nodes)):
+        rows, gradients, weights = node_rows(view_at(address), nodes[position])
+        for row in rows:
+            gradient = row_sums(gradients, weights, np.uint64(row), scale)[0] / scale.gradient_factor
+            out[position] += to_fixed(gradient * gradient * factor)

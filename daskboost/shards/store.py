@@ -1,11 +1,11 @@
-"""The shards that one process holds for one fit, and a step's visit to them."""
+"""The shards that one process holds for one fit."""
 
 import bisect
 import copy
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,14 +14,11 @@ import numpy as np
 from daskboost.data.block import Block
 from daskboost.memory import Budget, stays_in_file_cache
 from daskboost.shards.paging import ScratchFile
-from daskboost.shards.plan import FitConfig
-from daskboost.shards.scratch import aligned_bytes
-from daskboost.shards.shard import Shard
-from daskboost.shards.step import TRAINING_SET
+from daskboost.shards.row_state import TRAINING_SET, ShardArrays
+from daskboost.shards.shard import FitConfig, Shard
 from daskboost.spilling import Page
-from daskboost.threads import run_in_threads
 
-Buffers = dict[Any, np.ndarray]
+Buffers = dict[Any, Any]
 
 
 class RowRange(NamedTuple):
@@ -58,7 +55,7 @@ def row_range_of(shard: Shard) -> RowRange:
 class ShardStore:
     """Shards in RAM while the budget lasts, and in a scratch file after that.
 
-    `add` and `drop` may be called from any thread. Visits that overlap in time must not share shards or buffers.
+    `add` and `drop` may be called from any thread. Steps that overlap in time must not share shards or buffers.
     """
 
     def __init__(
@@ -94,7 +91,7 @@ class ShardStore:
 
     def _add_shard(self, block: Block, data_set: int) -> RowRange:
         row_range = RowRange(data_set, block.first_row, block.first_row + block.n_rows)
-        size = Shard.size(block, data_set, self.config, self._is_tight)
+        size = self.config.shard_layout.shard_bytes(block, data_set, self._is_tight)
         with self._lock:
             if row_range in self._held or self._is_closed:
                 return row_range
@@ -106,8 +103,8 @@ class ShardStore:
         try:
             shard = Shard(block, data_set, self.config, self._is_tight)
             if not fits:
-                self.pages[row_range] = self.scratch.write(shard.arrays)
-                shard.arrays = {}
+                arrays = {name: array for name, array in shard.detach()._asdict().items() if array is not None}
+                self.pages[row_range] = self.scratch.write(arrays)
         except BaseException:
             self.drop(row_range)
             raise
@@ -128,7 +125,7 @@ class ShardStore:
                 self.scratch.release(self.pages.pop(row_range))
 
     def block(self, row_range: RowRange) -> Block:
-        """A shard's rows without their state."""
+        """Return a shard's rows without their state."""
         with self.paged_in(self.shards[row_range]) as shard:
             return copy.deepcopy(shard.block()) if row_range in self.pages else shard.block()  # Pages are reused.
 
@@ -138,15 +135,17 @@ class ShardStore:
         if page is None:
             yield shard
             return
-        shard.arrays = self.scratch.map(page)
+        mapped = ShardArrays(**self.scratch.map(page))
+        shard.attach(mapped)
         try:
             yield shard
         finally:
-            shard.arrays = {}
+            if (arrays := shard.detach()) is not mapped:
+                _write_back(arrays, mapped, page)
 
     @contextmanager
     def lent_buffers(self) -> Iterator[Buffers]:
-        """Buffers that no other visit is using. After an error they are not lent again."""
+        """Lend buffers that no other step is using. After an error they are not lent again."""
         with self._lock:
             buffers = self._idle_buffers.pop() if self._idle_buffers else {}
         yield buffers
@@ -160,85 +159,9 @@ class ShardStore:
                 self._scratch.close()
 
 
-class StepContext:
-    """What a step sees: some shards of one data set, in row order, with threads and buffers to work on them."""
-
-    def __init__(
-        self,
-        store: ShardStore,
-        row_ranges: Sequence[RowRange],
-        journal: list[Any],
-        buffers: Buffers,
-        n_threads: int,
-        participant: int = 0,
-        n_participants: int = 1,
-        voter: int | None = None,
-    ) -> None:
-        self.config, self.journal, self.n_threads = store.config, journal, n_threads
-        self.participant, self.n_participants = participant, n_participants
-        self.n_rows, self.n_shards = sum(row_range.n_rows for row_range in row_ranges), len(row_ranges)
-        self._store, self._row_ranges, self._buffers, self._voter = store, row_ranges, buffers, voter
-        self._shards = [store.shards[row_range] for row_range in row_ranges]
-        self.resident = (
-            None if store.pages and any(row_range in store.pages for row_range in row_ranges) else self._shards
-        )
-
-    def map(self, function: Callable[[Shard, int], Any], shards: Sequence[Shard] | None = None) -> list[Any]:
-        """``function(shard, thread)`` for each shard, paged in for the call. No two calls share a `thread` at once."""
-        shards = self._shards if shards is None else shards
-        n_threads = min(self.n_threads, len(shards))
-        if n_threads <= 1 and self.resident is not None:
-            return [function(shard, 0) for shard in shards]
-        idle = list(reversed(range(n_threads)))
-
-        def call(position: int) -> Any:
-            thread = idle.pop()
-            try:
-                if self.resident is not None:
-                    return function(shards[position], thread)
-                self._read_ahead(shards[(position + n_threads) % len(shards)])
-                with self._store.paged_in(shards[position]) as shard:
-                    return function(shard, thread)
-            finally:
-                idle.append(thread)
-
-        return run_in_threads(call, range(len(shards)), n_threads)
-
-    def _read_ahead(self, shard: Shard) -> None:
-        if page := self._store.pages.get(row_range_of(shard)):
-            self._store.scratch.read_ahead(page)
-
-    def voters(self) -> dict[int, "StepContext"]:
-        """One visit for each voter that has rows here, with buffers of its own."""
-        shared = self.journal, self._buffers, self.n_threads, self.participant, self.n_participants
-        return {
-            voter: StepContext(self._store, list(row_ranges), *shared, voter)
-            for voter, row_ranges in itertools.groupby(
-                self._row_ranges, lambda row_range: voter_of(row_range, self._store.voter_edges)
-            )
-        }
-
-    @contextmanager
-    def cached(self, make: Callable[[int], Any]) -> Iterator[Any]:
-        """What earlier steps kept for this voter, or this process, or else ``make(the bytes that it may hold)``.
-
-        It is private while in use, and is forgotten after an error or when a shard leaves.
-        """
-        store = self._store
-        cache = store.caches.pop(self._voter, None)
-        if cache is None:
-            voters = {
-                voter_of(row_range, store.voter_edges)
-                for row_range in list(store.shards)
-                if row_range.data_set == TRAINING_SET
-            }
-            cache = make(store.budget.pool_bytes // len(voters))
-        yield cache
-        store.caches[self._voter] = cache
-
-    def buffer(self, name: Any, n_bytes: int) -> np.ndarray:
-        """Scratch bytes aligned to a cache line: zero when first made or grown, else as the last step left them."""
-        kept = self._buffers.get((self._voter, name))
-        if kept is None or len(kept) < n_bytes:
-            kept = self._buffers[self._voter, name] = aligned_bytes(n_bytes)
-        return kept[:n_bytes]
+def _write_back(arrays: ShardArrays, mapped: ShardArrays, page: Page) -> None:
+    """Put the arrays that a shard has replaced in the places of the old ones, which bundling only makes smaller."""
+    for name, new, old in zip(ShardArrays._fields, arrays, mapped, strict=True):
+        if new is not old:
+            old.reshape(-1)[: new.size] = new.reshape(-1)
+            page.arrays[name] = page.arrays[name][0], new.shape, new.dtype

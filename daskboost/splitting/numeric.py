@@ -19,7 +19,7 @@ from daskboost.histograms.fixed_point import (
 from daskboost.intrinsics import bits_of_float64, float64_of_bits
 from daskboost.jit import helper
 from daskboost.splitting.gain import SplitParams, plain_gain, split_gain, with_entropy_bonus
-from daskboost.splitting.records import int_sums_of, newton_sums, real_sums, set_int_sums
+from daskboost.splitting.records import ColumnSplit, SplitCriteria, int_sums_of, newton_sums, real_sums, set_int_sums
 
 # The workspace is int64. Rows 0 to 3 hold each lane's running sum over the bins that have rows. The last two hold the
 # bits of each threshold's gain, with missing values going right and going left.
@@ -28,7 +28,7 @@ _GAINS, WORKSPACE_ROWS = 4, 6
 
 @helper
 def _accumulate(histogram: np.ndarray, scale: FixedPointScale, space: np.ndarray) -> np.int64:
-    """Returns the number of bins that have rows."""
+    """Write the running sums over the bins that have rows, and return the number of those bins."""
     total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     n_bins = uint64(0)
     for code in range(1, len(histogram) // len(scale.lanes)):
@@ -55,12 +55,12 @@ def _fill_gains(
     node: Any,
     parent_score: float,
     direction: int,
-    params: SplitParams,
-    scale: FixedPointScale,
+    criteria: SplitCriteria,
     plain: bool,
     gains: np.ndarray,
 ) -> float:
-    """Score the thresholds from `low` on, with `extra` on the left too. Returns the best, or 0."""
+    """Score the thresholds from `low` on, with `extra` on the left too. Returns the best gain, or 0."""
+    params, scale = criteria.params, criteria.scale
     total, bounds = real_sums(int_sums_of(node), scale, params), (node.lower, node.upper)
     top: Any = np.int64(0)  # Positive floats order as their bits do, and only an integer maximum vectorises.
     for i in range(len(gains)):
@@ -76,7 +76,7 @@ def _fill_gains(
 
 @helper
 def least_hessian_of(hessians_are_positive: bool, params: SplitParams, scale: FixedPointScale) -> Any:
-    """The units of hessian below which a side is too small, and so is every part of it."""
+    """Return the units of hessian below which a side is too small, and so is every part of it."""
     if not hessians_are_positive:
         return -(2**63)
     return max(1, np.int64(np.ceil(min(params.min_child_weight * scale.hessian_factor, 2.0**62))))
@@ -90,16 +90,16 @@ def is_too_small(side: IntSums, least_hessian: int, params: SplitParams) -> bool
 @helper
 def numeric_gain(
     histogram: np.ndarray,
+    column: int,
     node: Any,
     parent_score: float,
-    direction: int,
     least_gain: float,
-    hessians_are_positive: bool,
-    params: SplitParams,
-    scale: FixedPointScale,
+    criteria: SplitCriteria,
     space: np.ndarray,
-) -> tuple[float, bool, int, int]:
-    """The best gain; whether a descendant may split here; and the side and end of the gains that hold the best."""
+) -> tuple[ColumnSplit, bool]:
+    """Return the best split in one column's histogram, and whether a descendant of the node may split on it."""
+    params, scale, hessians_are_positive = criteria.params, criteria.scale, criteria.hessians_are_positive
+    direction = criteria.monotone[column]
     n_bins = _accumulate(histogram, scale, space)
     missing, total = read_bin(histogram, MISSING_CODE, scale), int_sums_of(node)
     # While sums only grow, the thresholds that meet the minimums are one run, and need no test of their own.
@@ -118,9 +118,9 @@ def numeric_gain(
             continue
         is_splittable, gains = True, space[_GAINS + missing_left, low:high]
         if params.is_plain and hessians_are_positive and not params.first_order:
-            gain = _fill_gains(space, low, extra, node, parent_score, direction, params, scale, True, gains)
+            gain = _fill_gains(space, low, extra, node, parent_score, direction, criteria, True, gains)
         else:
-            gain = _fill_gains(space, low, extra, node, parent_score, direction, params, scale, False, gains)
+            gain = _fill_gains(space, low, extra, node, parent_score, direction, criteria, False, gains)
         if params.entropy_bonus > 0:
             gain = 0.0
             for i in range(len(gains)):
@@ -129,21 +129,15 @@ def numeric_gain(
                 gains[i], gain = bits_of_float64(with_bonus), max(gain, with_bonus)
         if gain > best:
             best, best_side, best_end = gain, missing_left, high
-    return best, is_splittable, best_side, best_end
+    return ColumnSplit(best, best_side, best_end), is_splittable
 
 
 @helper
 def record_numeric(
-    histogram: np.ndarray,
-    node: Any,
-    gain: float,
-    missing_left: int,
-    end: int,
-    scale: FixedPointScale,
-    space: np.ndarray,
-    out: Any,
+    histogram: np.ndarray, node: Any, found: ColumnSplit, scale: FixedPointScale, space: np.ndarray, out: Any
 ) -> None:
-    """Describe the split for which `numeric_gain` has just returned. Among equal gains the highest threshold wins."""
+    """Write the split that `numeric_gain` has just returned to the candidate `out`. The highest threshold wins ties."""
+    gain, missing_left, end = found
     best = end - 1
     while space[_GAINS + missing_left, uint64(best)] != bits_of_float64(gain):
         best -= 1

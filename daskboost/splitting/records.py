@@ -1,12 +1,12 @@
-"""The driver's records of growing trees. Sums are in the round's fixed-point units."""
+"""The records of growing trees and their candidate splits. Sums are in the round's fixed-point units."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskboost.histograms.fixed_point import FixedPointScale, IntSums, to_float
 from daskboost.jit import helper
-from daskboost.splitting.gain import SplitParams, Sums, score, split_gain, with_entropy_bonus
+from daskboost.splitting.gain import SplitParams, Sums, leaf_value, score, split_gain, with_entropy_bonus
 
 SUM_FIELDS = "gradient", "hessian", "count", "weight"
 _SUMS = [(name, np.int64) for name in SUM_FIELDS]
@@ -14,29 +14,29 @@ _SUMS = [(name, np.int64) for name in SUM_FIELDS]
 GROWING_NODE = np.dtype(
     [
         *_SUMS,
-        ("lower", np.float64),  # the monotone bounds on its value
+        ("lower", np.float64),  # These two are the monotone bounds on its value.
         ("upper", np.float64),
-        ("squares", np.float64),  # the sum of squared gradients, if a confidence level asks for it
-        ("key", np.int64),  # of its random draws: a hash of its path, since node numbers change with batching
-        ("parent", np.int32),  # -1 at a root
+        ("squares", np.float64),  # The sum of squared gradients, if a confidence level asks for it.
+        ("key", np.int64),  # Seeds its random draws. It is a hash of its path, since node numbers change with batching.
+        ("parent", np.int32),  # -1 at a root.
         ("parent_feature", np.int32),
-        ("left", np.int32),  # -1 until it is split
+        ("left", np.int32),  # -1 until it is split. The right child follows the left.
         ("depth", np.int32),
-        ("slot", np.int32),  # where the pool last kept its histogram
-        ("is_open", np.bool_),  # large and shallow enough to search
-        ("is_kept", np.bool_),  # its split is part of the tree
+        ("slot", np.int32),  # Where the pool last cached its histogram.
+        ("is_open", np.bool_),  # Whether it is large and shallow enough to search.
+        ("is_kept", np.bool_),  # Whether its split is part of the tree, and not just speculation.
     ],
     align=True,
 )
 
-# A node's best split so far. The sums are those of the left side; the other fields are as in a split table.
+# A node's best split so far. The sums are those of the left side; the last five fields are as in `SPLIT`.
 CANDIDATE = np.dtype(
     [
         *_SUMS,
-        ("gain", np.float64),  # after bonus and penalties; 0 if there is no split
-        ("rank", np.float64),  # what columns compete on: the gain, plus noise under a softmax temperature
-        ("reliability", np.float64),  # of a categorical split: the share of its step that should hold on new rows
-        ("feature", np.int32),
+        ("gain", np.float64),  # After bonus and penalties; 0 if there is no split.
+        ("rank", np.float64),  # What columns compete on: the gain, plus noise under a softmax temperature.
+        ("reliability", np.float64),  # For a categorical split, the share of its step that should hold on new rows.
+        ("feature", np.int32),  # -1 if there is no split.
         ("cut", np.int32),
         ("codes_start", np.int32),
         ("n_codes", np.int32),
@@ -46,37 +46,63 @@ CANDIDATE = np.dtype(
 )
 
 
+class SplitCriteria(NamedTuple):
+    """All that a round's search depends on, beside the nodes and their histograms."""
+
+    params: SplitParams
+    scale: FixedPointScale
+    monotone: np.ndarray  # int8 (n_columns,): 1 for rising, -1 for falling and 0 for free.
+    penalties: np.ndarray  # float64 (n_columns,): taken from each column's gains. Empty if there are none.
+    hessians_are_positive: bool
+    may_skip_columns: bool = True  # Whether to pass over the columns that an ancestor could not split.
+
+
+class ColumnSplit(NamedTuple):
+    """A column's best split, as its search left it in the workspace. Only one that wins is written out in full."""
+
+    gain: float
+    side: int  # Numeric: 1 if missing values go left. Categorical: the end of the order from which categories move.
+    length: int  # Numeric: the number of thresholds up to the last that was scored. Categorical: how far they move.
+
+
 @helper
 def int_sums_of(record: Any) -> IntSums:
     return record.gradient, record.hessian, record.count, record.weight
 
 
 @helper
-def set_int_sums(record: Any, units: IntSums) -> None:
-    record.gradient, record.hessian, record.count, record.weight = units
+def set_int_sums(record: Any, sums: IntSums) -> None:
+    record.gradient, record.hessian, record.count, record.weight = sums
 
 
 @helper
-def newton_sums(units: IntSums, scale: FixedPointScale) -> Sums:
-    hessian = to_float(units[1], scale) * (1 / scale.hessian_factor)
-    return to_float(units[0], scale) * (1 / scale.gradient_factor), hessian, hessian
+def newton_sums(sums: IntSums, scale: FixedPointScale) -> Sums:
+    hessian = to_float(sums[1], scale) * (1 / scale.hessian_factor)
+    return to_float(sums[0], scale) * (1 / scale.gradient_factor), hessian, hessian
 
 
 @helper
-def real_sums(units: IntSums, scale: FixedPointScale, params: SplitParams) -> Sums:
-    gradient, hessian, denominator = newton_sums(units, scale)
+def real_sums(sums: IntSums, scale: FixedPointScale, params: SplitParams) -> Sums:
+    gradient, hessian, denominator = newton_sums(sums, scale)
     if params.first_order:
         denominator = (
-            to_float(units[3], scale) * (1 / scale.weight_factor)
+            to_float(sums[3], scale) * (1 / scale.weight_factor)
             if scale.weight_factor > 0
-            else to_float(units[2], scale)
+            else to_float(sums[2], scale)
         )
     return gradient, hessian, denominator
 
 
 @helper
+def value_of(sums: IntSums, node: Any, params: SplitParams, scale: FixedPointScale) -> float:
+    """Return the value of a leaf with these sums, within the bounds of `node`."""
+    gradient, hessian, _ = real_sums(sums, scale, params)
+    return leaf_value(gradient, hessian, (node.lower, node.upper), params)
+
+
+@helper
 def gain_of_moving(right: IntSums, node: Any, least_gain: float, params: SplitParams, scale: FixedPointScale) -> float:
-    """The gain of sending these rows of a node right, with no monotone direction; -inf if that is not allowed."""
+    """Return the gain of sending these rows of a node right, with no monotone direction; -inf if that is forbidden."""
     if min(right[2], node.count - right[2]) < params.min_child_samples:
         return -np.inf
     total, bounds = real_sums(int_sums_of(node), scale, params), (node.lower, node.upper)
@@ -92,5 +118,5 @@ def clear_candidate(candidate: Any) -> None:
 
 @helper
 def outranks(rank: float, feature: int, candidate: Any) -> bool:
-    """The one order of all splits: the higher rank, then the lower column."""
+    """The one order of all splits is by the higher rank, and then by the lower column."""
     return rank > candidate.rank or (rank == candidate.rank and feature < candidate.feature)

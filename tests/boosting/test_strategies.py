@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import daskboost
-from daskboost.data.block import BinLayout
 from daskboost.growth.parallel.feature import share_of
 from daskboost.runners.local import ThreadRunner
-from daskboost.shards.store import StepContext
+from daskboost.shards.step import Rank, StepContext
 from tests.boosting.support import VARIANTS, fit, variant
 from tests.reference import PLAIN, Learner, coarse_table
 
@@ -51,7 +50,7 @@ def test_feature_parallel_survives_repeated_steps_lost_caches_and_changing_parti
                 if rng.random() < 0.1:
                     runner.store.caches.clear()
                 result = step.run(
-                    StepContext(runner.store, spans, runner.journal, {}, 1, participant, n_participants[0])
+                    StepContext(runner.store, spans, runner.journal, {}, 1, Rank(participant, n_participants[0]))
                 )
             results.append(result)
         return step.merge(results)
@@ -135,7 +134,7 @@ def test_one_voter_gives_the_data_parallel_model():
 @pytest.mark.parametrize("n_participants", [1, 3, 4, 500])
 def test_participants_share_the_columns_evenly_and_exactly_once(n_participants):
     offsets = np.cumsum([0, *np.random.default_rng(0).integers(3, 256, 400)])
-    layout, columns = BinLayout(offsets, *[None] * (len(BinLayout._fields) - 1)), np.arange(0, 400, 2)
-    shares = [share_of(columns, layout, participant, n_participants) for participant in range(n_participants)]
+    columns = np.arange(0, 400, 2)
+    shares = [share_of(columns, offsets, Rank(participant, n_participants)) for participant in range(n_participants)]
     np.testing.assert_array_equal(np.concatenate(shares), columns)
     assert max(map(len, shares)) <= 1.2 * len(columns) / n_participants + 2

@@ -1,12 +1,17 @@
 import numpy as np
 import pytest
 
+from daskboost.data.block import BinLayout, Block
 from daskboost.growth.precision import choose_scale
-from daskboost.histograms.dense import build_dense
+from daskboost.histograms.dense import ColumnSelection, build_dense
 from daskboost.histograms.fixed_point import pack_rows
-from daskboost.shards import addresses
+from daskboost.jit import kernel
+from daskboost.shards.partition import SPLIT, Splits
+from daskboost.shards.row_state import RowState, ShardLayout
 from daskboost.shards.scratch import scratch
 from daskboost.shards.steps import GradientStats
+
+build, pack = kernel(build_dense.py_func), kernel(pack_rows.py_func)
 
 FORMATS = {  # n_rows claimed, least denominator, bounded gradients, constant hessian
     "packed": (100_000, 2.0, True, False),
@@ -37,16 +42,17 @@ def test_histograms_match_bincount(form, columns, dtype, n_shards):
     lanes = len(scale.lanes)
     out = np.zeros((4, (places[-1] + 1) * lanes), np.int64)
 
-    pairs = gradients.copy().reshape(1, -1).view(np.int64)
+    layout = BinLayout(np.cumsum([0, *sizes]), np.zeros(41, bool), np.ones(41, int))
+    shard = RowState(Block(0, codes, np.zeros(n), None, None, None), 0, ShardLayout(layout, 1, 0), is_tight=True)
+    shard.arrays.gradients[:] = gradients
     if scale.packed_gradient_shift:
-        pack_rows(pairs, 0, scale)
-    order = np.arange(n, dtype=np.uint32)
-    shard = np.zeros((1, addresses.ADDRESS_FIELDS), np.int64)
-    shard[0, [addresses.N_ROWS, addresses.N_OUTPUTS, addresses.N_NODES]] = n, 1, len(ranges)
-    places_of_arrays = [addresses.CODES, addresses.GRADIENTS, addresses.ORDER, addresses.RANGES]
-    shard[0, places_of_arrays] = [array.ctypes.data for array in (codes, pairs, order, ranges)]
-    shards = shard.repeat(n_shards, axis=0)
-    build_dense(shards, codes, np.arange(4, dtype=np.int32), columns, places, scale, True, scratch.tile, out)
+        pack(shard.arrays.gradients.reshape(1, -1).view(np.int64), 0, scale)
+    shard.start_partitions(0)
+    shard.partition.reserve(Splits(np.zeros(2, SPLIT), None))
+    shard.partition.ranges[:4] = ranges
+    shards, selection = np.full(n_shards, shard.partition.address), ColumnSelection.of(layout.offsets, columns)
+    for node in range(4):
+        build(shards, codes[0, :0], node, selection, scale, True, scratch.tile, out[node])
     out, remainders = divmod(out, n_shards)
     assert not remainders.any() and not scratch.tile.words.any()
 

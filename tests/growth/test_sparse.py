@@ -33,6 +33,7 @@ SETTINGS = {
 }
 EXECUTIONS = [
     {"n_jobs": 1},
+    {"n_jobs": 5},
     {"n_jobs": 3, "histogram_pool_size": 3},
     {"n_jobs": 1, "memory_limit": "150kB"},  # Many paged shards, and few lists fit.
     {"n_jobs": 2, "memory_limit": "1MB"},
@@ -71,11 +72,11 @@ def test_packed_and_weighted_sums_give_the_dense_model(options):
 
 
 @pytest.mark.parametrize("pool_bytes", [20_000, 200_000, 10**7])
-def test_a_crew_that_has_to_tidy_or_drop_its_lists_gives_the_dense_model(pool_bytes, monkeypatch):
+def test_an_arena_that_has_to_be_compacted_or_to_drop_histograms_gives_the_dense_model(pool_bytes, monkeypatch):
     X, y = table(0)
     options = PLAIN | {"n_estimators": 3, "max_depth": 9, "objective": "multi:softprob", "min_child_weight": 0.1}
     expected = daskboost.train(X, y, **options).to_bytes()
-    monkeypatch.setattr("daskboost.histograms.sparse_pool._LEAST_TIDIED_CELLS", 100)
+    monkeypatch.setattr("daskboost.histograms.sparse_pool._LEAST_COMPACTED_BINS", 100)
     monkeypatch.setattr("daskboost.memory.Budget.pool_bytes", pool_bytes)
     for n_jobs in (1, 2, 5):
         assert daskboost.train(scipy.sparse.csr_array(X), y, **options, n_jobs=n_jobs).to_bytes() == expected

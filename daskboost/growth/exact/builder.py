@@ -4,16 +4,16 @@ from typing import cast
 
 import numpy as np
 
-from daskboost.data.block import BinLayout
+from daskboost.data.tables import read_only
 from daskboost.growth.builder import RoundTrees, split_params_of, split_params_of_round
-from daskboost.growth.constraints import ColumnSampler
+from daskboost.growth.column_sampling import ColumnSampler
 from daskboost.growth.exact.data import RawDataset
 from daskboost.growth.exact.rows import CollectPairs, RawRouting, Router
 from daskboost.growth.exact.scan import MOST_ENTRY_BITS
 from daskboost.growth.exact.search import Level, LevelSearch
 from daskboost.growth.exact.segments import follow_splits
 from daskboost.growth.exact.thresholds import thresholds_between
-from daskboost.growth.finalize import finalize_trees
+from daskboost.growth.finalize import Thresholds, finalize_trees
 from daskboost.growth.frontier import UNLIMITED, Frontier, GrowthPolicy
 from daskboost.growth.precision import factor, row_bits
 from daskboost.histograms.fixed_point import WIDE, FixedPointScale
@@ -25,7 +25,7 @@ from daskboost.runners.runner import Runner
 from daskboost.shards.journal import BinnedRouting, RoundStart, Routing
 from daskboost.shards.steps import GradientStats
 from daskboost.splitting.gain import SplitParams
-from daskboost.splitting.scoring import SplitCriteria
+from daskboost.splitting.records import SplitCriteria
 
 _LEAST_GAIN = 1e-6  # XGBoost's. It is lowered for labels that span less than 1, whose gains are all small.
 
@@ -49,8 +49,8 @@ class ExactBuilder:
         self._pairs = np.empty(2 * data.n_rows, np.float32)
         self._row_nodes, self._goes_right = np.empty(data.n_rows, np.uint32), np.empty(data.n_rows, np.uint8)
         self._is_listed = np.zeros(self._search.n_codes, np.bool_)
-        # With these, `finalize_trees` takes a split's cut for a position in one list of thresholds.
-        self._no_bins = BinLayout(*(np.zeros(n_columns + 1, kind) for kind in (np.int64, np.bool_, np.int64)))
+        # With these, `finalize_trees` takes a split's cut for a place in one list of thresholds for all columns.
+        self._starts, self._stops = read_only(np.zeros(n_columns, np.int64)), read_only(np.full(n_columns, UNLIMITED))
 
     def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
         bits = min(row_bits(len(self._row_nodes)), MOST_ENTRY_BITS)
@@ -73,38 +73,38 @@ class ExactBuilder:
 
     def _grow_tree(self, start: RoundStart, output: int, criteria: SplitCriteria) -> Tree:
         frontier, entries = self._frontier, self._columns.entries
-        siblings = self._plant(start, output, criteria.scale)
+        self._init_root(start, output, criteria.scale)
+        level_nodes = np.zeros(1, np.int32)
         leaves_rows_out = bool(frontier.nodes["count"][0] < len(self._row_nodes))
         if leaves_rows_out:  # Those have no entries to follow.
             self._router.known_round = -1
         next_ranks = []
         while True:
-            first, nodes = int(siblings[0, 0]), frontier.nodes[: frontier.n_nodes]
-            is_allowed = self._sampler.of_nodes(start.number, self._features, nodes, siblings)
-            is_allowed = is_allowed.reshape(2 * len(is_allowed), len(self._monotone))
-            rows = self._pairs, self._goes_right
-            level = Level(nodes, first, is_allowed, entries, *rows, self._least_gain, leaves_rows_out)
-            frontier.accept(self._search(level, siblings, self._shares, criteria))
-            goes_on = len(frontier.expand(criteria)) > 0
+            first, nodes = int(level_nodes[0]), frontier.nodes[: frontier.n_nodes]
+            is_allowed = self._sampler.of_nodes(start.number, self._features, nodes, level_nodes)
+            level = Level(
+                nodes, first, is_allowed, entries, self._pairs, self._goes_right, self._least_gain, leaves_rows_out
+            )
+            frontier.accept(self._search(level, level_nodes, self._shares, criteria))
+            frontier.expand(criteria)
             if first or leaves_rows_out:  # A root with all rows is searched where the entries were sorted.
                 entries = self._search.grouped.entries
             next_ranks.append(self._follow_splits(entries, first, len(nodes)))
-            if not goes_on:
+            if not len(frontier.siblings):
                 return self._finalize(np.concatenate(next_ranks), criteria, self._router.leaves[output])
-            siblings = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32).reshape(-1, 2)
+            level_nodes = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32)
 
-    def _plant(self, start: RoundStart, output: int, scale: FixedPointScale) -> np.ndarray:
-        siblings = self._frontier.plant(stream(self._options.seed, NODE_COLUMNS, start.number)).copy()
+    def _init_root(self, start: RoundStart, output: int, scale: FixedPointScale) -> None:
+        self._frontier.init_roots(stream(self._options.seed, NODE_COLUMNS, start.number))
         root = self._frontier.nodes[0]
         sums = self._runner.run(CollectPairs(start, output, scale, self._pairs, self._goes_right))
         root["gradient"], root["hessian"], root["count"] = sums
         self._row_nodes[:] = 0
-        return siblings
 
     def _follow_splits(self, entries: np.ndarray, first: int, stop: int) -> np.ndarray:
         """Take the rows past the level from `first` to `stop`. Returns the least rank right of each of its splits."""
         frontier, next_ranks = self._frontier, np.zeros(stop, np.int64)
-        tree = frontier.nodes[:stop], frontier.best, frontier.trees.right_codes, first
+        tree = frontier.nodes[:stop], frontier.best, frontier.splits.right_codes, first
         spaces = self._is_listed, np.empty(stop, np.uint32), next_ranks
         follow_splits(
             self._columns.table, entries, self._search.grouped, *tree, *spaces, self._row_nodes, self._goes_right
@@ -120,8 +120,8 @@ class ExactBuilder:
         ranks = np.stack([best["cut"][numeric], next_ranks[numeric]])
         places = self._columns.table["values_start"][best["feature"][numeric]] + ranks
         thresholds = thresholds_between(*np.where(ranks > 0, self._columns.values[places], np.nan))
-        best["cut"][numeric] = np.arange(len(numeric))
-        grown = finalize_trees(frontier, criteria, self._no_bins, thresholds)
+        best["cut"][numeric] = np.arange(len(numeric)) + 1
+        grown = finalize_trees(frontier, criteria, Thresholds(read_only(thresholds), self._starts, self._stops))
         origins = cast(BinnedRouting, grown.routing).leaves
         _find_leaves(nodes, origins, self._row_nodes, np.zeros(len(nodes), np.int32), leaves)
         return grown.trees[0]

@@ -12,13 +12,10 @@ from daskboost.jit import kernel
 from daskboost.model.forest import Forest, count_levels
 from daskboost.model.predictor import Predictor
 from daskboost.model.tree import Round
-from daskboost.shards.journal import RoundStart
-from daskboost.shards.partition import SPLIT_FIELDS, Splits
+from daskboost.shards.journal import Journal, RoundStart
+from daskboost.shards.row_state import TRAINING_SET, RowState
 from daskboost.shards.shard import Shard
-from daskboost.shards.step import TRAINING_SET
 from daskboost.shards.steps import ShardStep
-
-_NO_SPLITS = Splits(np.empty((0, SPLIT_FIELDS), np.int32), np.empty(0, np.uint16))
 
 
 @dataclass
@@ -35,9 +32,10 @@ class CollectPairs(ShardStep):
     is_left_out: np.ndarray  # uint8 (n_rows,)
     combine = staticmethod(np.add)
 
-    def on_shard(self, shard: Shard, journal: list) -> np.ndarray:
-        first, last = shard.grow(journal, self.start, _NO_SPLITS, self.scale).ranges[self.output]
-        sampled, gradients = shard.arrays["order"][first:last], shard.arrays["gradients"][self.output].reshape(-1)
+    def on_shard(self, shard: Shard, journal: Journal) -> np.ndarray:
+        shard.init_roots(journal, self.start)
+        first, last = shard.partition.ranges[self.output]
+        sampled, gradients = shard.arrays.order[first:last], shard.arrays.gradients[self.output].reshape(-1)
         is_left_out, sums = self.is_left_out[shard.first_row : shard.first_row + shard.n_rows], np.zeros(3, np.int64)
         is_left_out[:] = 1
         _collect(sampled, gradients, self.scale, self.pairs[2 * shard.first_row :], is_left_out, sums)
@@ -73,7 +71,7 @@ class Router:
         self.leaves = np.empty((n_outputs, datasets[0].n_rows), np.int32)  # of the training rows, in `known_round`
         self.known_round = -1
 
-    def leaves_of(self, shard: Shard, number: int, finished: Round) -> np.ndarray:
+    def leaves_of(self, shard: RowState, number: int, finished: Round) -> np.ndarray:
         """(n_trees, n_rows): the node that each row reaches in each tree of round `number`."""
         if shard.data_set == TRAINING_SET and number == self.known_round:
             return self.leaves[:, shard.first_row : shard.first_row + shard.n_rows]
@@ -87,7 +85,7 @@ class RawRouting(NamedTuple):
     router: Router
     finished: Round
 
-    def add_to(self, shard: Shard, number: int, values: np.ndarray, margins: np.ndarray) -> None:
+    def add_to(self, shard: RowState, number: int, values: np.ndarray, margins: np.ndarray) -> None:
         for tree, leaves in zip(self.finished.trees, self.router.leaves_of(shard, number, self.finished), strict=True):
             margins[tree.output] += values.take(leaves)
             values = values[len(tree.nodes) :]

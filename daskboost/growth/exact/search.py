@@ -19,10 +19,9 @@ from daskboost.histograms.fixed_point import WIDE, FixedPointScale, add_to_bin, 
 from daskboost.jit import helper, kernel
 from daskboost.options import Options
 from daskboost.splitting.categorical import CategoricalWorkspace, categorical_gain, record_categorical
-from daskboost.splitting.dense import Found
+from daskboost.splitting.finder import ROUNDING, SplitCandidates
 from daskboost.splitting.gain import score
-from daskboost.splitting.records import CANDIDATE, clear_candidate, int_sums_of, real_sums
-from daskboost.splitting.scoring import ROUNDING, SplitCriteria
+from daskboost.splitting.records import CANDIDATE, SplitCriteria, clear_candidate, int_sums_of, real_sums
 from daskboost.threads import run_in_threads
 
 _LEAST_SHARE = 10_000  # Fewer entries are searched before another thread has woken.
@@ -33,7 +32,7 @@ class Level(NamedTuple):
 
     nodes: np.ndarray  # GROWING_NODE: the whole tree so far
     first_node: int
-    is_allowed: np.ndarray  # bool (the level's nodes, n_columns), or empty for all
+    is_allowed: np.ndarray  # bool (the level's nodes, n_columns), or of no columns for all
     source: np.ndarray  # the entries as the level above left them
     pairs: np.ndarray  # float32 (2 * n_rows,): gradient and hessian, in whole units
     goes_right: np.ndarray  # uint8 (n_rows,): each row's side of its last split; at the root, whether it is left out
@@ -48,6 +47,7 @@ class _Workspace(NamedTuple):
     segments: np.ndarray
     blocks: np.ndarray
     histogram: np.ndarray
+    categorical: CategoricalWorkspace
 
 
 class LevelSearch:
@@ -60,19 +60,16 @@ class LevelSearch:
         self.n_codes = int(table["n_ranks"].max(where=table["is_categorical"], initial=0))
         self._sides = _sides_of(columns, n_rows, options)
         self._spaces = [
-            (
-                _Workspace(
-                    np.empty(longest + 1, np.int64),
-                    np.empty(most_nodes, SEGMENT),
-                    np.empty(longest // LEAST_BLOCK + 4, BLOCK),
-                    np.empty(self.n_codes * len(WIDE), np.int64),
-                ),
-                CategoricalWorkspace.of(options, self.n_codes) if self.n_codes else None,
+            _Workspace(
+                entries=np.empty(longest + 1, np.int64),
+                segments=np.empty(most_nodes, SEGMENT),
+                blocks=np.empty(longest // LEAST_BLOCK + 4, BLOCK),
+                histogram=np.empty(self.n_codes * len(WIDE), np.int64),
+                categorical=CategoricalWorkspace.of(options, self.n_codes),
             )
             for _ in range(max(1, min(n_threads, len(table), int(table["n_entries"].sum()) // _LEAST_SHARE)))
         ]
-        categorical = self._spaces[0][1]
-        self._most_right_codes = categorical.most_right_codes() if categorical else 0
+        self._most_right_codes = self._spaces[0].categorical.most_right_codes()
 
     def deal(self, columns: np.ndarray) -> list[np.ndarray]:
         """The columns that each thread takes. They are dealt back and forth from the longest, to even out the work."""
@@ -81,18 +78,19 @@ class LevelSearch:
         places = np.arange(len(longest_first)) % (2 * n_shares)
         return [longest_first[np.minimum(places, 2 * n_shares - 1 - places) == share] for share in range(n_shares)]
 
-    def __call__(self, level: Level, siblings: np.ndarray, shares: list[np.ndarray], criteria: SplitCriteria) -> Found:
-        """Regroup the entries for this level, whose nodes are `siblings` (n, 2), and search them."""
-        candidates = np.zeros((len(shares), *siblings.shape), CANDIDATE)
-        right_codes = np.empty((*candidates.shape, self._most_right_codes), np.uint16)
-        given = self._table, self._sides, self.grouped, level, criteria
+    def __call__(
+        self, level: Level, level_nodes: np.ndarray, shares: list[np.ndarray], criteria: SplitCriteria
+    ) -> SplitCandidates:
+        """Regroup the entries for this level, and search its nodes."""
+        splits = np.zeros((len(shares), len(level_nodes)), CANDIDATE)
+        right_codes = np.empty((*splits.shape, self._most_right_codes), np.uint16)
 
         def search(share: int) -> None:
-            codes = right_codes[share].reshape(siblings.size, self._most_right_codes)
-            _search(shares[share], *given, *self._spaces[share], candidates[share].reshape(-1), codes)
+            space, own, own_codes = self._spaces[share], splits[share], right_codes[share]
+            _search(shares[share], self._table, self._sides, self.grouped, level, criteria, space, own, own_codes)
 
         run_in_threads(search, range(len(shares)), len(shares))
-        return Found(siblings, candidates, right_codes)
+        return SplitCandidates(level_nodes, splits, right_codes)
 
 
 def _sides_of(columns: SortedColumns, n_rows: int, options: Options) -> np.ndarray:
@@ -149,7 +147,6 @@ def _search(
     level: Level,
     criteria: SplitCriteria,
     space: _Workspace,
-    categorical: CategoricalWorkspace | None,
     candidates: np.ndarray,
     right_codes: np.ndarray,
 ) -> None:
@@ -164,7 +161,7 @@ def _search(
         for segment in grouped.segments[list_of(grouped, feature)]:
             entries, start = all_entries[column.start + start : column.start + segment.stop], segment.stop
             slot = segment.node - level.first_node
-            if len(level.is_allowed) and not level.is_allowed[slot, feature]:
+            if level.is_allowed.shape[1] and not level.is_allowed[slot, feature]:
                 continue
             node, best = nodes[slot], candidates[slot]
             parent_score = score(real_sums(int_sums_of(node), scale, params), (node.lower, node.upper), params)
@@ -173,10 +170,13 @@ def _search(
             if not column.is_categorical:
                 about = feature, column.implicit, np.int64(sides[feature]), np.int64(criteria.monotone[feature])
                 search_numeric(entries, level.pairs, about, node, parent_score, params, scale, space.blocks, best)
-            elif categorical is not None:
-                histogram = space.histogram[: column.n_ranks * len(scale.lanes)]
+            else:
+                histogram, (shrunk, by_order, _) = (
+                    space.histogram[: column.n_ranks * len(scale.lanes)],
+                    space.categorical,
+                )
                 _sum_categories(entries, level.pairs, column.implicit, node, scale, histogram)
-                gain, end, length = categorical_gain(histogram, node, 0.0, params, scale, categorical)
-                if gain > best.gain or (gain == best.gain and feature < best.feature):
-                    best.gain, best.rank, best.feature = gain, gain, feature
-                    record_categorical(column.n_ranks, node, end, length, categorical, best, right_codes[slot])
+                found = categorical_gain(histogram, node, 0.0, params, scale, shrunk, by_order)
+                if found.gain > best.gain or (found.gain == best.gain and feature < best.feature):
+                    best.gain, best.rank, best.feature = found.gain, found.gain, feature
+                    record_categorical(column.n_ranks, node, found, shrunk, by_order, best, right_codes[slot])

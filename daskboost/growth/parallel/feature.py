@@ -1,68 +1,74 @@
-"""Feature-parallel training: each participant holds all rows, and searches its own columns."""
+"""Feature parallelism: each process holds all rows and searches its own columns, so only splits are reduced."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.data.block import BinLayout
-from daskboost.growth.parallel.worker import LocalStrategy, Setup, local_search
-from daskboost.growth.strategy import Batch, Growing
+from daskboost.growth.batch import EXPAND
+from daskboost.growth.engine import RoundContext
+from daskboost.growth.parallel.worker import SearchRequest, WorkerSearch, worker_finder
+from daskboost.histograms.dense import ColumnSelection
 from daskboost.jit import as_writable_contiguous
-from daskboost.shards.histograms import Selection
-from daskboost.shards.step import Step
-from daskboost.shards.store import StepContext
-from daskboost.splitting.dense import Found
+from daskboost.shards.step import Rank, Step, StepContext
+from daskboost.splitting.finder import SplitCandidates
 from daskboost.splitting.records import SUM_FIELDS
 
 
-class FeatureParallel(LocalStrategy):
-    """Only splits travel. Sums are exact, so the model is the data-parallel one however the columns are shared."""
+class FeatureParallel(WorkerSearch):
+    """Sums are exact, so the model is the data-parallel one however the columns are shared."""
 
-    def search(self, growing: Growing, pairs: np.ndarray) -> Iterator[Found]:
-        step = SearchOwnColumns(*self._request(self._batch(growing, pairs), self.frontier.shape.max_depth))
-        found, roots = self.runner.run(step)
+    def search(self, current: RoundContext) -> None:
+        request = self._request(self._worker_config(), current.start, current.criteria)
+        found, roots = self.runner.run(SearchOwnColumns(request))
         for name in SUM_FIELDS:
             self.frontier.nodes[name][: len(roots)] = roots[name]
-        return (Found(*map(as_writable_contiguous, some)) for some in found)
+        for candidates in found:
+            self.frontier.accept(SplitCandidates._make(map(as_writable_contiguous, candidates)))
 
 
 class _Searched(NamedTuple):
-    found: list[Found]
-    roots: np.ndarray  # with their sums; empty unless they were searched
+    found: list[SplitCandidates]
+    roots: np.ndarray  # GROWING_NODE, with their sums. It is empty unless they were searched.
 
 
 @dataclass
 class SearchOwnColumns(Step):
-    """The best splits among each participant's share of the round's columns."""
+    """Find the best splits among each process's share of the round's columns."""
 
     scope = "all"
-    setup: Setup
-    batch: Batch
+    request: SearchRequest
 
     def run(self, context: StepContext) -> _Searched:
-        growing, pairs = self.batch.growing, self.batch.pairs
-        with local_search(context, self.setup, growing.start.number, len(growing.criteria.scale.lanes)) as search:
-            if search.share is None:
-                search.share = share_of(
-                    search.columns, context.config.layout, context.participant, context.n_participants
-                )
-            if not len(search.share):
-                return _Searched([], search.nodes[:0])
-            found = search.search(context, self.batch, search.share, self.setup.limits)
-            return _Searched(found, search.nodes[: np.count_nonzero(pairs[:, 1] < 0)])
+        request, siblings = self.request, self.request.frontier.siblings
+        with worker_finder(context, request.config) as finder:
+            if finder.is_current(context, request.start):
+                columns = finder.engine.round.columns
+            else:
+                columns = finder.engine.sampler.of_round(request.start.number)
+                columns = share_of(columns, context.config.layout.offsets, context.rank)
+            if not len(columns):
+                return _Searched([], request.frontier.nodes[:0])
+            finder.load(context, request, columns)
+            finder.run(context, stop=EXPAND)
+            nodes, frontier = siblings[siblings >= 0], finder.frontier
+            best = frontier.best[nodes]
+            n_codes = np.where(best["feature"] >= 0, best["n_codes"], 0)
+            places = best["codes_start"][:, None] + np.arange(n_codes.max())
+            right_codes = frontier.splits.right_codes.take(places, mode="clip")
+            roots = frontier.nodes[: np.count_nonzero(siblings[:, 1] < 0)].copy()
+        return _Searched([SplitCandidates(nodes, best[None], right_codes[None])], roots)
 
     def merge(self, results: list[_Searched]) -> _Searched:
-        found = [some for result in results for some in result.found]
+        found = [candidates for result in results for candidates in result.found]
         return _Searched(found, max((result.roots for result in results), key=len))
 
 
-def share_of(columns: np.ndarray, layout: BinLayout, participant: int, n_participants: int) -> np.ndarray:
-    """A run of the columns, since neighbours share cache lines.
+def share_of(columns: np.ndarray, offsets: np.ndarray, rank: Rank) -> np.ndarray:
+    """Return one process's run of the columns. It is a run since neighbours share cache lines.
 
     Building costs by the column and searching by the bin, so runs are even in the two together.
     """
-    places = Selection.of(layout, columns).places
-    cost_before = places[:-1] * len(columns) + places[-1] * np.arange(len(columns))
-    return columns[cost_before * n_participants // (2 * places[-1] * len(columns)) == participant]
+    starts = ColumnSelection.of(offsets, columns).starts
+    cost_before = starts[:-1] * len(columns) + starts[-1] * np.arange(len(columns))
+    return columns[cost_before * rank.n_processes // (2 * starts[-1] * len(columns)) == rank.number]

@@ -1,21 +1,22 @@
-"""Merged columns must give each member's own histogram, and so the model that the graph runner gets without them."""
+"""Bundled columns must give each member's own histogram and partition, and so the model that unbundled ones give."""
 
 import numpy as np
 import pytest
 
 import daskboost
 from daskboost.data.block import BinLayout
-from daskboost.histograms.bundling import Bundling, bundled_codes, unbundle
+from daskboost.histograms.bundling import Bundling, bundle_codes, unbundle, unbundle_codes
 from daskboost.histograms.fixed_point import NARROW, WIDE, FixedPointScale
 from daskboost.jit import kernel
-from daskboost.shards import shard
+from daskboost.shards.row_state import RowState
+from daskboost.shards.transposing import transposed
 from tests.reference import PLAIN
 
-separate_group = kernel(unbundle.py_func)
+unbundle_histogram = kernel(unbundle.py_func)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_members_get_their_own_sums_back(seed):
+def test_members_get_their_own_codes_and_sums_back(seed):
     rng = np.random.default_rng(seed)
     sizes = rng.choice([2, 2, 3, 3, 4, 7, 17, 60, 129, 256], 40)
     lowest = np.minimum(rng.integers(3, size=40), sizes - 1)
@@ -23,19 +24,23 @@ def test_members_get_their_own_sums_back(seed):
     layout = BinLayout(np.cumsum([0, *sizes]), np.zeros(40, bool), np.ones(40, int))
     most_codes, lanes = rng.choice([6, 50, 256]), [NARROW, WIDE][seed // 6]
     bundling, values = Bundling.of(layout, lowest, most_codes), rng.integers(-(2**30), 2**30, (1000, len(lanes)))
-    assert bundling.merges and sorted(bundling.members) == list(range(40))
+    assert bundling.n_bundles < 40 and sorted(bundling.members) == list(range(40))
+    joint = bundle_codes(by_column, bundling)
+    np.testing.assert_array_equal(unbundle_codes(transposed(joint), bundling), by_column.T)
 
     def sums(codes, n_codes):
-        cells = np.zeros((n_codes, len(lanes)), np.int64)
-        np.add.at(cells, codes, values)
-        return cells.ravel()
+        histogram = np.zeros((n_codes, len(lanes)), np.int64)
+        np.add.at(histogram, codes, values)
+        return histogram.ravel()
 
-    for group, codes in enumerate(bundled_codes(by_column, bundling).T):
-        members = bundling.members[bundling.starts[group] : bundling.starts[group + 1]]
-        n_codes, found = np.diff(bundling.offsets)[group], np.full(sizes[members].sum() * len(lanes), -1)
+    for bundle, codes in enumerate(joint):
+        members = bundling.members[bundling.starts[bundle] : bundling.starts[bundle + 1]]
+        n_codes, found = np.diff(bundling.offsets)[bundle], np.full(sizes[members].sum() * len(lanes), -1)
         assert len(members) == 1 or n_codes <= most_codes
-        separate_group(sums(codes, n_codes), bundling, group, FixedPointScale(1.0, 1.0, 0.0, 0, 0, lanes), found)
+        scale, starts = FixedPointScale(1.0, 1.0, 0.0, 0, 0, lanes), np.empty(len(members) + 1, np.int64)
+        unbundle_histogram(sums(codes, n_codes), members, bundling.digits, scale, found, starts)
         np.testing.assert_array_equal(found, np.concatenate([sums(by_column[j], sizes[j]) for j in members]))
+        np.testing.assert_array_equal(np.diff(starts), sizes[members])
 
 
 SETTINGS = {
@@ -47,10 +52,11 @@ SETTINGS = {
     "categories": {"categorical_features": [2, 7, 12]},
     "two-byte codes": {"max_bin": 1000},
 }
+EXECUTIONS = [{"n_jobs": 1}, {"n_jobs": 3}, {"runner": "graph"}, {"memory_limit": "6MB"}, {"memory_limit": "9MB"}]
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_merging_changes_no_tree(name, monkeypatch):
+def test_bundling_changes_no_tree(name, monkeypatch):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(30_000, 70))
     X[:, 1::5], X[:, 2::5], X[:, 3::5] = X[:, 1::5] > 1, np.round(X[:, 2::5]), np.round(4 * X[:, 3::5])
@@ -59,12 +65,13 @@ def test_merging_changes_no_tree(name, monkeypatch):
     X[-1, 6] = np.nan  # In the last shard alone.
     y = np.nan_to_num(X, nan=2.0) @ (rng.normal(size=70) / (np.nanstd(X, axis=0) + 1)) + rng.normal(size=len(X))
     y, options = (y > np.median(y)).astype(float), PLAIN | {"n_estimators": 3} | SETTINGS[name]
-    expected = daskboost.train(X, y, **options, runner="graph").to_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr("daskboost.growth.grower._WORTH_BUNDLING", np.inf)
+        expected = daskboost.train(X, y, **options).to_bytes()
 
-    widths = []
-    monkeypatch.setattr(
-        shard, "merged_codes", lambda *given: widths.append(len(given[1].starts)) or bundled_codes(*given)
-    )
-    for n_jobs in (1, 3):
-        assert daskboost.train(X, y, **options, n_jobs=n_jobs).to_bytes() == expected
-    assert widths and max(widths) < 60
+    widths, bundle = [], RowState.bundle
+    monkeypatch.setattr(RowState, "bundle", lambda shard, how: widths.append(how.n_bundles) or bundle(shard, how))
+    for execution in EXECUTIONS:
+        widths.clear()
+        assert daskboost.train(X, y, **options, **execution).to_bytes() == expected
+        assert widths and max(widths) < 60

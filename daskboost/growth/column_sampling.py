@@ -1,0 +1,103 @@
+"""Which columns a node may split on, by column sampling and by interaction constraints."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from daskboost.jit import helper, kernel
+from daskboost.options import Options
+from daskboost.randomness import LEVEL_COLUMNS, NODE_COLUMNS, TREE_COLUMNS, mix, stream, uniform
+
+
+class NodeColumnSampler(NamedTuple):
+    """What narrows a round's columns further, node by node."""
+
+    columns: np.ndarray  # int64: the round's.
+    level_key: int
+    by_level: float
+    by_node: float
+    groups: np.ndarray  # bool (n_groups, n_columns): the interaction constraints.
+
+
+class ColumnSampler:
+    """Sampling is by round, so the trees of a multiclass round share their columns and their histograms' layout."""
+
+    def __init__(self, options: Options, n_columns: int) -> None:
+        self._seed, self._all = options.seed, np.arange(n_columns)
+        self._by_tree = float(options.colsample_bytree)
+        self._by_level, self._by_node = float(options.colsample_bylevel), float(options.colsample_bynode)
+        groups = options.interaction_constraints or []
+        self._groups = np.zeros((len(groups), n_columns), np.bool_)
+        for membership, group in zip(self._groups, groups, strict=True):
+            membership[group] = True
+        self.restricts_nodes = bool(groups) or min(self._by_level, self._by_node) < 1
+
+    def of_round(self, number: int) -> np.ndarray:
+        """Return the columns that this round's trees may use, in ascending order."""
+        if self._by_tree == 1:
+            return self._all
+        is_chosen = np.ones(len(self._all), np.bool_)
+        _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number))
+        return is_chosen.nonzero()[0]
+
+    def for_nodes(self, number: int, columns: np.ndarray) -> NodeColumnSampler | None:
+        """Return what draws each node's columns from the round's, or None if every node may use them all."""
+        if not self.restricts_nodes:
+            return None
+        key = stream(self._seed, LEVEL_COLUMNS, number)
+        return NodeColumnSampler(columns, key, self._by_level, self._by_node, self._groups)
+
+    def of_nodes(self, number: int, columns: np.ndarray, nodes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """Return which columns each of the `wanted` nodes may use: bool (n, n_columns), or (n, 0) for all `columns`."""
+        is_allowed = np.zeros((len(wanted), len(self._all) * self.restricts_nodes), np.bool_)
+        if self.restricts_nodes:
+            allow_columns(nodes, wanted, self.for_nodes(number, columns), is_allowed)
+        return is_allowed
+
+
+@kernel
+def _thin(is_chosen: np.ndarray, fraction: float, key: int) -> None:
+    """Keep exactly max(1, floor(fraction * n)) of the n chosen, all sets being equally likely."""
+    if fraction == 1:
+        return
+    n_left = 0
+    for column in range(len(is_chosen)):
+        n_left += is_chosen[column]
+    n_wanted = max(1, int(fraction * n_left + 1e-9))
+    for column in range(len(is_chosen)):
+        if is_chosen[column]:
+            is_chosen[column] = uniform(key, column) * n_left < n_wanted
+            n_wanted, n_left = n_wanted - is_chosen[column], n_left - 1
+
+
+@helper
+def _keep_interacting(nodes: np.ndarray, index: int, groups: np.ndarray, is_allowed: np.ndarray) -> None:
+    """Below the root a node may use the columns on its path, and those of every group that holds them all."""
+    marks = is_allowed.view(np.uint8)  # Bit 0 says sampled, and bit 1 that the constraints agree.
+    for group in range(len(groups)):
+        holds_path, node = True, nodes[index]
+        while node.parent >= 0:
+            holds_path &= groups[group, node.parent_feature]
+            marks[node.parent_feature] |= 2
+            node = nodes[node.parent]
+        for column in range(len(marks) if holds_path else 0):
+            marks[column] |= 2 * groups[group, column]
+    for column in range(len(marks)):
+        marks[column] = marks[column] == 3
+
+
+@kernel
+def allow_columns(nodes: np.ndarray, wanted: np.ndarray, sampler: NodeColumnSampler, out: np.ndarray) -> None:
+    """Mark in ``out[i]`` the columns that node ``wanted[i]`` may use, unless that is -1."""
+    for position in range(len(wanted)):
+        index, is_allowed = wanted[position], out[position]
+        if index < 0:
+            continue
+        for column in range(len(is_allowed)):
+            is_allowed[column] = False
+        for column in sampler.columns:
+            is_allowed[column] = True
+        _thin(is_allowed, sampler.by_level, mix(sampler.level_key, nodes[index].depth))
+        _thin(is_allowed, sampler.by_node, mix(nodes[index].key, NODE_COLUMNS))
+        if len(sampler.groups) and nodes[index].parent >= 0:
+            _keep_interacting(nodes, index, sampler.groups, is_allowed)

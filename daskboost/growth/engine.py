@@ -1,0 +1,160 @@
+"""The Python side of a process that searches: it owns the kernel's arrays, and enlarges those that run out."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from daskboost.growth.batch import ACCEPT, BUILD, DONE, PLAN, SEARCH, Batch, HistogramFormat, RowShare
+from daskboost.growth.column_sampling import ColumnSampler
+from daskboost.growth.dense import DenseFormat
+from daskboost.growth.frontier import Frontier
+from daskboost.growth.sparse import SparseFormat
+from daskboost.growth.stages import Searching, TreeState, init_roots, run_stages
+from daskboost.histograms.pool import TASK, PoolLimits
+from daskboost.options import Options
+from daskboost.shards.journal import Journal, RoundStart, bundling_in
+from daskboost.shards.shard import FitConfig, Shard
+from daskboost.splitting.finder import SearchWorkspace, SplitCandidates, SplitFinder, TopColumns
+from daskboost.splitting.records import CANDIDATE, SplitCriteria
+
+# A round's work is counted in updates of bins at the roots: what repays waking a thread, and a bin's search.
+_WORK_PER_THREAD, _WORK_PER_BIN = 150_000, 100
+_MOST_TASKS = 2048  # A larger batch gains nothing, and its candidates leave the processor's cache.
+
+
+class RoundContext(NamedTuple):
+    """The round in progress."""
+
+    start: RoundStart
+    columns: np.ndarray  # int64: those that its trees may use.
+    criteria: SplitCriteria
+
+
+class EngineLimits(NamedTuple):
+    """The sizes that an engine's buffers are chosen from."""
+
+    n_rows: int  # Of the whole training set.
+    entries_per_row: float  # The codes that an average row stores.
+    pool: PoolLimits
+    batch_bytes: int  # What one copy of a batch's histograms should take.
+    request_bytes: int  # What it must not pass, even if that takes several requests for one node's columns.
+
+
+def threads_for(work: float, n_threads: int) -> int:
+    """Return how many of the threads it pays to wake for this many updates of bins."""
+    return max(1, min(n_threads, int(work // _WORK_PER_THREAD)))
+
+
+class TreeEngine:
+    """Searches a frontier's nodes, and can go on to grow its trees.
+
+    It builds the histograms itself if it has `shards`, which must all be in memory. Otherwise `run` returns at BUILD,
+    and the caller has them built elsewhere and passes them to `search`.
+    """
+
+    format: HistogramFormat
+
+    def __init__(
+        self,
+        config: FitConfig,
+        options: Options,
+        frontier: Frontier,
+        journal: Journal,
+        shards: Sequence[Shard],
+        limits: EngineLimits,
+        n_threads: int,
+        top_k: int = 0,
+    ) -> None:
+        """With `top_k`, it also reports that many of each node's best columns."""
+        layout, bundling = config.layout, bundling_in(journal)
+        n_columns, n_rows = len(layout.absent_codes), sum(shard.n_rows for shard in shards)
+        self.frontier, self.layout, self.limits, self._shards = frontier, layout, limits, shards or None
+        self.sampler = ColumnSampler(options, n_columns)
+        n_updates = n_rows * (bundling.n_bundles if bundling else limits.entries_per_row)
+        n_threads = threads_for(frontier.n_trees * (n_updates + _WORK_PER_BIN * int(layout.offsets[-1])), n_threads)
+        share = RowShare(len(shards), n_rows, limits.n_rows)
+        if config.is_sparse:
+            self.format = SparseFormat(layout, limits.entries_per_row, n_threads, share)
+        else:
+            self.format = DenseFormat(layout, bundling, n_threads, share)
+        self._workspaces = [SearchWorkspace.of(layout, options) for _ in range(n_threads)]
+        self._n_lanes = 0
+
+        n_right_codes, n_masked = (
+            self._workspaces[0].categorical.most_right_codes(),
+            n_columns * self.sampler.restricts_nodes,
+        )
+        node_bytes = n_threads * (CANDIDATE.itemsize + 16 * top_k) + (n_threads + 2) * 2 * n_right_codes + n_masked
+        most_nodes = frontier.n_trees * min(frontier.policy.most_leaves, limits.n_rows)
+        n_tasks = limits.batch_bytes // (2 * node_bytes + 8 * self.format.items_per_task())
+        n_tasks = max(2, min(n_tasks, most_nodes + 1, _MOST_TASKS))
+        most_items = max(len(shards), n_tasks * self.format.items_per_task())
+        self._batch = Batch.of(np.empty(n_tasks, TASK), most_items, n_threads)
+        self._progress = self._batch.progress[0]
+        self._is_allowed = np.empty((2 * n_tasks, n_masked), np.bool_)
+        self.candidates = SplitCandidates.empty(n_threads, 2 * n_tasks, n_right_codes)
+        self.top_columns = TopColumns.empty(n_threads, 2 * n_tasks, top_k)
+
+    def begin_round(self, journal: Journal, current: RoundContext) -> None:
+        """Forget the cached histograms, and get ready to search these columns."""
+        scale = current.criteria.scale
+        if len(scale.lanes) != self._n_lanes:
+            self.pool, self._n_lanes = self.format.make_pool(self.limits.pool, scale), len(scale.lanes)
+        self.pool.clear()
+        self._limit = self.format.begin_round(current.columns, scale, len(self._batch.tasks), self.limits.batch_bytes)
+        self._node_sampler = self.sampler.for_nodes(current.start.number, current.columns)
+        self.round = current
+        init_roots(self._shards or (), journal, current.start, self._batch.n_threads)
+
+    def begin_siblings(self) -> None:
+        """Make the frontier's first siblings the next to be searched."""
+        self._progress["stage"], self._progress["n_planned"] = PLAN, 0
+
+    def skip_accepting(self) -> bool:
+        """Drop the candidates of the batch that has been searched, and say whether there is another to plan."""
+        self._progress["stage"] = PLAN
+        return self._progress["n_planned"] < len(self.frontier.siblings)
+
+    @property
+    def tasks(self) -> np.ndarray:
+        """The batch in hand."""
+        return self._batch.tasks[: self._progress["n_tasks"]]
+
+    def run(self, stop: int) -> int:
+        """Run until `stop` is next, or the trees are DONE, or BUILD needs rows, and return that stage."""
+        frontier, scale, self._progress["stop"] = self.frontier, self.round.criteria.scale, stop
+        while True:
+            trees = TreeState(frontier.arrays, frontier.policy, self.pool, self._limit)
+            searching = Searching(trees, self._node_sampler, self._finder_for)
+            is_shared = self._shards is not None or self._progress["stage"] == SEARCH
+            stage = run_stages(
+                self._batch, scale, self.format.buffers, self._shards, frontier.arrays.splits, searching, is_shared
+            )
+            if stage in (stop, DONE) or (stage == BUILD and self._shards is None):
+                return stage
+            if stage in (BUILD, SEARCH):
+                self.format.make_room(self._batch, scale)
+            else:
+                frontier.make_room(2 * len(self.tasks) * self.candidates.right_codes.shape[2])
+
+    def search(self, parts: object) -> None:
+        """Search the batch's reduced histograms, or those of some columns. They must be in the format's own form."""
+        self.format.buffers, self._progress["stage"] = self.format.buffers._replace(parts=parts), SEARCH
+        self.run(stop=ACCEPT)
+
+    def end_search(self) -> None:
+        """Go on to accept the candidates, whether or not there was any column to search."""
+        self._progress["stage"] = ACCEPT
+
+    def _finder_for(self, thread: int) -> SplitFinder:
+        return SplitFinder(
+            nodes=self.frontier.nodes,
+            layout=self.layout,
+            criteria=self.round.criteria,
+            is_allowed=self._is_allowed,
+            candidates=self.candidates,
+            top_columns=self.top_columns,
+            searcher=thread,
+            workspace=self._workspaces[thread],
+        )

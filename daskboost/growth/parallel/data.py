@@ -1,0 +1,100 @@
+"""Data parallelism: each process sums its own rows, and the reduced histograms are searched in one place."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from daskboost.growth.batch import BUILD, DONE, EXPAND
+from daskboost.growth.dense import WORTH_LISTING, DenseFormat
+from daskboost.growth.engine import EngineLimits, RoundContext, TreeEngine
+from daskboost.growth.frontier import Frontier
+from daskboost.growth.parallel.histogram_steps import BuildDense, BuildSparse, HistogramRequest
+from daskboost.histograms.dense import ColumnSelection
+from daskboost.histograms.pool import PoolLimits
+from daskboost.options import Options
+from daskboost.runners.runner import Runner
+from daskboost.shards.step import Step
+
+_CACHED_BYTES = 8 * 2**20  # A result of this size is still in the processor's cache when it is searched.
+_MOST_LEAVES_CACHED = 2**14
+
+
+class Parallelism(ABC):
+    """A way to find the best splits of all rows, wherever they are. The sums in a candidate are those of all rows."""
+
+    def __init__(self, runner: Runner, options: Options, frontier: Frontier) -> None:
+        self.runner, self.options, self.frontier = runner, options, frontier
+
+    @abstractmethod
+    def search(self, current: RoundContext) -> None:
+        """Give the frontier's siblings their best splits, and roots their sums. It may go on and finish the trees."""
+
+    def _limits(self, is_beside_rows: bool) -> EngineLimits:
+        """Beside the rows a small batch costs little more than a large one, unless each passes over much paged data."""
+        runner, policy, data = self.runner, self.frontier.policy, self.runner.datasets[0]
+        # A tree that speculates can have more leaves at once than it ends with.
+        most_leaves = min(2 * policy.max_splits, 2 ** min(policy.max_depth - 1, 30), data.n_rows, _MOST_LEAVES_CACHED)
+        most_slots = self.options.histogram_pool_size or self.frontier.n_trees * most_leaves
+        batch_bytes = runner.request_bytes
+        if is_beside_rows:
+            batch_bytes = min(batch_bytes, max(_CACHED_BYTES, data.binned_bytes // 4))
+        pool = PoolLimits(runner.histogram_bytes, most_slots, policy.max_depth)
+        return EngineLimits(data.n_rows, data.n_entries / data.n_rows, pool, batch_bytes, runner.request_bytes)
+
+
+class DataParallel(Parallelism):
+    """If all rows are in the driver's memory there is nothing to reduce, and a round never leaves the kernel."""
+
+    def __init__(self, runner: Runner, options: Options, frontier: Frontier, pauses: bool) -> None:
+        """With `pauses`, `search` leaves each expansion to the caller."""
+        super().__init__(runner, options, frontier)
+        self._stop = EXPAND if pauses else DONE
+        self._is_near = runner.is_local and not runner.in_memory_shards
+        limits = self._limits(self._is_near)
+        self._engine = TreeEngine(
+            runner.config, options, frontier, runner.journal, runner.in_memory_shards, limits, runner.n_threads
+        )
+
+    def search(self, current: RoundContext) -> None:
+        if not self.frontier.n_splits:
+            if not self.runner.is_local:  # The workers, and so their budgets, may have changed.
+                self._engine.limits = self._limits(self._is_near)
+            self._engine.begin_round(self.runner.journal, current)
+        self._engine.begin_siblings()
+        run_with_reduction(self._engine, self.runner.run, self._stop)
+
+
+def run_with_reduction(engine: TreeEngine, run_step: Callable[[Step], Any], stop: int) -> None:
+    """Run the engine up to `stop`. The histograms that it cannot build itself come from `run_step`."""
+    while engine.run(stop) == BUILD:
+        start, _, criteria = engine.round
+        request = HistogramRequest(start, engine.frontier.splits, criteria.scale, engine.tasks, engine.limits.n_rows)
+        if isinstance(engine.format, DenseFormat):
+            for columns, may_widen in _column_groups(engine):
+                built = engine.format.select(columns, may_widen).columns
+                dense = BuildDense(request, None if len(built) == len(engine.layout.absent_codes) else built)
+                engine.search(dense.read(run_step(dense)))
+        else:
+            sparse = BuildSparse(request, engine.format.buffers.bin_range)
+            engine.search(sparse.read(run_step(sparse)))
+        engine.end_search()
+
+
+def _column_groups(engine: TreeEngine) -> list[tuple[np.ndarray, bool]]:
+    """Return the columns that the batch may split on, in as many groups as it takes for each to fit a request.
+
+    With each comes whether it may be widened to all columns.
+    """
+    columns, offsets, parent_slots = engine.round.columns, engine.layout.offsets, engine.tasks["parent_slot"]
+    if parent_slots.min() >= 0:
+        splittable = columns[engine.pool.is_splittable[parent_slots].any(axis=0)[columns]]
+        columns = splittable if len(splittable) <= WORTH_LISTING * (len(offsets) - 1) else columns
+    most_bins = max(1, engine.limits.request_bytes // (8 * len(engine.round.criteria.scale.lanes) * len(parent_slots)))
+    if offsets[-1] < most_bins and len(columns):
+        return [(columns, True)]
+    group_of = ColumnSelection.of(offsets, columns).starts[1:] // most_bins
+    edges = [0, *(np.flatnonzero(np.diff(group_of)) + 1), len(columns)]
+    return [(columns[start:stop], False) for start, stop in itertools.pairwise(edges) if start < stop]
