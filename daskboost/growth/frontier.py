@@ -1,9 +1,9 @@
 """A round's trees while they grow, and the choice of which nodes to split next.
 
-One rule serves both growth policies. Each expansion replays one-at-a-time growth from the root over the splits found so
-far. Where that reaches a node that has not been split yet, the node is split, and the replay runs on for a while to
-split the nodes that are likely to come next, so that all their children are searched in one exchange. The first
-replay that needs nothing new is exactly the one-at-a-time tree; splits that it does not reach are dropped.
+One rule serves both growth policies. Each expansion goes on with one-at-a-time growth, over the splits found so far,
+until it splits a node whose children have yet to be searched. What it has taken up to there is settled. It then runs on
+for a while and splits the nodes that are likely to come next, so that all their children are searched in one exchange.
+The finished tree is the settled part, which is exactly the one-at-a-time tree. Other splits are dropped.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from daskboost.randomness import mix
 from daskboost.shards.partition import SPLIT, Splits
 from daskboost.splitting.finder import SplitCandidates
 from daskboost.splitting.gain import child_bounds
-from daskboost.splitting.heap import pop, push
+from daskboost.splitting.heap import LINK, merge, pop, push
 from daskboost.splitting.records import (
     CANDIDATE,
     GROWING_NODE,
@@ -32,12 +32,22 @@ UNLIMITED = 2**30
 
 _SIZES = np.dtype([(name, np.int64) for name in ("n_trees", "n_splits", "n_right_codes", "n_pairs")])
 
+_SETTLED = np.dtype(
+    [
+        ("n_splits", np.int64),
+        ("last", np.int64),  # The last node that was settled, if its children have yet to be queued, and else -1.
+        ("next", np.int64),  # The top of the linked heap of the leaves that can be split, or -1.
+    ]
+)
+
 
 class GrowthPolicy(NamedTuple):
     by_gain: bool  # Whether to split the leaf that gains most, rather than the shallowest.
     max_depth: int
     max_splits: int
-    speculation: float  # The share of a tree's remaining splits that a replay runs on for. 0 is one split at a time.
+    speculation: (
+        float  # The share of a tree's remaining splits that an expansion runs on for. 0 is one split at a time.
+    )
 
     @property
     def most_leaves(self) -> int:
@@ -51,7 +61,9 @@ class FrontierArrays(NamedTuple):
     best: np.ndarray  # CANDIDATE, for each node.
     splits: Splits
     siblings: np.ndarray  # int32 (n, 2): the pairs to search next, the one with fewer rows first. A root pairs with -1.
-    heap_keys: np.ndarray
+    settled: np.ndarray  # _SETTLED, for each tree.
+    links: np.ndarray  # LINK, for each node.
+    heap_keys: np.ndarray  # These two are a heap of the leaves that speculation may take.
     heap_items: np.ndarray
     sizes: np.ndarray  # _SIZES (1,)
 
@@ -70,27 +82,32 @@ class Frontier:
 
     def __init__(self, n_trees: int, policy: GrowthPolicy) -> None:
         self.n_trees, self.policy = n_trees, policy
-        sizes = np.array([(n_trees, 0, 0, 0)], _SIZES)
-        self._sizes = sizes[0]
-        self._allocate(131 * n_trees, 0, sizes)
+        self._sizes, self._settled = np.array([(n_trees, 0, 0, 0)], _SIZES), np.zeros(n_trees, _SETTLED)
+        self._size = self._sizes[0]
+        self._allocate(131 * n_trees, 0)
 
-    def _allocate(self, n_nodes: int, n_right_codes: int, sizes: np.ndarray) -> None:
+    def _allocate(self, n_nodes: int, n_right_codes: int) -> None:
         self.nodes, self.best = np.zeros(n_nodes, GROWING_NODE), np.zeros(n_nodes, CANDIDATE)
-        splits = Splits(np.zeros(n_nodes // 2, SPLIT), np.zeros(n_right_codes, np.uint16))
-        siblings, heap_keys, heap_items = (
-            np.zeros((n_nodes // 2, 2), np.int32),
-            np.zeros(n_nodes),
-            np.zeros(n_nodes, np.int64),
+        self.arrays = FrontierArrays(
+            nodes=self.nodes,
+            best=self.best,
+            splits=Splits(np.zeros(n_nodes // 2, SPLIT), np.zeros(n_right_codes, np.uint16)),
+            siblings=np.zeros((n_nodes // 2, 2), np.int32),
+            settled=self._settled,
+            links=np.zeros(n_nodes, LINK),
+            heap_keys=np.zeros(n_nodes),
+            heap_items=np.zeros(n_nodes, np.int64),
+            sizes=self._sizes,
         )
-        self.arrays = FrontierArrays(self.nodes, self.best, splits, siblings, heap_keys, heap_items, sizes)
 
     def make_room(self, n_more_codes: int = 0) -> None:
         """Make sure that every leaf can be split once more, and that this many more codes can be sent right."""
         if not has_room.py_func(self.arrays, n_more_codes):
-            snapshot = self.snapshot()
+            snapshot, links = self.snapshot(), self.arrays.links[: self.n_nodes]
             n_codes = max(len(self.arrays.splits.right_codes), 2 * (len(snapshot.splits.right_codes) + n_more_codes))
-            self._allocate(max(len(self.nodes), 3 * self.n_nodes), n_codes, self.arrays.sizes)
+            self._allocate(max(len(self.nodes), 3 * self.n_nodes), n_codes)
             self.restore(snapshot)
+            self.arrays.links[: len(links)] = links
 
     def snapshot(self) -> FrontierSnapshot:
         """Return views of the arrays, which hold until the frontier next changes."""
@@ -98,16 +115,17 @@ class Frontier:
         return FrontierSnapshot(self.nodes[:n_nodes], self.best[:n_nodes], self.splits, self.siblings)
 
     def restore(self, snapshot: FrontierSnapshot) -> None:
+        """Take the state of another frontier, to search it. Only the original can be expanded."""
         nodes, best, (table, right_codes), siblings = snapshot
         if len(nodes) > len(self.nodes) or len(right_codes) > len(self.arrays.splits.right_codes):
-            self._allocate(3 * len(nodes), 2 * len(right_codes), self.arrays.sizes)
-        self.arrays.sizes[0] = self.n_trees, len(table), len(right_codes), len(siblings)
+            self._allocate(3 * len(nodes), 2 * len(right_codes))
+        self._sizes[0] = self.n_trees, len(table), len(right_codes), len(siblings)
         self.nodes[: len(nodes)], self.best[: len(best)], self.siblings[:] = nodes, best, siblings
         self.splits.table[:], self.splits.right_codes[:] = table, right_codes
 
     @property
     def n_splits(self) -> int:
-        return int(self._sizes["n_splits"])
+        return int(self._size["n_splits"])
 
     @property
     def n_nodes(self) -> int:
@@ -116,17 +134,17 @@ class Frontier:
     @property
     def splits(self) -> Splits:
         table, right_codes = self.arrays.splits
-        return Splits(table[: self._sizes["n_splits"]], right_codes[: self._sizes["n_right_codes"]])
+        return Splits(table[: self._size["n_splits"]], right_codes[: self._size["n_right_codes"]])
 
     @property
     def siblings(self) -> np.ndarray:
         """The pairs of nodes to search next. There are none once the trees are complete."""
-        return self.arrays.siblings[: self._sizes["n_pairs"]]
+        return self.arrays.siblings[: self._size["n_pairs"]]
 
     def init_roots(self, key: int) -> None:
         """Start a round, whose nodes will draw their random numbers from `key`."""
-        self.arrays.sizes[0] = self.n_trees, 0, 0, self.n_trees
-        _init_roots(self.nodes, self.best, key, self.siblings)
+        self._sizes[0] = self.n_trees, 0, 0, self.n_trees
+        _init_roots(self.arrays, key)
 
     def accept(self, candidates: SplitCandidates) -> None:
         self.make_room(candidates.right_codes[0].size)
@@ -153,10 +171,13 @@ def _create(node: Any, best: Any, parent: int, depth: int, key: int, bounds: tup
 
 
 @kernel
-def _init_roots(nodes: np.ndarray, best: np.ndarray, key: int, siblings: np.ndarray) -> None:
-    for root in range(len(siblings)):
-        _create(nodes[root], best[root], np.int64(-1), np.int64(0), mix(key, root), (-np.inf, np.inf))
-        siblings[root, 0], siblings[root, 1] = root, -1
+def _init_roots(frontier: FrontierArrays, key: int) -> None:
+    for root in range(len(frontier.settled)):
+        _create(frontier.nodes[root], frontier.best[root], np.int64(-1), np.int64(0), mix(key, root), (-np.inf, np.inf))
+        tree, link = frontier.settled[root], frontier.links[root]
+        frontier.siblings[root, 0], frontier.siblings[root, 1] = root, -1
+        tree.n_splits, tree.last, tree.next = 0, -1, -1
+        link.item, link.left, link.right = root, -1, -1
 
 
 @kernel
@@ -201,40 +222,70 @@ def _split(
 @kernel
 def expand_trees(frontier: FrontierArrays, policy: GrowthPolicy, criteria: SplitCriteria) -> None:
     """Split nodes, and list their children as the siblings to search next. The frontier must have room."""
-    nodes, best, keys, items = frontier.nodes, frontier.best, frontier.heap_keys, frontier.heap_items
-    sizes, n_pairs = frontier.sizes[0], 0
-    n_trees, n_splits = sizes.n_trees, sizes.n_splits
-    for index in range(n_trees + 2 * n_splits):
-        nodes[index].is_kept = False
-    for root in range(n_trees):
-        if n_pairs and policy.speculation == 0:
+    nodes, best, links, keys, items = (
+        frontier.nodes,
+        frontier.best,
+        frontier.links,
+        frontier.heap_keys,
+        frontier.heap_items,
+    )
+    sizes = frontier.sizes[0]
+    sizes.n_pairs = 0
+    for root in range(sizes.n_trees):
+        if sizes.n_pairs and policy.speculation == 0:
             break
-        # An item is a node below its place in the order of ties. By gain that is its leaf index: a left child keeps
-        # its parent's, and a right child takes the next. By depth it is the order of creation.
-        keys[0], items[0] = 0.0, root
-        size, n_taken, horizon, is_guessing = np.int64(best[root].feature >= 0), 0, policy.max_splits, False
-        while size and n_taken < horizon:
-            item = pop(keys, items, size)
-            size, n_taken = size - 1, n_taken + 1
-            index = item & 0xFFFFFFFF
-            node = nodes[index]
-            node.is_kept = True
-            if node.left < 0:
-                left = n_trees + 2 * n_splits
-                may_open = node.depth + 1 < policy.max_depth and n_taken < policy.max_splits
-                _split(nodes, best, index, left, may_open, criteria, frontier.splits.table[n_splits])
-                n_splits += 1
-                if nodes[left].is_open or nodes[left + 1].is_open:
-                    smaller = 0 if nodes[left].count < nodes[left + 1].count else 1
-                    frontier.siblings[n_pairs, 0], frontier.siblings[n_pairs, 1] = left + smaller, left + 1 - smaller
-                    n_pairs += 1
-                    if not is_guessing:
-                        horizon, is_guessing = n_taken + int((policy.max_splits - n_taken) * policy.speculation), True
-            for side in range(2):
-                child = node.left + side
+        tree = frontier.settled[root]
+        if tree.n_splits == 0 and best[root].feature >= 0:
+            tree.next = root
+        index, n_taken, tree.last = tree.last, tree.n_splits, -1
+        size, horizon, is_speculating = np.int64(0), policy.max_splits, False
+        while True:
+            for child in range(nodes[index].left, nodes[index].left + 2 * (index >= 0)):
                 if best[child].feature >= 0:
-                    key, place = -1.0 - node.depth, 2 * n_taken + side
-                    if policy.by_gain:
-                        key, place = best[child].gain, n_taken if side else item >> 32
-                    size = push(keys, items, size, key, place << 32 | child)
-    sizes.n_splits, sizes.n_pairs = n_splits, n_pairs
+                    _place_in_order(links, index, child, n_taken, nodes[index], best[child].gain, policy)
+                    if is_speculating:
+                        size = push(keys, items, size, links[child].key, links[child].item)
+                    else:
+                        tree.next = merge(links, tree.next, child)
+            if n_taken >= horizon or (size == 0 if is_speculating else tree.next < 0):
+                break
+            n_taken += 1
+            if is_speculating:  # The settled leaves' heap is read from the top down, and left as it is.
+                index, size = pop(keys, items, size) & 0xFFFFFFFF, size - 1
+                for below in (links[index].left, links[index].right):
+                    size = push(keys, items, size, links[below].key, links[below].item) if below >= 0 else size
+            else:
+                index, tree.n_splits = tree.next, n_taken
+                nodes[index].is_kept, tree.next = True, merge(links, links[index].left, links[index].right)
+            if nodes[index].left >= 0:
+                continue
+            left = sizes.n_trees + 2 * sizes.n_splits
+            may_open = nodes[index].depth + 1 < policy.max_depth and n_taken < policy.max_splits
+            _split(nodes, best, index, left, may_open, criteria, frontier.splits.table[sizes.n_splits])
+            sizes.n_splits += 1
+            if nodes[left].is_open or nodes[left + 1].is_open:
+                smaller = 0 if nodes[left].count < nodes[left + 1].count else 1
+                frontier.siblings[sizes.n_pairs, 0] = left + smaller
+                frontier.siblings[sizes.n_pairs, 1] = left + 1 - smaller
+                sizes.n_pairs += 1
+                if not is_speculating:
+                    tree.last, is_speculating = index, True
+                    horizon = n_taken + int((policy.max_splits - n_taken) * policy.speculation)
+                    if tree.next >= 0:
+                        size = push(keys, items, size, links[tree.next].key, links[tree.next].item)
+
+
+@helper
+def _place_in_order(
+    links: np.ndarray, parent: int, child: int, n_taken: int, node: Any, gain: float, policy: GrowthPolicy
+) -> None:
+    """Give a child of `node` its key, and its item, which is its number below its place in the order of ties.
+
+    By gain that place is its leaf index: a left child keeps its parent's, and a right child takes the next. By depth it
+    is the order of creation.
+    """
+    link, side = links[child], child - node.left
+    key, place = -1.0 - node.depth, 2 * n_taken + side
+    if policy.by_gain:
+        key, place = gain, n_taken if side else links[parent].item >> 32
+    link.key, link.item, link.left, link.right = key, place << 32 | child, -1, -1
