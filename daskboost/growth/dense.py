@@ -92,7 +92,7 @@ class DenseFormat(HistogramFormat):
 
     def make_pool(self, limits: PoolLimits, scale: FixedPointScale) -> PoolSlots:
         n_columns, size = len(self._layout.absent_codes), int(self._layout.offsets[-1]) * len(scale.lanes)
-        # Voters, which cache at any depth, will be asked for these histograms again. So will holders that are far away.
+        # Summing a small node again is quick only for a process that has all of its rows.
         least_rows = int(_WORTH_CACHING * self._bins_per_bundle) if self.share.n_rows == self.share.total_rows else 0
         pool = PoolSlots.of(limits, 8 * size + n_columns, n_columns, least_rows)
         cached = CachedHistograms(np.empty((len(pool.owners), size), np.int64), pool.is_splittable)
@@ -164,18 +164,6 @@ def open_dense_build(batch: Batch, dense: DenseBuffers) -> None:
     for task in batch.tasks[: batch.progress[0].n_tasks]:
         is_large = task.n_rows >= dense.least_large_rows and n_large < dense.parts.shape[1]
         task.position, n_large = n_large if is_large else -1, n_large + is_large
-
-
-@helper
-def build_large_nodes(
-    shard: int, thread: int, tasks: np.ndarray, scale: FixedPointScale, rows: ShardRows, dense: DenseBuffers
-) -> None:
-    shards, code_type, clear = rows.shards[shard : shard + 1], rows.code_format.code_type, not dense.has_part[thread]
-    for task in tasks:
-        if task.position >= 0:
-            part = dense.parts[thread, task.position]
-            build_dense(shards, code_type, np.int64(task.built), dense.selected.bundles, scale, clear, rows.tile, part)
-    dense.has_part[thread] = True
 
 
 @helper

@@ -10,11 +10,12 @@ from daskboost.growth.column_sampling import ColumnSampler
 from daskboost.growth.dense import DenseFormat
 from daskboost.growth.frontier import Frontier
 from daskboost.growth.sparse import SparseFormat
-from daskboost.growth.stages import Searching, TreeState, init_roots, run_stages
+from daskboost.growth.stages import Searching, TreeState, run_stages
 from daskboost.histograms.pool import TASK, PoolLimits
+from daskboost.histograms.sparse import SparseHistograms
 from daskboost.options import Options
 from daskboost.shards.journal import Journal, RoundStart, bundling_in
-from daskboost.shards.shard import FitConfig, Shard
+from daskboost.shards.shard import FitConfig, Shard, init_all_roots
 from daskboost.splitting.finder import SearchWorkspace, SplitCandidates, SplitFinder, TopColumns
 from daskboost.splitting.records import CANDIDATE, SplitCriteria
 
@@ -69,8 +70,8 @@ class TreeEngine:
         """With `top_k`, it also reports that many of each node's best columns."""
         layout, bundling = config.layout, bundling_in(journal)
         n_columns, n_rows = len(layout.absent_codes), sum(shard.n_rows for shard in shards)
-        self.frontier, self.layout, self.limits, self._shards = frontier, layout, limits, shards or None
-        self.sampler = ColumnSampler(options, n_columns)
+        self.frontier, self.layout, self.limits, self._shards = frontier, layout, limits, shards
+        self.is_sparse, self.sampler = config.is_sparse, ColumnSampler(options, n_columns)
         n_updates = n_rows * (bundling.n_bundles if bundling else limits.entries_per_row)
         n_threads = threads_for(frontier.n_trees * (n_updates + _WORK_PER_BIN * int(layout.offsets[-1])), n_threads)
         share = RowShare(len(shards), n_rows, limits.n_rows)
@@ -105,7 +106,7 @@ class TreeEngine:
         self._limit = self.format.begin_round(current.columns, scale, len(self._batch.tasks), self.limits.batch_bytes)
         self._node_sampler = self.sampler.for_nodes(current.start.number, current.columns)
         self.round = current
-        init_roots(self._shards or (), journal, current.start, self._batch.n_threads)
+        init_all_roots(self._shards, journal, current.start, self._batch.n_threads)
 
     def begin_siblings(self) -> None:
         """Make the frontier's first siblings the next to be searched."""
@@ -127,18 +128,18 @@ class TreeEngine:
         while True:
             trees = TreeState(frontier.arrays, frontier.policy, self.pool, self._limit)
             searching = Searching(trees, self._node_sampler, self._finder_for)
-            is_shared = self._shards is not None or self._progress["stage"] == SEARCH
+            is_shared = bool(self._shards) or self._progress["stage"] == SEARCH
             stage = run_stages(
                 self._batch, scale, self.format.buffers, self._shards, frontier.arrays.splits, searching, is_shared
             )
-            if stage in (stop, DONE) or (stage == BUILD and self._shards is None):
+            if stage in (stop, DONE) or (stage == BUILD and not self._shards):
                 return stage
             if stage in (BUILD, SEARCH):
                 self.format.make_room(self._batch, scale)
             else:
                 frontier.make_room(2 * len(self.tasks) * self.candidates.right_codes.shape[2])
 
-    def search(self, parts: object) -> None:
+    def search(self, parts: np.ndarray | SparseHistograms) -> None:
         """Search the batch's reduced histograms, or those of some columns. They must be in the format's own form."""
         self.format.buffers, self._progress["stage"] = self.format.buffers._replace(parts=parts), SEARCH
         self.run(stop=ACCEPT)

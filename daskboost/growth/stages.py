@@ -17,13 +17,13 @@ The threads share BUILD, EXPORT and SEARCH through a work queue. Thread 0 does t
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskboost.growth.batch import ACCEPT, BUILD, DONE, EXPAND, EXPORT, PLAN, SEARCH, Batch, ShardRows
 from daskboost.growth.column_sampling import NodeColumnSampler, allow_columns
-from daskboost.growth.dense import DenseBuffers, build_large_nodes, finish_dense_run, open_dense_build, open_dense_runs
+from daskboost.growth.dense import DenseBuffers, finish_dense_run, open_dense_build, open_dense_runs
 from daskboost.growth.frontier import FrontierArrays, GrowthPolicy, accept_candidates, expand_trees, has_room
 from daskboost.growth.sparse import (
     SparseBuffers,
@@ -32,19 +32,17 @@ from daskboost.growth.sparse import (
     open_sparse_search,
     search_sparse_share,
 )
+from daskboost.histograms.dense import build_dense
 from daskboost.histograms.fixed_point import FixedPointScale
 from daskboost.histograms.pool import BatchLimit, PoolSlots, plan_tasks
 from daskboost.jit import helper, kernel, subroutine
-from daskboost.shards.journal import Journal, RoundStart
 from daskboost.shards.partition import Splits, prepare_rows
 from daskboost.shards.scratch import scratch
 from daskboost.shards.shard import Shard
 from daskboost.splitting.finder import SplitCandidates, SplitFinder, TopColumns
-from daskboost.splitting.records import clear_candidate
+from daskboost.splitting.records import SplitCriteria, clear_candidate
 from daskboost.threads import run_in_threads
 from daskboost.work_queue import claim, close, finish_item, publish, reopen, wait_for_items, wait_for_phase
-
-_ROWS_TO_ROOT_TOGETHER, _COST_OF_SAMPLING = 600_000, 15
 
 _allow_columns, _accept_candidates, _expand_trees = map(subroutine, (allow_columns, accept_candidates, expand_trees))
 
@@ -66,45 +64,32 @@ class Searching(NamedTuple):
     finder_for: Callable[[int], SplitFinder | None] = lambda thread: None
 
 
-def init_roots(shards: Sequence[Shard], journal: Journal, start: RoundStart, n_threads: int) -> None:
-    """Put the rows of shards that are in memory in the round's roots, on several threads if that is worth it."""
-    if due := [shard for shard in shards if shard.partitioned_round != start.number]:
-        cost = sum(shard.n_rows for shard in due) * due[0].config.n_outputs
-        cost *= 1 if due[0].takes_all_rows else _COST_OF_SAMPLING
-        run_in_threads(
-            lambda shard: shard.init_roots(journal, start), due, n_threads if cost > _ROWS_TO_ROOT_TOGETHER else 1
-        )
-
-
 def run_stages(
     batch: Batch,
     scale: FixedPointScale,
     buffers: DenseBuffers | SparseBuffers,
-    shards: Sequence[Shard] | None,
+    shards: Sequence[Shard],
     splits: Splits,
     searching: Searching = Searching(),  # noqa: B008
     is_shared: bool = True,
 ) -> int:
     """Run the kernel from the batch's stage, on its threads if `is_shared`, and return the stage that it has reached.
 
-    That is the batch's `stop` or DONE; or BUILD if `shards` is None; or else a stage for which some array lacks room.
+    That is the batch's `stop` or DONE; or BUILD if there are no shards; or else a stage for which an array lacks room.
     The shards must have been put in the round's roots.
     """
-    for shard in shards or ():
+    for shard in shards:
         shard.partition.reserve(splits)
-    addresses = np.array([shard.partition.address for shard in shards or ()], np.int64)
-    most_rows = max([shard.n_rows for shard in shards or ()], default=0)
+    addresses = np.array([shard.partition.address for shard in shards], np.int64)
+    most_rows = max([shard.n_rows for shard in shards], default=0)
     dense, sparse = (buffers, None) if isinstance(buffers, DenseBuffers) else (None, buffers)
+    trees, sampler, finder_for = searching
 
     def join(thread: int) -> None:
-        rows = (
-            ShardRows(addresses, splits, shards[0].code_format, scratch.tile, scratch.for_rows(most_rows))
-            if shards
-            else None
-        )
-        _run(
-            thread, batch, scale, rows, dense, sparse, searching.trees, searching.sampler, searching.finder_for(thread)
-        )
+        rows = None
+        if shards:
+            rows = ShardRows(addresses, splits, shards[0].code_format, scratch.tile, scratch.for_rows(most_rows))
+        _run(thread, batch, scale, rows, dense, sparse, trees, sampler, finder_for(thread))
 
     reopen(batch.queue)
     n_threads = batch.n_threads if is_shared else 1
@@ -127,29 +112,17 @@ def _run(
     """The work for an argument that is None is not compiled."""
     queue, progress, phase, n_seen = batch.queue, batch.progress[0], 0, 0
     while True:
+        # Any thread does any item of the stage that is published.
         item, n_seen = claim(queue, thread, batch.n_threads, n_seen)
         if item >= 0:
-            tasks = batch.tasks[: progress.n_tasks]
-            if progress.stage != BUILD:
-                if dense is not None:
-                    finish_dense_run(item, thread, batch, scale, rows, dense, finder)
-                if sparse is not None and finder is not None:
-                    search_sparse_share(item, thread, tasks, sparse, finder)
-            elif rows is not None:
-                n_shards = n_items = len(rows.shards)
-                if sparse is not None:
-                    n_items = len(sparse.parts.starts)
-                shards = rows.shards[n_shards * item // n_items : n_shards * (item + 1) // n_items]
-                splits = Splits(rows.splits.table[: progress.n_splits], rows.splits.right_codes)
-                for address in shards:
-                    prepare_rows(address, splits, rows.code_format, scale, rows.scratch)
-                if dense is not None:
-                    build_large_nodes(item, thread, tasks, scale, rows, dense)
-                if sparse is not None:
-                    build_sparse_part(item, thread, shards, tasks, scale, sparse)
+            if rows is not None and progress.stage == BUILD:
+                _build(item, thread, batch, scale, rows, dense, sparse)
+            elif dense is not None:
+                finish_dense_run(item, thread, batch, scale, rows, dense, finder)
+            elif sparse is not None and finder is not None:
+                search_sparse_share(item, thread, batch.tasks[: progress.n_tasks], sparse, finder)
             finish_item(queue)
             continue
-
         n_seen = 0
         if thread:
             phase = wait_for_phase(queue, phase)
@@ -157,45 +130,21 @@ def _run(
                 return
             continue
 
+        # Thread 0 ends that stage, does those that follow alone, and publishes the next one that is shared.
         wait_for_items(queue)
-        tasks = batch.tasks[: progress.n_tasks]
-        if progress.is_published:
-            progress.is_published = False
-            if sparse is not None:
-                if progress.stage == BUILD and sparse.n_claimed[0] > len(sparse.parts.listed.bins):
-                    break
-                if finder is not None and progress.stage == SEARCH:
-                    close_sparse_search(tasks, sparse)
-            if progress.stage == BUILD:
-                progress.stage = EXPORT if finder is None else SEARCH
-            else:
-                progress.stage = DONE if finder is None else ACCEPT
-
+        if progress.is_published and not _end_shared_stage(batch, sparse, trees):
+            break
         if trees is not None and finder is not None:
-            frontier, candidates = trees.frontier, finder.candidates
-            if progress.stage == ACCEPT != progress.stop:
-                if not has_room(frontier, 2 * len(tasks) * candidates.right_codes.shape[2]):
-                    break
-                _accept_candidates(candidates, 2 * len(tasks), frontier)
-                progress.stage = PLAN if progress.n_planned < frontier.sizes[0].n_pairs else EXPAND
-            if progress.stage == EXPAND != progress.stop:  # ACCEPT has seen to it that there is room.
-                _expand_trees(frontier, trees.policy, finder.criteria)
-                progress.stage, progress.n_planned = PLAN if frontier.sizes[0].n_pairs else DONE, 0
+            _accept_and_expand(progress, trees, finder.criteria, finder.candidates)
             if progress.stage == PLAN:
-                siblings = frontier.siblings[: frontier.sizes[0].n_pairs]
-                progress.n_planned, progress.n_tasks = plan_tasks(
-                    frontier.nodes, frontier.best, siblings, progress.n_planned, trees.pool, trees.limit, batch.tasks
-                )
-                progress.stage, progress.n_splits = BUILD, frontier.sizes[0].n_splits
-                tasks = batch.tasks[: progress.n_tasks]
-                _clear_results(tasks, candidates, finder.top_columns)
+                _plan(batch, trees, finder.candidates, finder.top_columns)
                 if sampler is not None:
-                    _allow_columns(frontier.nodes, candidates.nodes[: 2 * len(tasks)], sampler, finder.is_allowed)
-
+                    wanted = finder.candidates.nodes[: 2 * progress.n_tasks]
+                    _allow_columns(finder.nodes, wanted, sampler, finder.is_allowed)
         n_items = -1
         if progress.stage == progress.stop:
             break
-        if progress.stage == BUILD and rows is not None:
+        if rows is not None and progress.stage == BUILD:
             if dense is not None:
                 open_dense_build(batch, dense)
                 n_items = len(rows.shards)
@@ -205,7 +154,7 @@ def _run(
             if dense is not None:
                 n_items = open_dense_runs(batch, rows, dense)
             if sparse is not None and finder is not None:
-                n_items = open_sparse_search(tasks, sparse, finder)
+                n_items = open_sparse_search(batch.tasks[: progress.n_tasks], sparse, finder)
         if n_items < 0:
             break
         progress.is_published = True
@@ -214,8 +163,78 @@ def _run(
 
 
 @helper
-def _clear_results(tasks: np.ndarray, candidates: SplitCandidates, top_columns: TopColumns) -> None:
-    for position in range(2 * len(tasks)):
+def _build(
+    item: int,
+    thread: int,
+    batch: Batch,
+    scale: FixedPointScale,
+    rows: ShardRows,
+    dense: DenseBuffers | None,
+    sparse: SparseBuffers | None,
+) -> None:
+    """Partition and sum the shards of one item: a single dense shard, or those of one part of sparse histograms."""
+    progress = batch.progress[0]
+    n_shards = n_items = len(rows.shards)
+    if sparse is not None:
+        n_items = len(sparse.parts.starts)
+    shards = rows.shards[n_shards * item // n_items : n_shards * (item + 1) // n_items]
+    splits, tasks = (
+        Splits(rows.splits.table[: progress.n_splits], rows.splits.right_codes),
+        batch.tasks[: progress.n_tasks],
+    )
+    for address in shards:
+        prepare_rows(address, splits, rows.code_format, scale, rows.scratch)
+    if dense is not None:
+        for task in tasks:
+            if task.position >= 0:
+                node, part, clear = np.int64(task.built), dense.parts[thread, task.position], not dense.has_part[thread]
+                build_dense(
+                    shards, rows.code_format.code_type, node, dense.selected.bundles, scale, clear, rows.tile, part
+                )
+        dense.has_part[thread] = True
+    if sparse is not None:
+        build_sparse_part(item, thread, shards, tasks, scale, sparse)
+
+
+@helper
+def _end_shared_stage(batch: Batch, sparse: SparseBuffers | None, trees: TreeState | None) -> bool:
+    """Move on from the stage whose items are finished. Returns False if it lacked room, and has to be run again."""
+    progress = batch.progress[0]
+    progress.is_published = False
+    if sparse is not None:
+        if progress.stage == BUILD and sparse.n_claimed[0] > len(sparse.parts.listed.bins):
+            return False
+        if trees is not None and progress.stage == SEARCH:
+            close_sparse_search(batch.tasks[: progress.n_tasks], sparse)
+    if progress.stage == BUILD:
+        progress.stage = EXPORT if trees is None else SEARCH
+    else:
+        progress.stage = DONE if trees is None else ACCEPT
+    return True
+
+
+@helper
+def _accept_and_expand(progress: Any, trees: TreeState, criteria: SplitCriteria, candidates: SplitCandidates) -> None:
+    """Do these two stages if they are due. The stage stays at ACCEPT if the frontier lacks room for either."""
+    frontier, n_positions = trees.frontier, 2 * progress.n_tasks
+    if progress.stage == ACCEPT != progress.stop and has_room(frontier, n_positions * candidates.right_codes.shape[2]):
+        _accept_candidates(candidates, n_positions, frontier)
+        progress.stage = PLAN if progress.n_planned < frontier.sizes[0].n_pairs else EXPAND
+        if progress.stage == EXPAND != progress.stop:
+            _expand_trees(frontier, trees.policy, criteria)
+            progress.stage, progress.n_planned = PLAN if frontier.sizes[0].n_pairs else DONE, 0
+
+
+@helper
+def _plan(batch: Batch, trees: TreeState, candidates: SplitCandidates, top_columns: TopColumns) -> None:
+    """Fill the batch with the next siblings, which have no candidates yet."""
+    progress, frontier, tasks = batch.progress[0], trees.frontier, batch.tasks
+    siblings = frontier.siblings[: frontier.sizes[0].n_pairs]
+    progress.n_planned, progress.n_tasks = plan_tasks(
+        frontier.nodes, frontier.best, siblings, progress.n_planned, trees.pool, trees.limit, tasks
+    )
+    progress.stage, progress.n_splits = BUILD, frontier.sizes[0].n_splits
+    for position in range(2 * progress.n_tasks):
         candidates.nodes[position] = tasks[position // 2].derived if position % 2 else tasks[position // 2].built
         for searcher in range(len(candidates.splits)):
             clear_candidate(candidates.splits[searcher, position])

@@ -11,7 +11,7 @@ from numpy import uint64
 from daskboost.histograms.fixed_point import FixedPointScale, pack_rows
 from daskboost.histograms.shard_view import INT64S, SHARD_VIEW, UINT32S, view_at
 from daskboost.intrinsics import array_at, permute8
-from daskboost.jit import helper, kernel, subroutine
+from daskboost.jit import helper, kernel
 from daskboost.randomness import uniform
 from daskboost.shards.scratch import PartitionScratch
 
@@ -273,9 +273,6 @@ def apply_splits(
         shard.n_applied = i + 1
 
 
-_apply_splits = subroutine(apply_splits)
-
-
 @helper
 def prepare_rows(
     address: int, splits: Splits, code_format: CodeFormat, scale: FixedPointScale, scratch: PartitionScratch
@@ -285,7 +282,7 @@ def prepare_rows(
     if scale.packed_gradient_shift and not shard.is_packed:
         pack_rows(array_at(INT64S, shard.gradients, (shard.n_outputs, shard.n_rows)), shard.first_row, scale)
         shard.is_packed = 1
-    _apply_splits(address, splits, code_format.code_type, code_format.digits, code_format.absent_codes, scratch)
+    apply_splits(address, splits, code_format.code_type, code_format.digits, code_format.absent_codes, scratch)
 
 
 @kernel

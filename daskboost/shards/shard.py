@@ -1,5 +1,6 @@
 """A shard: one block of rows during a fit, which keeps its row state in step with the journal."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,8 +14,10 @@ from daskboost.shards.journal import BundleColumns, FinishedRound, InitialMargin
 from daskboost.shards.margin_updates import MarginUpdate
 from daskboost.shards.partition import RowSampling
 from daskboost.shards.row_state import TRAINING_SET, RowState, ShardLayout
+from daskboost.threads import run_in_threads
 
 _RANDOM_START_RANGE = 10.0
+_ROWS_WORTH_THREADS, _COST_OF_SAMPLING = 600_000, 15
 
 
 @dataclass(frozen=True)
@@ -111,3 +114,11 @@ class Shard(RowState):
             self.config.objective.gradients(self.rows(start), start.loss_constant, self.arrays.gradients)
             self.config.margin_update.redirect(self, start)
             self._differentiated_round = start.number
+
+
+def init_all_roots(shards: Sequence[Shard], journal: Journal, start: RoundStart, n_threads: int) -> None:
+    """Call `init_roots` on shards that are in memory, on several threads if that is worth it."""
+    if due := [shard for shard in shards if shard.partitioned_round != start.number]:
+        cost = sum(shard.n_rows * (1 if shard.takes_all_rows else _COST_OF_SAMPLING) for shard in due)
+        n_threads = n_threads if cost * due[0].config.n_outputs > _ROWS_WORTH_THREADS else 1
+        run_in_threads(lambda shard: shard.init_roots(journal, start), due, n_threads)

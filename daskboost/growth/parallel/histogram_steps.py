@@ -10,14 +10,14 @@ from daskboost.growth.batch import BUILD, DONE, EXPORT, Batch, RowShare
 from daskboost.growth.dense import DenseFormat
 from daskboost.growth.engine import threads_for
 from daskboost.growth.sparse import SparseFormat
-from daskboost.growth.stages import init_roots, run_stages
+from daskboost.growth.stages import run_stages
 from daskboost.histograms.dense import ColumnSelection
 from daskboost.histograms.fixed_point import FixedPointScale
 from daskboost.histograms.sparse import ListedBins, Run, SparseHistograms, add_sparse
 from daskboost.jit import as_writable_contiguous
 from daskboost.shards.journal import RoundStart, bundling_in
 from daskboost.shards.partition import Splits
-from daskboost.shards.shard import Shard
+from daskboost.shards.shard import Shard, init_all_roots
 from daskboost.shards.step import Step, StepContext
 from daskboost.threads import run_in_threads
 
@@ -98,7 +98,7 @@ class BuildDense(DenseHistogramStep):
         dense.reserve_parts(len(request.tasks), scale, all_are_large=not context.in_memory)
         buffers, most_items = dense.buffers, max(share.n_shards, len(request.tasks) * dense.items_per_task())
         if context.in_memory:
-            init_roots(context.shards, context.journal, request.start, n_threads)
+            init_all_roots(context.shards, context.journal, request.start, n_threads)
             run_stages(
                 request.batch(BUILD, DONE, most_items, n_threads), scale, buffers, context.shards, request.splits
             )
@@ -126,7 +126,7 @@ class BuildSparse(Step):
 
     def run(self, context: StepContext) -> SparseHistograms:
         if context.in_memory:
-            init_roots(context.shards, context.journal, self.request.start, context.n_threads)
+            init_all_roots(context.shards, context.journal, self.request.start, context.n_threads)
             n_threads = threads_for(sum(shard.arrays.codes.size for shard in context.shards), context.n_threads)
             return self._add(self._build(context, context.shards, n_threads, "all"), n_threads)
 

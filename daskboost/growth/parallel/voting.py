@@ -263,7 +263,7 @@ def _add_cached(engine: TreeEngine, wanted: _Wanted) -> bool:
     slot = engine.pool.slot_of(nodes, node) if node < engine.frontier.n_nodes else -1
     if slot < 0:
         return False
-    if hasattr(engine.format.buffers, "cached"):
+    if not engine.is_sparse:
         histogram = engine.format.buffers.cached.histograms[slot].reshape(-1, len(scale.lanes))
         own = selection.take(histogram, engine.layout.offsets[selection.columns])
         out[:-1] += own
