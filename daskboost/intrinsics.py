@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -11,17 +11,28 @@ from numba.extending import intrinsic
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
-def element_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """The address of ``array[index]``, for an intrinsic whose first arguments are a contiguous array and an index."""
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.gep(data, [context.cast(builder, arguments[1], signature.args[1], types.int64)])
+def element_address(context: Any, builder: Any, kind: Any, array: Any, index: Any, n_used: int = 1) -> Any:
+    """Return the address of ``array.flat[index]``. If bounds are checked, `n_used` elements from there must exist."""
+    view = context.make_array(kind)(context, builder, array)
+    if context.enable_boundscheck and n_used:
+        for element in (index, builder.add(index, _INT64(n_used - 1))):
+            cgutils.do_boundscheck(context, builder, element, view.nitems)
+    return builder.gep(view.data, [index])
+
+
+def indexed_address(context: Any, builder: Any, signature: Any, arguments: Any, n_used: int = 1) -> Any:
+    """Return the `element_address` for an intrinsic whose first arguments are a contiguous array and an index."""
+    index = context.cast(builder, arguments[1], signature.args[1], types.int64)
+    return element_address(context, builder, signature.args[0], arguments[0], index, n_used)
 
 
 def _prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask for the cache line of ``array.flat[index]``. The index may lie outside the array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(element_address(context, builder, signature, arguments), ir.IntType(8).as_pointer())
+        address = builder.bitcast(
+            indexed_address(context, builder, signature, arguments, 0), ir.IntType(8).as_pointer()
+        )
         shape = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], shape)
         builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
@@ -34,7 +45,9 @@ def _add_lanes(_: Any, array: Any, index: Any, lanes: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         vector_type = ir.VectorType(_INT64, len(lanes))
-        address = builder.bitcast(element_address(context, builder, signature, arguments), vector_type.as_pointer())
+        address = builder.bitcast(
+            indexed_address(context, builder, signature, arguments, len(lanes)), vector_type.as_pointer()
+        )
         vector = ir.Constant(vector_type, None)
         for lane in range(len(lanes)):
             vector = builder.insert_element(vector, builder.extract_value(arguments[2], lane), _INT32(lane))
@@ -49,7 +62,7 @@ def _load_four(_: Any, array: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = builder.bitcast(
-            element_address(context, builder, signature, arguments), ir.IntType(4 * width).as_pointer()
+            indexed_address(context, builder, signature, arguments, 4), ir.IntType(4 * width).as_pointer()
         )
         word = builder.zext(builder.load(address, align=1), _INT64) if width < 16 else builder.load(address, align=1)
         places = range(4) if sys.byteorder == "little" else range(3, -1, -1)
@@ -69,8 +82,8 @@ def _permute8(_: Any, source: Any, index: Any, order: Any, front: Any, back: Any
         kind = ir.VectorType(_INT32, 8)
 
         def address(array: int, position: int) -> Any:
-            data = context.make_array(signature.args[array])(context, builder, arguments[array]).data
-            return builder.bitcast(builder.gep(data, [arguments[position]]), kind.as_pointer())
+            first = element_address(context, builder, signature.args[array], arguments[array], arguments[position], 8)
+            return builder.bitcast(first, kind.as_pointer())
 
         values, orders = (
             builder.load(address(0, 1), align=4),
@@ -78,12 +91,12 @@ def _permute8(_: Any, source: Any, index: Any, order: Any, front: Any, back: Any
         )
         orders = builder.shuffle_vector(orders, orders, kind(None))
         places = builder.and_(builder.lshr(orders, kind(list(range(0, 24, 3)))), kind([7] * 8))
-        dealt = kind(None)
+        permuted = kind(None)
         for lane in map(_INT32, range(8)):  # LLVM knows this pattern as one permutation.
             value = builder.extract_element(values, builder.extract_element(places, lane))
-            dealt = builder.insert_element(dealt, value, lane)
-        builder.store(dealt, address(0, 3), align=4)
-        builder.store(builder.shuffle_vector(dealt, dealt, kind(list(range(7, -1, -1)))), address(4, 5), align=4)
+            permuted = builder.insert_element(permuted, value, lane)
+        builder.store(permuted, address(0, 3), align=4)
+        builder.store(builder.shuffle_vector(permuted, permuted, kind(list(range(7, -1, -1)))), address(4, 5), align=4)
 
     return types.void(source, types.int64, types.int32, types.int64, back, types.int64), generate
 
@@ -139,7 +152,7 @@ def _atomic_load(_: Any, array: Any, index: Any) -> Any:
     """``array[index]``, after which this thread sees all that the storing thread wrote before it."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load_atomic(element_address(context, builder, signature, arguments), "acquire", 8)
+        return builder.load_atomic(indexed_address(context, builder, signature, arguments), "acquire", 8)
 
     return types.int64(array, index), generate
 
@@ -149,12 +162,26 @@ def _atomic_update(operation: str) -> Any:
 
     def update(_: Any, array: Any, index: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            address = element_address(context, builder, signature, arguments)
+            address = indexed_address(context, builder, signature, arguments)
             return builder.atomic_rmw(operation, address, arguments[2], "acq_rel")
 
         return types.int64(array, index, types.int64), generate
 
     return intrinsic(update)
+
+
+def _pause(_: Any) -> Any:
+    """Tell the processor that this thread is spinning, so that the core's other thread gets its resources."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        hints = {"x86_64": ("llvm.x86.sse2.pause", []), "aarch64": ("llvm.aarch64.hint", [_INT32(1)])}
+        machine = binding.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
+        if machine in hints:
+            name, operands = hints[machine]
+            shape = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+            builder.call(cgutils.get_or_insert_function(builder.module, shape, name), operands)
+
+    return types.void(), generate
 
 
 def _trailing_zeros(_: Any, word: Any) -> Any:
@@ -186,6 +213,7 @@ offset: Any = intrinsic(_offset)
 atomic_load: Any = intrinsic(_atomic_load)
 atomic_add: Any = _atomic_update("add")
 atomic_swap: Any = _atomic_update("xchg")
+pause: Any = intrinsic(_pause)
 yield_processor: Any = types.ExternalFunction(
     "SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32()
 )

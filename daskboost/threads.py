@@ -42,7 +42,7 @@ def _environment_at_start() -> dict[str, str]:
     return psutil.Process().environ()
 
 
-class _Assistant:
+class _PoolThread:
     """A thread that sleeps on a bare lock between jobs: a hand-over and back takes under 20 microseconds."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class _Assistant:
             self._thread.join()
 
 
-_idle: list[_Assistant] = []
+_idle: list[_PoolThread] = []
 
 
 def _forget_threads() -> None:
@@ -97,12 +97,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)
 
 
-def _borrow(assistants: list[_Assistant], count: int) -> None:
+def _borrow(borrowed: list[_PoolThread], count: int) -> None:
     """Fill a list. Idle threads move to it within one call, so that an interrupt cannot lose one on the way."""
     try:
-        assistants.extend(map(_idle.pop, [-1] * count))
+        borrowed.extend(map(_idle.pop, [-1] * count))
     except IndexError:
-        assistants.extend(_Assistant() for _ in range(count - len(assistants)))
+        borrowed.extend(_PoolThread() for _ in range(count - len(borrowed)))
 
 
 def run_in_threads(function: Callable[[Any], Any], items: Sequence[Any], n_threads: int) -> list[Any]:
@@ -126,22 +126,22 @@ def run_in_threads(function: Callable[[Any], Any], items: Sequence[Any], n_threa
         except BaseException as error:
             errors.append(error)
 
-    assistants: list[_Assistant] = []
+    borrowed: list[_PoolThread] = []
     try:
-        _borrow(assistants, n_threads - 1)
-        for assistant in assistants:
-            assistant.start(work)
+        _borrow(borrowed, n_threads - 1)
+        for thread in borrowed:
+            thread.start(work)
         work()
-        for assistant in assistants:
-            assistant.wait()
+        for thread in borrowed:
+            thread.wait()
     except BaseException as error:  # Ctrl-C, at a point that leaves their locks in an unknown state.
         errors.append(error)
-        for assistant in assistants:
-            assistant.dismiss()
-        for assistant in assistants:
-            assistant.join()
+        for thread in borrowed:
+            thread.dismiss()
+        for thread in borrowed:
+            thread.join()
         raise
-    _idle.extend(assistants)
+    _idle.extend(borrowed)
     if errors:
         raise errors[0]
     return results

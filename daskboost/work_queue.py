@@ -6,13 +6,13 @@ that have been claimed, so the work ends whether the other threads come late, ar
 
 import numpy as np
 
-from daskboost.intrinsics import atomic_add, atomic_load, atomic_swap, yield_processor
+from daskboost.intrinsics import atomic_add, atomic_load, atomic_swap, pause, yield_processor
 from daskboost.jit import helper
 
 # Places in the queue, on separate cache lines. One flag for each item follows them.
 _PHASE, _N_ITEMS, _N_UNFINISHED, _FLAGS = 0, 1, 16, 32
 _CLOSED = -1
-_SPINS_BEFORE_YIELDING, _SPINS_BEFORE_LEAVING = 20_000, 300_000
+_SPINS_BEFORE_YIELDING, _SPINS_BEFORE_LEAVING = 500, 280_000  # A pause takes some 20 ns, and a yield some 300.
 
 
 def new_queue(most_items: int) -> np.ndarray:
@@ -23,6 +23,11 @@ def reopen(queue: np.ndarray) -> None:
     queue[_PHASE] = 0
 
 
+def abandon(queue: np.ndarray) -> None:
+    """Have all threads leave, since one has raised an error and its item will never be finished."""
+    queue[_PHASE] = _CLOSED
+
+
 @helper
 def close(queue: np.ndarray) -> None:
     atomic_swap(queue, _PHASE, _CLOSED)
@@ -31,7 +36,7 @@ def close(queue: np.ndarray) -> None:
 @helper
 def publish(queue: np.ndarray, n_items: int) -> None:
     """Start a phase. Whatever describes its items must be written first, and read only after `claim`."""
-    queue[_N_ITEMS] = n_items
+    atomic_swap(queue, _N_ITEMS, n_items)
     atomic_swap(queue, _N_UNFINISHED, n_items)
     for item in range(n_items):
         atomic_swap(queue, _FLAGS + item, 1)
@@ -40,7 +45,7 @@ def publish(queue: np.ndarray, n_items: int) -> None:
 
 @helper
 def claim(queue: np.ndarray, thread: int, n_threads: int, n_seen: int) -> tuple[int, int]:
-    """An item, or -1, and the next `n_seen`, which starts at 0.
+    """Return an item or -1, and the next value of `n_seen`, which starts at 0 in each phase.
 
     Each thread starts in its own part of the items, so that it meets the same data as in earlier phases.
     """
@@ -59,21 +64,31 @@ def finish_item(queue: np.ndarray) -> None:
 
 
 @helper
-def wait_for_items(queue: np.ndarray) -> None:
-    n_spins = 0
+def _spin(n_spins: int) -> None:
+    if n_spins < _SPINS_BEFORE_YIELDING:
+        pause()
+    else:
+        yield_processor()
+
+
+@helper
+def wait_for_items(queue: np.ndarray) -> bool:
+    """Wait until the phase's items are finished. Returns False if the queue is abandoned first."""
+    n_spins = np.int64(0)
     while atomic_load(queue, _N_UNFINISHED):
+        if atomic_load(queue, _PHASE) == _CLOSED:
+            return False
+        _spin(n_spins)
         n_spins += 1
-        if n_spins > _SPINS_BEFORE_YIELDING:
-            yield_processor()
+    return True
 
 
 @helper
 def wait_for_phase(queue: np.ndarray, seen: int) -> int:
-    """The number of a phase after `seen`; negative if the queue is closed, or nothing comes for a long time."""
+    """Return the number of a phase after `seen`. It is negative if the queue is closed, or nothing comes for long."""
     for n_spins in range(_SPINS_BEFORE_LEAVING):
         phase = atomic_load(queue, _PHASE)
         if phase != seen:
             return phase
-        if n_spins > _SPINS_BEFORE_YIELDING:
-            yield_processor()
+        _spin(n_spins)
     return _CLOSED

@@ -1,16 +1,14 @@
-"""The package as a whole: its layers, its dependencies and its cache of compiled kernels."""
+"""The package as a whole: its layers and its dependencies."""
 
 import ast
+import graphlib
 import importlib.metadata
-import os
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
+from collections import defaultdict
 from pathlib import Path
-
-import pytest
 
 import daskboost
 
@@ -75,13 +73,6 @@ def test_the_version_is_the_same_everywhere():
     assert f"## {daskboost.__version__}" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
 
 
-def run_python(code, folder, **environment):
-    """What the code prints, in a new process."""
-    inherited = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
-    command = [sys.executable, "-B", "-c", code]
-    return subprocess.check_output(command, cwd=folder, env=inherited | environment, text=True).strip()
-
-
 def test_a_small_fit_imports_no_heavy_library():
     code = """
 import sys, daskboost, numpy
@@ -93,44 +84,10 @@ print(*sys.modules)
     assert not {"sklearn", "zarr", "pandas", "dask.array", "distributed", "matplotlib", "scipy.stats"} & set(loaded)
 
 
-CALL = "from daskboost.outer import call; print(call(), sum(call.stats.cache_hits.values()))"
-
-
-@pytest.fixture
-def small_package(tmp_path):
-    """The real jit.py, and a kernel that reaches a helper two files away."""
-    package = tmp_path / "daskboost"
-    (package / "deep").mkdir(parents=True)
-    shutil.copy(PACKAGE / "jit.py", package)
-    sources = {
-        "__init__": "",
-        "deep/inner": "from daskboost.jit import helper\n@helper\ndef value(): return 1",
-        "middle": "from daskboost.deep import inner\nvalue = inner.value",
-        "outer": "from daskboost.jit import kernel\nfrom daskboost.middle import value\n"
-        "@kernel\ndef call(): return value()",
-    }
-    for name, source in sources.items():
-        (package / f"{name}.py").write_text(source)
-    return package
-
-
-def test_a_kernel_is_cached_until_anything_that_it_reaches_changes(small_package):
-    assert [run_python(CALL, small_package.parent) for _ in range(2)] == ["1 0", "1 1"]
-    inner = small_package / "deep/inner.py"
-    inner.write_text(inner.read_text().replace("return 1", "return 2"))
-    assert run_python(CALL, small_package.parent) == "2 0"
-
-
-def test_a_truncated_cache_file_is_compiled_again(small_package):
-    run_python(CALL, small_package.parent)
-    (cached,) = small_package.rglob("*.nbc")
-    cached.write_bytes(cached.read_bytes()[:100])
-    assert run_python(CALL, small_package.parent) == "1 0"
-
-
-def test_kernels_run_when_no_cache_folder_can_be_written(small_package):
-    blocked = small_package / "__pycache__"
-    blocked.touch()  # A file in a folder's place stops root too, whom permissions would not.
-    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
-    assert run_python(CALL, small_package.parent, **homes) == "1 0"
-    assert not list(small_package.parent.rglob("*.nbc"))
+def test_no_modules_import_each_other_in_a_cycle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = defaultdict(set)
+    for path, module in imports():
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        graph[name].add(module)
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(LAYERS)  # It raises for a cycle.

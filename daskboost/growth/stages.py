@@ -42,7 +42,7 @@ from daskboost.shards.shard import Shard
 from daskboost.splitting.finder import SplitCandidates, SplitFinder, TopColumns
 from daskboost.splitting.records import SplitCriteria, clear_candidate
 from daskboost.threads import run_in_threads
-from daskboost.work_queue import claim, close, finish_item, publish, reopen, wait_for_items, wait_for_phase
+from daskboost.work_queue import abandon, claim, close, finish_item, publish, reopen, wait_for_items, wait_for_phase
 
 _allow_columns, _accept_candidates, _expand_trees = map(subroutine, (allow_columns, accept_candidates, expand_trees))
 
@@ -89,7 +89,11 @@ def run_stages(
         rows = None
         if shards:
             rows = ShardRows(addresses, splits, shards[0].code_format, scratch.tile, scratch.for_rows(most_rows))
-        _run(thread, batch, scale, rows, dense, sparse, trees, sampler, finder_for(thread))
+        try:
+            _run(thread, batch, scale, rows, dense, sparse, trees, sampler, finder_for(thread))
+        except BaseException:
+            abandon(batch.queue)
+            raise
 
     reopen(batch.queue)
     n_threads = batch.n_threads if is_shared else 1
@@ -131,8 +135,7 @@ def _run(
             continue
 
         # Thread 0 ends that stage, does those that follow alone, and publishes the next one that is shared.
-        wait_for_items(queue)
-        if progress.is_published and not _end_shared_stage(batch, sparse, trees):
+        if not wait_for_items(queue) or (progress.is_published and not _end_shared_stage(batch, sparse, trees)):
             break
         if trees is not None and finder is not None:
             _accept_and_expand(progress, trees, finder.criteria, finder.candidates)

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from daskboost.intrinsics import element_address
+from daskboost.intrinsics import indexed_address
 
 N_LANES = 8
 _VECTOR = ir.VectorType(ir.FloatType(), N_LANES)
@@ -76,7 +76,7 @@ def _sum_lanes(_: Any, lanes: Any) -> Any:
 
 def _load_lanes(_: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = element_address(context, builder, signature, arguments)
+        address = indexed_address(context, builder, signature, arguments, N_LANES)
         return builder.load(builder.bitcast(address, _VECTOR.as_pointer()), align=4)
 
     return _LANES(array, index), generate
@@ -84,7 +84,7 @@ def _load_lanes(_: Any, array: Any, index: Any) -> Any:
 
 def _store_lanes(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = element_address(context, builder, signature, arguments)
+        address = indexed_address(context, builder, signature, arguments, N_LANES)
         builder.store(arguments[2], builder.bitcast(address, _VECTOR.as_pointer()), align=4)
 
     return types.void(array, index, _LANES), generate

@@ -1,0 +1,119 @@
+"""What `runtime/numba_internals.py` assumes of Numba. If a new release breaks one of these, its name says which."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+from numba.core.caching import FunctionCache
+from numba.core.codegen import CPUCodeLibrary
+
+import daskboost
+from daskboost.jit import helper, kernel, subroutine
+from daskboost.numba_internals import CALLED_FROM_PYTHON
+
+PACKAGE = Path(daskboost.__file__).parent
+
+
+def test_no_other_module_reaches_into_numba():
+    """`numba.core.cgutils` is part of the documented way to write an intrinsic."""
+    private = re.compile(r"numba\.core(?! import cgutils)|_nrt|\._cache\b")
+    assert [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())] == ["numba_internals.py"]
+
+
+def test_a_code_library_optimises_and_finalises_in_two_methods_that_can_be_replaced():
+    assert callable(CPUCodeLibrary._optimize_final_module) and callable(CPUCodeLibrary._finalize_final_module)
+
+
+def test_functions_that_stop_at_llvm_code_link_into_a_caller_inlined_or_not():
+    @helper
+    def inlined_part(x):
+        return x + 1
+
+    @subroutine
+    def called_part(x):
+        return 2 * x
+
+    whole = numba.njit(lambda x: called_part(inlined_part(x)), **CALLED_FROM_PYTHON)
+    assert whole(3) == 8
+    calls = "".join(line for line in whole.inspect_llvm(whole.signatures[0]).splitlines() if " call " in line)
+    assert "called_part" in calls and "inlined_part" not in calls
+
+
+def test_the_flag_that_turns_reference_counting_off_is_honoured():
+    with pytest.raises(numba.NumbaError, match="NRT"):
+        kernel(lambda n: np.zeros(n))(3)
+
+
+def test_a_function_cache_keeps_its_files_in_an_object_that_writes_atomically():
+    assert callable(FunctionCache(run_python)._cache_file._open_for_write)
+
+
+def run_python(code, folder, **environment):
+    """What the code prints, in a new process."""
+    inherited = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    command = [sys.executable, "-B", "-c", code]
+    return subprocess.check_output(command, cwd=folder, env=inherited | environment, text=True).strip()
+
+
+CALL = "from daskboost.outer import call; print(call(), sum(call.stats.cache_hits.values()))"
+
+
+@pytest.fixture
+def small_package(tmp_path):
+    """The real decorators, and a kernel that reaches a helper two files away."""
+    package = tmp_path / "daskboost"
+    (package / "deep").mkdir(parents=True)
+    (package / "runtime").mkdir()
+    for name in ("jit.py", "numba_internals.py"):
+        shutil.copy(PACKAGE / "runtime" / name, package / "runtime")
+    sources = {
+        "__init__": "",
+        "deep/inner": "from daskboost.runtime.jit import helper\n@helper\ndef value(): return 1",
+        "middle": "from daskboost.deep import inner\nvalue = inner.value",
+        "outer": "from daskboost.runtime.jit import kernel\nfrom daskboost.middle import value\n"
+        "@kernel\ndef call(): return value()",
+    }
+    for name, source in sources.items():
+        (package / f"{name}.py").write_text(source)
+    return package
+
+
+def test_a_kernel_is_cached_until_anything_that_it_reaches_changes(small_package):
+    assert [run_python(CALL, small_package.parent) for _ in range(2)] == ["1 0", "1 1"]
+    inner = small_package / "deep/inner.py"
+    inner.write_text(inner.read_text().replace("return 1", "return 2"))
+    assert run_python(CALL, small_package.parent) == "2 0"
+
+
+def test_a_truncated_cache_file_is_compiled_again(small_package):
+    run_python(CALL, small_package.parent)
+    (cached,) = small_package.rglob("*.nbc")
+    cached.write_bytes(cached.read_bytes()[:100])
+    assert run_python(CALL, small_package.parent) == "1 0"
+
+
+def test_kernels_run_when_no_cache_folder_can_be_written(small_package):
+    blocked = small_package / "__pycache__"
+    blocked.touch()  # A file in a folder's place stops root too, whom permissions would not.
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
+    assert run_python(CALL, small_package.parent, **homes) == "1 0"
+    assert not list(small_package.parent.rglob("*.nbc"))
+
+
+def test_bounds_checks_raise_in_kernels_and_intrinsics_and_do_not_reuse_unchecked_code(tmp_path):
+    (tmp_path / "reads.py").write_text(
+        "import numpy as np\nfrom daskboost.runtime.intrinsics import load_four\n"
+        "from daskboost.runtime.jit import kernel\n"
+        "@kernel\ndef read(codes, one, four): return codes[one] + load_four(codes, four)[3]\n"
+        "def attempt(one, four):\n    try: return int(read(np.arange(20, dtype=np.uint8)[:8], one, four))\n"
+        "    except IndexError: return 'refused'\n"
+    )
+    code, path = "from reads import attempt; print(attempt(7, 4), attempt(8, 4), attempt(7, 5))", str(PACKAGE.parent)
+    assert run_python(code, tmp_path, PYTHONPATH=path, NUMBA_BOUNDSCHECK="0") == "14 15 15"
+    assert run_python(code, tmp_path, PYTHONPATH=path, NUMBA_BOUNDSCHECK="1") == "14 refused refused"
