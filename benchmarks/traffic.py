@@ -10,7 +10,7 @@ import dask.array as da
 from distributed import Client, LocalCluster
 
 import daskboost
-from daskboost.runners.messages import FAN_IN
+from daskboost.runners.cluster.transport import FAN_IN
 
 BINS, CELL_BYTES = 256, 16
 

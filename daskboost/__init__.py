@@ -11,14 +11,14 @@ from daskboost.boosting.stopping import (
     LowProgress,
     Tolerant,
 )
+from daskboost.cross_validation import cv
 from daskboost.data.dataset import Dataset
 from daskboost.losses.custom import maximize, minimize
 from daskboost.model.files import load
+from daskboost.model.io.xgboost_import import from_xgboost
 from daskboost.model.model import Model
-from daskboost.model.xgboost_import import from_xgboost
-from daskboost.runners.errors import TrainingInterrupted
+from daskboost.runners.base import TrainingInterrupted
 from daskboost.training import train
-from daskboost.validation import cv
 
 if TYPE_CHECKING:
     from daskboost.estimators import DaskBoostClassifier, DaskBoostRanker, DaskBoostRegressor

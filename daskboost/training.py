@@ -12,14 +12,14 @@ from daskboost.boosting.fit import fit
 from daskboost.boosting.progress import Display
 from daskboost.boosting.stopping import check_validation
 from daskboost.data.dataset import Dataset
-from daskboost.data.inputs import is_lazy
+from daskboost.data.inputs.map_rows import is_lazy
 from daskboost.growth.exact.data import gather_raw
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
 from daskboost.model.files import load
 from daskboost.model.model import Model
 from daskboost.options import Options
-from daskboost.runners.choice import find_client, watching
+from daskboost.runners.selection import find_client, watching
 
 
 class Given(NamedTuple):

@@ -7,8 +7,8 @@ from distributed import Client
 from sklearn.metrics import log_loss, mean_absolute_error, ndcg_score, roc_auc_score, root_mean_squared_error
 
 from daskboost import Dataset, LowProgress, cv, train
+from daskboost.cross_validation import Folds
 from daskboost.data.block import Block
-from daskboost.folds import Folds
 
 rng = np.random.default_rng(0)
 X = rng.integers(12, size=(1500, 4)).astype(float)  # Few values, so that any subset of the rows is binned alike.

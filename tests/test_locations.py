@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import daskboost
-from daskboost.spilling import default_folder
+from daskboost.runtime.spilling import default_folder
 
 X = np.random.default_rng(0).normal(size=(4000, 3))
 Y = X[:, 0] + X[:, 1]

@@ -16,8 +16,8 @@ from dask.system import CPU_COUNT
 from distributed import Client
 
 import daskboost
-from daskboost.memory import Budget
-from daskboost.threads import resolve_threads, run_in_threads
+from daskboost.runtime.memory import Budget
+from daskboost.runtime.threads import resolve_threads, run_in_threads
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="forks, and uses Linux's limits"),
@@ -114,7 +114,7 @@ def test_the_limit_that_a_local_cluster_sets_for_its_workers_is_not_the_drivers(
 import os
 from distributed import LocalCluster
 with LocalCluster(n_workers=1, dashboard_address="127.0.0.1:0"):
-    from daskboost.threads import resolve_threads
+    from daskboost.runtime.threads import resolve_threads
     print(os.environ["OMP_NUM_THREADS"], resolve_threads(None))
 """
     clean = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
@@ -153,8 +153,8 @@ def test_the_budget_stays_within_the_jobs_cgroup(membership, root, kind, files, 
     (tmp_path / "mountinfo").write_text(
         f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 {root} {tmp_path} rw shared:1 - {kind}\n"
     )
-    monkeypatch.setattr("daskboost.cgroups._PROCESS", tmp_path)
-    monkeypatch.setattr("daskboost.memory._process_bytes", lambda: GIB // 4)
+    monkeypatch.setattr("daskboost.runtime.memory._PROCESS", tmp_path)
+    monkeypatch.setattr("daskboost.runtime.memory._process_bytes", lambda: GIB // 4)
     assert Budget.of(None).ceiling == int(0.65 * GIB)
 
     # The job's processes now hold 3/4 of it, of which ours has 1/4. The file cache does not count.

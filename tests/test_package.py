@@ -16,10 +16,10 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "daskboost"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
-# From the top down, as docs/architecture.md lists them. Any other module is a basic one, below them all.
+# From the top down, as docs/architecture.md lists them.
 LAYERS = [
-    *("__init__", "estimators", "scores", "classes", "validation", "folds", "training"),
-    *("boosting", "growth", "splitting", "runners", "shards", "histograms", "model", "data", "losses"),
+    *("__init__", "estimators", "cross_validation", "training", "boosting", "growth", "splitting", "runners"),
+    *("shards", "histograms", "model", "data", "losses", "options", "runtime"),
 ]
 
 
@@ -39,7 +39,7 @@ def names_of(requirements):
 
 def test_imports_point_down_the_layers():
     def depth(name):
-        return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+        return LAYERS.index(name)
 
     upward = [
         (path, module)

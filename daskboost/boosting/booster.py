@@ -14,7 +14,7 @@ from daskboost.growth.builder import Builder
 from daskboost.model.model import Model
 from daskboost.model.tree import Round, has_split
 from daskboost.options import Options
-from daskboost.runners.runner import Runner
+from daskboost.runners.base import Runner
 from daskboost.shards.dispersion import stride_for, variance_before_trees
 from daskboost.shards.journal import FinishedRound, InitialMargins, RoundStart
 from daskboost.shards.row_state import TRAINING_SET

@@ -21,11 +21,11 @@ from daskboost.boosting.stopping import (
     Tolerant,
 )
 from daskboost.data.dataset import Dataset
-from daskboost.locations import Location, PathLike, locate
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
 from daskboost.model.model import Model
 from daskboost.options import Options, check_argument, is_default
+from daskboost.runtime.locations import Location, PathLike, locate
 from daskboost.shards.journal import RoundStart
 
 FORMAT, VERSION = "daskboost-checkpoint", 2

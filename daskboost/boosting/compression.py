@@ -8,9 +8,8 @@ import numpy as np
 
 from daskboost.boosting.booster import Booster
 from daskboost.model.model import Model
-from daskboost.model.multipliers import round_multipliers
-from daskboost.model.tree import LEAF, NODE, Round, Tree
-from daskboost.randomness import COMPRESSION, stream, uniforms
+from daskboost.model.tree import LEAF, NODE, Round, Tree, round_multipliers
+from daskboost.runtime.randomness import COMPRESSION, stream, uniforms
 from daskboost.shards.journal import Journal
 from daskboost.shards.shard import Shard
 from daskboost.shards.steps import ShardStep

@@ -12,7 +12,7 @@ from daskboost.growth.constraints import interaction_groups, monotone_directions
 from daskboost.losses.links import Link
 from daskboost.losses.objectives import Objective, Poisson, PseudoHuber, QuantileError, Tweedie
 from daskboost.losses.rows import Reduce, Rows
-from daskboost.losses.score_bins import label_quantile
+from daskboost.losses.score_histogram import label_quantile
 from daskboost.losses.sums import add_totals, ratio, to_float, weighted_totals
 from daskboost.options import Options
 

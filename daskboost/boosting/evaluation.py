@@ -9,7 +9,7 @@ from daskboost.losses.metric import Metric
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.rows import Reduce, Rows
 from daskboost.options import Options
-from daskboost.runners.runner import Runner
+from daskboost.runners.base import Runner
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.steps import ReduceRows

@@ -3,9 +3,9 @@
 import numpy as np
 
 from daskboost.growth.builder import RoundTrees
-from daskboost.jit import kernel
 from daskboost.model.tree import LEAF
 from daskboost.options import Options
+from daskboost.runtime.jit import kernel
 
 
 def finish_leaves(grown: RoundTrees, step_size: float, options: Options) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from daskboost.losses.metric import OnePassMetric
 from daskboost.options import Options
-from daskboost.runners.runner import Runner
+from daskboost.runners.base import Runner
 from daskboost.shards.journal import FinishedRound
 from daskboost.shards.steps import TrialLosses
 

@@ -7,11 +7,10 @@ import numpy as np
 
 from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.sums import ratio
-from daskboost.model.multipliers import Multipliers
-from daskboost.model.tree import Round
+from daskboost.model.tree import Multipliers, Round
 from daskboost.options import Options
-from daskboost.randomness import DROPOUT, RANDOM_START, stream, uniforms
-from daskboost.runners.runner import Runner
+from daskboost.runners.base import Runner
+from daskboost.runtime.randomness import DROPOUT, RANDOM_START, stream, uniforms
 from daskboost.shards.journal import Journal, RoundStart
 from daskboost.shards.margin_updates import ConjugateUpdate, DropoutUpdate, MarginUpdate, MomentumUpdate
 from daskboost.shards.shard import Shard

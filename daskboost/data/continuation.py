@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from daskboost.data.binning import Binning
+from daskboost.data.binning.binner import Binning
 from daskboost.data.block import FIRST_LEVEL_CODE, MISSING_CODE, Block, SparseCodes
-from daskboost.data.kinds import CODE, EMPTY, KIND_NAMES, NUMBER, TEXT
-from daskboost.data.levels import MAX_LEVELS, UNSEEN
-from daskboost.data.schema import Encoded, Schema
-from daskboost.data.supplies import add_margins
+from daskboost.data.columns.kinds import CODE, EMPTY, KIND_NAMES, NUMBER, TEXT
+from daskboost.data.columns.levels import MAX_LEVELS, UNSEEN
+from daskboost.data.columns.schema import Encoded, Schema
+from daskboost.data.providers import add_margins
 
 _PIECE_CELLS = 2**19
 _WAY_OUT = (

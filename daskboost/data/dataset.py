@@ -12,23 +12,31 @@ from typing import Any, Self
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from daskboost.data.binning import Binning
+from daskboost.data.binning.binner import Binning
+from daskboost.data.binning.cuts import count_bins
+from daskboost.data.binning.sketch import Questions, find_fingerprint, survey
 from daskboost.data.block import MAX_BLOCK_ROWS, Block
-from daskboost.data.boundaries import count_bins
-from daskboost.data.chunks import new_name
+from daskboost.data.columns.inference import check_agreement, first_schema
+from daskboost.data.columns.schema import Schema
 from daskboost.data.continuation import Continuation
-from daskboost.data.description import Description, binning_options
-from daskboost.data.execution import Executor, active_client
-from daskboost.data.inference import check_agreement, first_schema
-from daskboost.data.keeping import Part, for_each_block, keep_here, keep_on_cluster, make_loads
+from daskboost.data.info import Description, binning_options
+from daskboost.data.inputs.chunks import new_name
+from daskboost.data.inputs.execution import Executor, active_client
+from daskboost.data.inputs.source import Source
+from daskboost.data.inputs.targets import Summary
+from daskboost.data.providers import (
+    Binner,
+    Part,
+    SourceSupply,
+    Supply,
+    for_each_block,
+    keep_here,
+    keep_on_cluster,
+    make_loads,
+)
 from daskboost.data.ranges import part_edges
-from daskboost.data.schema import Schema
-from daskboost.data.source import Source
-from daskboost.data.supplies import Binner, SourceSupply, Supply
-from daskboost.data.survey import Questions, find_fingerprint, survey
-from daskboost.data.targets import Summary
-from daskboost.memory import Budget
 from daskboost.options import FLAG, PATH, Options, check_argument, instance, is_default
+from daskboost.runtime.memory import Budget
 
 BIN_LIMITS = "max_bin", "max_categories"
 _KEPT_BLOCK_BYTES = 2**25  # Kept blocks are no larger, so that a fit with less memory can still read one.

@@ -16,17 +16,17 @@ import numpy as np
 import orjson
 from dask.task_spec import DataNode, Task, TaskRef
 
-from daskboost.data.binning import Binning
+from daskboost.data.binning.binner import Binning
 from daskboost.data.block import MAX_BLOCK_ROWS, Block, SparseCodes, slice_queries
-from daskboost.data.chunks import new_name
-from daskboost.data.description import Description, binning_options
-from daskboost.data.levels import MAX_LEVELS
+from daskboost.data.columns.levels import MAX_LEVELS
+from daskboost.data.columns.schema import Schema
+from daskboost.data.info import Description, binning_options
+from daskboost.data.inputs.chunks import new_name
+from daskboost.data.inputs.targets import Summary, Targets
+from daskboost.data.providers import KeptSupply
 from daskboost.data.ragged import Ragged
-from daskboost.data.schema import Schema
-from daskboost.data.supplies import KeptSupply
-from daskboost.data.targets import Summary, Targets
 from daskboost.data.zarr_groups import METADATA, read_arrays, read_attributes, write_arrays, write_attributes
-from daskboost.locations import DRAFT_NAME, PathLike, locate
+from daskboost.runtime.locations import DRAFT_NAME, PathLike, locate
 
 FORMAT, VERSION = "daskboost.Dataset", 2
 # Version 1 has the arrays of the cuts and queries in the root, and no checksum in the name of a block.

@@ -15,7 +15,7 @@ from zarr.buffer.cpu import Buffer
 from zarr.codecs import ZstdCodec
 from zarr.storage import MemoryStore
 
-from daskboost.locations import Location
+from daskboost.runtime.locations import Location
 
 METADATA = "zarr.json"
 _COMPRESSOR = ZstdCodec(level=1)  # Its decoder, unlike Blosc's, is safe on damaged input.

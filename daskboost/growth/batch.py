@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from daskboost.histograms.dense import Tile
-from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.fixed_point import FixedPoint
 from daskboost.histograms.pool import BatchLimit, PoolLimits, PoolSlots
+from daskboost.runtime.work_queue import new_queue
 from daskboost.shards.partition import CodeFormat, PartitionScratch, Splits
-from daskboost.work_queue import new_queue
 
 # The stages, which `growth/stages.py` describes.
 PLAN, BUILD, EXPORT, SEARCH, ACCEPT, EXPAND, DONE = range(7)
@@ -68,13 +68,13 @@ class HistogramFormat(ABC):
         """Return the most items that a task adds to one stage."""
 
     @abstractmethod
-    def make_pool(self, limits: PoolLimits, scale: FixedPointScale) -> PoolSlots:
+    def make_pool(self, limits: PoolLimits, scale: FixedPoint) -> PoolSlots:
         """Allocate the cache of histograms, for bins of this scale's width."""
 
     @abstractmethod
-    def begin_round(self, columns: np.ndarray, scale: FixedPointScale, most_tasks: int, most_bytes: int) -> BatchLimit:
+    def begin_round(self, columns: np.ndarray, scale: FixedPoint, most_tasks: int, most_bytes: int) -> BatchLimit:
         """Get ready to search these columns, and return the limit that keeps a batch within `most_bytes`."""
 
     @abstractmethod
-    def make_room(self, batch: Batch, scale: FixedPointScale) -> None:
+    def make_room(self, batch: Batch, scale: FixedPoint) -> None:
         """Enlarge whichever buffer the kernel has returned for, if it is one of this format's."""

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.jit import helper, kernel
 from daskboost.options import Options
-from daskboost.randomness import LEVEL_COLUMNS, NODE_COLUMNS, TREE_COLUMNS, mix, stream, uniform
+from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.randomness import LEVEL_COLUMNS, NODE_COLUMNS, TREE_COLUMNS, mix, stream, uniform
 
 
 class NodeColumnSampler(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.data.inference import given_directions, parse_constraints
-from daskboost.data.schema import Schema
+from daskboost.data.columns.inference import given_directions, parse_constraints
+from daskboost.data.columns.schema import Schema
 
 
 def monotone_directions(given: Any, schema: Schema) -> np.ndarray:

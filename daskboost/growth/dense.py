@@ -14,9 +14,9 @@ from daskboost.data.block import BinLayout
 from daskboost.growth.batch import EXPORT, Batch, HistogramFormat, RowShare, ShardRows
 from daskboost.histograms.bundling import MOST_JOINT_CODES, Bundling, unbundle
 from daskboost.histograms.dense import TILE_COLUMNS, ColumnSelection, PartialHistogram, add_parts, build_dense
-from daskboost.histograms.fixed_point import WIDE, FixedPointScale
+from daskboost.histograms.fixed_point import WIDE, FixedPoint
 from daskboost.histograms.pool import BatchLimit, PoolLimits, PoolSlots
-from daskboost.jit import helper
+from daskboost.runtime.jit import helper
 from daskboost.shards.scratch import aligned_zeros
 from daskboost.splitting.dense import CachedHistograms, search_dense
 from daskboost.splitting.finder import SplitFinder
@@ -90,7 +90,7 @@ class DenseFormat(HistogramFormat):
     def items_per_task(self) -> int:
         return max(-(-self._bundling.n_bundles // TILE_COLUMNS), _RUNS_PER_THREAD * self._n_threads)
 
-    def make_pool(self, limits: PoolLimits, scale: FixedPointScale) -> PoolSlots:
+    def make_pool(self, limits: PoolLimits, scale: FixedPoint) -> PoolSlots:
         n_columns, size = len(self._layout.absent_codes), int(self._layout.offsets[-1]) * len(scale.lanes)
         # Summing a small node again is quick only for a process that has all of its rows.
         least_rows = int(_WORTH_CACHING * self._bins_per_bundle) if self.share.n_rows == self.share.total_rows else 0
@@ -99,7 +99,7 @@ class DenseFormat(HistogramFormat):
         self.buffers = self.buffers._replace(cached=cached)
         return pool
 
-    def begin_round(self, columns: np.ndarray, scale: FixedPointScale, most_tasks: int, most_bytes: int) -> BatchLimit:
+    def begin_round(self, columns: np.ndarray, scale: FixedPoint, most_tasks: int, most_bytes: int) -> BatchLimit:
         n_bins, most_bins = self.select(columns).n_bins, most_bytes // (8 * len(scale.lanes))
         if self.share.n_shards:  # Nodes for which the parts have no room are summed as small ones.
             self.reserve_parts(min(most_tasks, most_bins // n_bins), scale)
@@ -107,7 +107,7 @@ class DenseFormat(HistogramFormat):
         bundled_bins = self._holders_bundling.offsets[-1] if self._holders_bundling else 0
         return BatchLimit(float(most_bins), float(max(n_bins, bundled_bins)), math.inf, self.share.total_rows)
 
-    def make_room(self, batch: Batch, scale: FixedPointScale) -> None:
+    def make_room(self, batch: Batch, scale: FixedPoint) -> None:
         """Dense buffers are sized before the kernel starts."""
 
     def select(self, columns: np.ndarray, may_widen: bool = True) -> ColumnSelection:
@@ -127,7 +127,7 @@ class DenseFormat(HistogramFormat):
             self._columns, self.buffers = columns, self.buffers._replace(selected=_Selected(bundles, lone, members))
         return self.buffers.selected.bundles
 
-    def reserve_parts(self, most_large: int, scale: FixedPointScale, all_are_large: bool = False) -> None:
+    def reserve_parts(self, most_large: int, scale: FixedPoint, all_are_large: bool = False) -> None:
         """Give each thread a part for up to `most_large` nodes of the selected columns."""
         (n_shards, n_rows, total_rows), n_threads = self.share, self._n_threads
         least_rows = max(_LARGE_NODE, _LARGE_IN_SHARD * n_shards) * self._bins_per_bundle * total_rows / n_rows
@@ -142,7 +142,7 @@ class DenseFormat(HistogramFormat):
             parts = self._storage[: math.prod(shape)].reshape(shape)
             self.buffers = self.buffers._replace(parts=parts, least_large_rows=math.ceil(least_rows))
 
-    def reserve_export(self, selection: ColumnSelection, n_nodes: int, scale: FixedPointScale) -> np.ndarray:
+    def reserve_export(self, selection: ColumnSelection, n_nodes: int, scale: FixedPoint) -> np.ndarray:
         """Select these columns, and return the buffer to which their histograms will be exported."""
         starts = self.buffers.exported_starts
         if not np.array_equal(selection.columns, self._columns):
@@ -191,7 +191,7 @@ def finish_dense_run(
     item: int,
     thread: int,
     batch: Batch,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     rows: ShardRows | None,
     dense: DenseBuffers,
     finder: SplitFinder | None,

@@ -19,12 +19,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from daskboost.data.block import FIRST_LEVEL_CODE, MISSING_CODE
+from daskboost.data.columns.tables import read_only
 from daskboost.data.ragged import Ragged
-from daskboost.data.tables import read_only
 from daskboost.growth.builder import RoundTrees
 from daskboost.growth.frontier import Frontier, FrontierSnapshot
-from daskboost.jit import kernel
 from daskboost.model.tree import LEAF, NODE, Round, Tree
+from daskboost.runtime.jit import kernel
 from daskboost.shards.journal import BinnedRouting
 from daskboost.shards.partition import SPLIT, Splits
 from daskboost.splitting.gain import child_bounds

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.histograms.fixed_point import minus
-from daskboost.jit import helper, kernel
-from daskboost.randomness import mix
+from daskboost.runtime.heap import LINK, merge, pop, push
+from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.randomness import mix
 from daskboost.shards.partition import SPLIT, Splits
 from daskboost.splitting.finder import SplitCandidates
 from daskboost.splitting.gain import child_bounds
-from daskboost.splitting.heap import LINK, merge, pop, push
 from daskboost.splitting.records import (
     CANDIDATE,
     GROWING_NODE,

@@ -15,11 +15,11 @@ from daskboost.growth.parallel.voting import Voting
 from daskboost.growth.penalties import Penalties
 from daskboost.growth.precision import allows_coarse_rows, choose_scale, factor, row_bits
 from daskboost.histograms.bundling import MOST_JOINT_CODES, Bundling
-from daskboost.histograms.fixed_point import WIDE, FixedPointScale
+from daskboost.histograms.fixed_point import WIDE, FixedPoint
 from daskboost.model.tree import Round
 from daskboost.options import Options
-from daskboost.randomness import NODE_COLUMNS, stream
-from daskboost.runners.runner import Runner
+from daskboost.runners.base import Runner
+from daskboost.runtime.randomness import NODE_COLUMNS, stream
 from daskboost.shards.journal import BundleColumns, RoundStart, Routing
 from daskboost.shards.steps import GradientStats, LowestCodes, SquaredGradients
 from daskboost.splitting.records import SplitCriteria
@@ -110,7 +110,7 @@ class Grower:
         )
         return SplitCriteria(params, scale, self._monotone, self._penalties.values, stats.least_hessian >= 0)
 
-    def _sum_squares(self, start: RoundStart, nodes: np.ndarray, scale: FixedPointScale, stats: GradientStats) -> None:
+    def _sum_squares(self, start: RoundStart, nodes: np.ndarray, scale: FixedPoint, stats: GradientStats) -> None:
         units = factor(stats.largest_gradient**2, row_bits(self._data.n_rows))
         sums = self._runner.run(SquaredGradients(start, self._frontier.splits, nodes, scale, units))
         self._frontier.nodes["squares"][nodes] = sums / units

@@ -9,7 +9,7 @@ from daskboost.histograms.fixed_point import (
     PACKED_COUNT_BITS,
     WIDE,
     WIDE_SUM_BITS,
-    FixedPointScale,
+    FixedPoint,
 )
 from daskboost.losses.links import Link
 from daskboost.losses.objectives import LambdaMart, Objective
@@ -36,7 +36,7 @@ def allows_coarse_rows(objective: Objective, n_rows: int, n_columns: int) -> boo
 
 def choose_scale(
     stats: GradientStats, n_rows: int, least_denominator: float, may_be_coarse: bool, summed_weight: float
-) -> FixedPointScale:
+) -> FixedPoint:
     """The cheapest format whose rounding is far below the sampling noise of any leaf.
 
     `least_denominator` is what the options guarantee of H + lambda. `summed_weight` is the largest weight if weights
@@ -51,25 +51,25 @@ def choose_scale(
 
     if summed_weight:
         factors = factor(gradient, wide_bits), factor(hessian, wide_bits), factor(summed_weight, wide_bits)
-        return FixedPointScale(*factors, count_bits, 0, WIDE)
+        return FixedPoint(*factors, count_bits, 0, WIDE)
     if hessian == least_hessian > 0:
         lanes, bits = (
             (NARROW, narrow_gradient_bits) if narrow_gradient_bits >= _LEAST_GRADIENT_BITS else (WIDE, wide_bits)
         )
         gradient_factor = factor(gradient, min(bits, _PACKED_GRADIENT_ONLY_BITS))
-        return FixedPointScale(gradient_factor, 1 / hessian, 0.0, count_bits, PACKED_COUNT_BITS, lanes)
+        return FixedPoint(gradient_factor, 1 / hessian, 0.0, count_bits, PACKED_COUNT_BITS, lanes)
     if may_be_coarse:
         gradient_factor = factor(gradient, _PACKED_GRADIENT_BITS)
         hessian_factor = factor(hessian, _PACKED_HESSIAN_BITS)
         if min(gradient_factor, hessian_factor) * denominator >= 2**_PACKED_MARGIN_BITS:
             shift = 2 * PACKED_COUNT_BITS + _PACKED_HESSIAN_BITS
             lanes = NARROW if narrow_bits >= _PACKED_HESSIAN_BITS else WIDE
-            return FixedPointScale(gradient_factor, hessian_factor, 0.0, count_bits, shift, lanes)
+            return FixedPoint(gradient_factor, hessian_factor, 0.0, count_bits, shift, lanes)
     if narrow_bits >= _LEAST_HESSIAN_BITS and factor(hessian, narrow_bits) * denominator >= 2**_FINE_MARGIN_BITS:
-        return FixedPointScale(
+        return FixedPoint(
             factor(gradient, narrow_gradient_bits), factor(hessian, narrow_bits), 0.0, count_bits, 0, NARROW
         )
-    return FixedPointScale(factor(gradient, wide_bits), factor(hessian, wide_bits), 0.0, count_bits, 0, WIDE)
+    return FixedPoint(factor(gradient, wide_bits), factor(hessian, wide_bits), 0.0, count_bits, 0, WIDE)
 
 
 def factor(largest: float, bits: int) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from daskboost.data.block import BinLayout
 from daskboost.growth.batch import Batch, HistogramFormat, RowShare
-from daskboost.histograms.fixed_point import NO_SUMS, FixedPointScale, lanes_of, plus, read_bin, write_lanes
+from daskboost.histograms.fixed_point import NO_SUMS, FixedPoint, lanes_of, plus, read_bin, write_lanes
 from daskboost.histograms.pool import BatchLimit, PoolLimits, PoolSlots
 from daskboost.histograms.sparse import (
     Accumulator,
@@ -22,8 +22,8 @@ from daskboost.histograms.sparse import (
     count_entries,
 )
 from daskboost.histograms.sparse_pool import SparseArena, commit
-from daskboost.intrinsics import atomic_add
-from daskboost.jit import helper
+from daskboost.runtime.intrinsics import atomic_add
+from daskboost.runtime.jit import helper
 from daskboost.shards.transposing import columns_of_bins
 from daskboost.splitting.finder import SplitFinder, take_total
 from daskboost.splitting.sparse import SparseColumns, search_sparse, subtract_run
@@ -61,14 +61,14 @@ class SparseFormat(HistogramFormat):
     def items_per_task(self) -> int:
         return self._n_threads
 
-    def make_pool(self, limits: PoolLimits, scale: FixedPointScale) -> PoolSlots:
+    def make_pool(self, limits: PoolLimits, scale: FixedPoint) -> PoolSlots:
         pool = PoolSlots.of(limits, 16 * self._n_threads)
         arena = SparseArena.of(len(pool.owners), self._n_threads, limits.most_bytes, len(scale.lanes))
         columns = SparseColumns(columns_of_bins(self._layout), np.empty(0, np.bool_))
         self._search, self._columns = _SparseSearch(columns, arena, pool.owners), None
         return pool
 
-    def begin_round(self, columns: np.ndarray, scale: FixedPointScale, most_tasks: int, most_bytes: int) -> BatchLimit:
+    def begin_round(self, columns: np.ndarray, scale: FixedPoint, most_tasks: int, most_bytes: int) -> BatchLimit:
         assert self._search is not None
         if columns is not self._columns:
             is_searched = np.zeros(len(self._layout.absent_codes), np.bool_)
@@ -81,7 +81,7 @@ class SparseFormat(HistogramFormat):
         most_bins = most_bytes / (8 * len(scale.lanes) + 4)
         return BatchLimit(most_bins, float(high - low), self._entries_per_row, self.share.total_rows)
 
-    def reserve(self, bin_range: Run, most_tasks: int, scale: FixedPointScale) -> None:
+    def reserve(self, bin_range: Run, most_tasks: int, scale: FixedPoint) -> None:
         """Get ready to build these bins, for up to `most_tasks` nodes at once."""
         n_parts, lanes = min(self._n_threads, self.share.n_shards), len(scale.lanes)
         if lanes != self._shape[2]:
@@ -101,7 +101,7 @@ class SparseFormat(HistogramFormat):
             )
         self.buffers = self.buffers._replace(bin_range=bin_range, search=self._search)
 
-    def make_room(self, batch: Batch, scale: FixedPointScale) -> None:
+    def make_room(self, batch: Batch, scale: FixedPoint) -> None:
         parts, n_claimed = self.buffers.parts, int(self.buffers.n_claimed[0])
         if n_claimed > len(parts.listed.bins):
             self._listed = ListedBins.empty(2 * n_claimed, len(scale.lanes))
@@ -122,7 +122,7 @@ def _count_listed(parts: SparseHistograms, n_tasks: int) -> int:
 
 @helper
 def build_sparse_part(
-    part: int, thread: int, shards: np.ndarray, tasks: np.ndarray, scale: FixedPointScale, sparse: SparseBuffers
+    part: int, thread: int, shards: np.ndarray, tasks: np.ndarray, scale: FixedPoint, sparse: SparseBuffers
 ) -> None:
     """List the tasks' histograms of these shards, if `parts` has room for the most that they can take."""
     parts, n_entries, room = sparse.parts, sparse.n_entries[part], np.int64(1)

@@ -33,16 +33,25 @@ from daskboost.growth.sparse import (
     search_sparse_share,
 )
 from daskboost.histograms.dense import build_dense
-from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.fixed_point import FixedPoint
 from daskboost.histograms.pool import BatchLimit, PoolSlots, plan_tasks
-from daskboost.jit import helper, kernel, subroutine
+from daskboost.runtime.jit import helper, kernel, subroutine
+from daskboost.runtime.threads import run_in_threads
+from daskboost.runtime.work_queue import (
+    abandon,
+    claim,
+    close,
+    finish_item,
+    publish,
+    reopen,
+    wait_for_items,
+    wait_for_phase,
+)
 from daskboost.shards.partition import Splits, prepare_rows
 from daskboost.shards.scratch import scratch
 from daskboost.shards.shard import Shard
 from daskboost.splitting.finder import SplitCandidates, SplitFinder, TopColumns
 from daskboost.splitting.records import SplitCriteria, clear_candidate
-from daskboost.threads import run_in_threads
-from daskboost.work_queue import abandon, claim, close, finish_item, publish, reopen, wait_for_items, wait_for_phase
 
 _allow_columns, _accept_candidates, _expand_trees = map(subroutine, (allow_columns, accept_candidates, expand_trees))
 
@@ -66,7 +75,7 @@ class Searching(NamedTuple):
 
 def run_stages(
     batch: Batch,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     buffers: DenseBuffers | SparseBuffers,
     shards: Sequence[Shard],
     splits: Splits,
@@ -105,7 +114,7 @@ def run_stages(
 def _run(
     thread: int,
     batch: Batch,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     rows: ShardRows | None,
     dense: DenseBuffers | None,
     sparse: SparseBuffers | None,
@@ -170,7 +179,7 @@ def _build(
     item: int,
     thread: int,
     batch: Batch,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     rows: ShardRows,
     dense: DenseBuffers | None,
     sparse: SparseBuffers | None,

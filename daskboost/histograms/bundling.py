@@ -10,8 +10,8 @@ import numpy as np
 
 from daskboost.data.block import BinLayout
 from daskboost.data.ragged import starts_of
-from daskboost.histograms.fixed_point import NO_SUMS, FixedPointScale, plus, read_lanes, write_lanes
-from daskboost.jit import helper, kernel
+from daskboost.histograms.fixed_point import NO_SUMS, FixedPoint, plus, read_lanes, write_lanes
+from daskboost.runtime.jit import helper, kernel
 
 MOST_JOINT_CODES = 256
 _LEAST_SAVING = 0.05  # Saving a smaller share of the columns does not repay a new copy of the codes.
@@ -113,7 +113,7 @@ def unbundle(
     joint: np.ndarray,
     members: np.ndarray,
     digits: np.ndarray,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     out: np.ndarray,
     starts: np.ndarray,
 ) -> None:

@@ -10,7 +10,7 @@ from numpy import uint64
 
 from daskboost.histograms.fixed_point import (
     PACKED_ROWS,
-    FixedPointScale,
+    FixedPoint,
     add_to_bin,
     lanes_of,
     minus,
@@ -20,8 +20,8 @@ from daskboost.histograms.fixed_point import (
     unpack,
 )
 from daskboost.histograms.shard_view import NodeRows, node_rows, view_at
-from daskboost.intrinsics import add_lanes, array_at, holds_bytes, load_four, offset, prefetch, shortened
-from daskboost.jit import helper, subroutine
+from daskboost.runtime.intrinsics import add_lanes, array_at, holds_bytes, load_four, offset, prefetch, shortened
+from daskboost.runtime.jit import helper, subroutine
 
 TILE_COLUMNS = 32  # With 256 bins each, a tile's packed words take 64 KB.
 _WORD = (0,)  # A packed word has one lane, as NARROW bins have two and WIDE ones four.
@@ -79,7 +79,7 @@ def build_dense(
     code_type: np.ndarray,
     node: int,
     selection: ColumnSelection,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     clear: bool,
     tile: Tile,
     histogram: np.ndarray,
@@ -126,7 +126,7 @@ def _sum_tile(
     n_rows: Any,
     first_column: int,
     starts: np.ndarray,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     tile: Tile,
     histogram: np.ndarray,
 ) -> None:
@@ -168,7 +168,7 @@ def _add_run(
     start: int,
     stop: int,
     tile: Tile,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     form: tuple,
     out: np.ndarray,
 ) -> None:
@@ -189,7 +189,7 @@ def _add_rows(
     start: int,
     stop: int,
     tile: Tile,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     form: tuple,
     consecutive: bool,
     out: np.ndarray,
@@ -237,7 +237,7 @@ def _strided_four(j: int) -> tuple:
 
 
 @helper
-def _flush(tile: Tile, starts: np.ndarray, scale: FixedPointScale, only_full: bool, histogram: np.ndarray) -> None:
+def _flush(tile: Tile, starts: np.ndarray, scale: FixedPoint, only_full: bool, histogram: np.ndarray) -> None:
     """Move the tile's words into its bins and leave them zero. `only_full` skips columns whose words all have room."""
     for j in range(len(starts) - 1):
         source = tile.words[np.int64(tile.starts[j]) :][: starts[j + 1] - starts[j]]

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.intrinsics import add_lanes, bits_of_float64, float32_of_bits, float64_of_bits, shortened
-from daskboost.jit import helper
+from daskboost.runtime.intrinsics import add_lanes, bits_of_float64, float32_of_bits, float64_of_bits, shortened
+from daskboost.runtime.jit import helper
 
 NARROW, WIDE = (0, 0), (0, 0, 0, 0)  # Only the length counts. As part of a type, it specialises the kernels.
 NO_SUMS = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
@@ -34,7 +34,7 @@ _DITHER_UNIT = 0.9995 * 2.0**-32  # Just short of a half either way, so that who
 _ROUNDER = 1.5 * 2.0**52  # Adding this leaves the nearest integer in a float's low bits.
 
 
-class FixedPointScale(NamedTuple):
+class FixedPoint(NamedTuple):
     """One round's fixed-point format. A factor turns a real number into units."""
 
     gradient_factor: float
@@ -52,7 +52,7 @@ def to_fixed(scaled: float) -> int:
 
 
 @helper
-def to_float(units: int, scale: FixedPointScale) -> float:
+def to_float(units: int, scale: FixedPoint) -> float:
     """Return ``float(units)`` in a way that vectorises without AVX-512. A wide sum is converted in two halves."""
     if len(scale.lanes) == 2:
         return float64_of_bits(units + bits_of_float64(_ROUNDER)) - _ROUNDER
@@ -63,19 +63,19 @@ def to_float(units: int, scale: FixedPointScale) -> float:
 
 
 @helper
-def add_to_bin(histogram: np.ndarray, index: int, sums: IntSums, scale: FixedPointScale) -> None:
+def add_to_bin(histogram: np.ndarray, index: int, sums: IntSums, scale: FixedPoint) -> None:
     start = np.uint64(index) * np.uint64(len(scale.lanes))
     add_lanes(histogram, start, shortened(lanes_of(sums, scale), scale.lanes))
 
 
 @helper
-def lanes_of(sums: IntSums, scale: FixedPointScale) -> IntSums:
+def lanes_of(sums: IntSums, scale: FixedPoint) -> IntSums:
     """Return sums as a bin stores them. Only the first two count if bins are narrow."""
     return (sums[0], (sums[1] << scale.count_bits) + sums[2], sums[2], sums[3]) if len(scale.lanes) == 2 else sums
 
 
 @helper
-def read_lanes(histogram: np.ndarray, index: int, scale: FixedPointScale) -> IntSums:
+def read_lanes(histogram: np.ndarray, index: int, scale: FixedPoint) -> IntSums:
     """Return a bin as it is stored. To make four values, the two lanes of a narrow bin are repeated."""
     start, last = np.uint64(index) * np.uint64(len(scale.lanes)), np.uint64(len(scale.lanes) - 1)
     return (
@@ -87,7 +87,7 @@ def read_lanes(histogram: np.ndarray, index: int, scale: FixedPointScale) -> Int
 
 
 @helper
-def write_lanes(histogram: np.ndarray, index: int, lanes: IntSums, scale: FixedPointScale) -> None:
+def write_lanes(histogram: np.ndarray, index: int, lanes: IntSums, scale: FixedPoint) -> None:
     start = np.uint64(index) * np.uint64(len(scale.lanes))
     histogram[start], histogram[start + np.uint64(1)] = lanes[0], lanes[1]
     if len(scale.lanes) == 4:
@@ -95,19 +95,19 @@ def write_lanes(histogram: np.ndarray, index: int, lanes: IntSums, scale: FixedP
 
 
 @helper
-def has_rows(lanes: IntSums, scale: FixedPointScale) -> bool:
+def has_rows(lanes: IntSums, scale: FixedPoint) -> bool:
     return (lanes[1] if len(scale.lanes) == 2 else lanes[2]) != 0  # The lane that holds the count.
 
 
 @helper
-def of_lanes(lanes: IntSums, scale: FixedPointScale) -> IntSums:
+def of_lanes(lanes: IntSums, scale: FixedPoint) -> IntSums:
     if len(scale.lanes) == 2:
         return lanes[0], lanes[1] >> scale.count_bits, lanes[1] & ((1 << scale.count_bits) - 1), np.int64(0)
     return lanes
 
 
 @helper
-def read_bin(histogram: np.ndarray, index: int, scale: FixedPointScale) -> IntSums:
+def read_bin(histogram: np.ndarray, index: int, scale: FixedPoint) -> IntSums:
     return of_lanes(read_lanes(histogram, index, scale), scale)
 
 
@@ -122,7 +122,7 @@ def minus(a: IntSums, b: IntSums) -> IntSums:
 
 
 @helper
-def sum_of_bins(histogram: np.ndarray, start: int, stop: int, scale: FixedPointScale) -> IntSums:
+def sum_of_bins(histogram: np.ndarray, start: int, stop: int, scale: FixedPoint) -> IntSums:
     total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     for index in range(start, stop):
         total = plus(total, read_bin(histogram, index, scale))
@@ -130,7 +130,7 @@ def sum_of_bins(histogram: np.ndarray, start: int, stop: int, scale: FixedPointS
 
 
 @helper
-def pack_rows(words: np.ndarray, first_row: int, scale: FixedPointScale) -> None:
+def pack_rows(words: np.ndarray, first_row: int, scale: FixedPoint) -> None:
     """Turn each row's float32 gradient and hessian, seen as int64 (n_outputs, n_rows), into a word in their place.
 
     A word is the gradient, the hessian and a count of 1, from the high bits down. With so few bits, each is rounded
@@ -153,7 +153,7 @@ def pack_rows(words: np.ndarray, first_row: int, scale: FixedPointScale) -> None
 
 
 @helper
-def row_sums(gradients: np.ndarray, weights: np.ndarray, row: int, scale: FixedPointScale) -> IntSums:
+def row_sums(gradients: np.ndarray, weights: np.ndarray, row: int, scale: FixedPoint) -> IntSums:
     """Return what one row adds to a bin.
 
     Each int64 of `gradients` is a packed word or, if the scale does not pack, a float32 gradient and hessian. `weights`
@@ -176,7 +176,7 @@ def split_gradient_pair(pair: int) -> tuple[float, float]:
 
 
 @helper
-def unpack(word: int, scale: FixedPointScale) -> IntSums:
+def unpack(word: int, scale: FixedPoint) -> IntSums:
     shift = scale.packed_gradient_shift
     hessian = (word & ((1 << shift) - 1)) >> (PACKED_COUNT_BITS * (shift > PACKED_COUNT_BITS))
     return word >> shift, hessian, word & PACKED_ROWS, np.int64(0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.jit import helper, subroutine
+from daskboost.runtime.jit import helper, subroutine
 
 FREE = -1
 

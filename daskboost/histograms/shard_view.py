@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.intrinsics import array_at
-from daskboost.jit import helper
+from daskboost.runtime.intrinsics import array_at
+from daskboost.runtime.jit import helper
 
 SHARD_VIEW = np.dtype(
     [

@@ -11,7 +11,7 @@ from numpy import uint64
 
 from daskboost.histograms.fixed_point import (
     NO_SUMS,
-    FixedPointScale,
+    FixedPoint,
     IntSums,
     add_to_bin,
     has_rows,
@@ -21,8 +21,8 @@ from daskboost.histograms.fixed_point import (
     write_lanes,
 )
 from daskboost.histograms.shard_view import INT64S, UINT32S, node_rows, view_at
-from daskboost.intrinsics import array_at, prefetch, trailing_zeros
-from daskboost.jit import helper, kernel, subroutine
+from daskboost.runtime.intrinsics import array_at, prefetch, trailing_zeros
+from daskboost.runtime.jit import helper, kernel, subroutine
 
 _SPARE_BINS = 3  # An accumulator's bins are read four at a time.
 _ROWS_AHEAD = 16
@@ -87,7 +87,7 @@ def build_sparse(
     node: int,
     n_entries: int,
     bin_range: Run,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     accumulator: Accumulator,
     out: ListedBins,
     end: int,
@@ -135,7 +135,7 @@ def _mark(marks: np.ndarray, index: int) -> None:
 
 @helper
 def _add_row(
-    bins: np.ndarray, first: int, stop: int, sums: IntSums, scale: FixedPointScale, is_marked: bool, out: Accumulator
+    bins: np.ndarray, first: int, stop: int, sums: IntSums, scale: FixedPoint, is_marked: bool, out: Accumulator
 ) -> None:
     """`is_marked` must be a constant. A four's loads come before its stores, which the processor would wait for."""
     while first + 4 <= stop:
@@ -153,7 +153,7 @@ def _add_row(
 
 
 @helper
-def _take_all(histogram: np.ndarray, bin_range: Run, scale: FixedPointScale, out: ListedBins, end: int) -> int:
+def _take_all(histogram: np.ndarray, bin_range: Run, scale: FixedPoint, out: ListedBins, end: int) -> int:
     """Move the bins that have rows from an accumulator to `out`, looking at every one. Returns the new end."""
     for at in range(bin_range[0], bin_range[1], 4):
         four = (
@@ -171,7 +171,7 @@ def _take_all(histogram: np.ndarray, bin_range: Run, scale: FixedPointScale, out
 
 
 @helper
-def _take_marked(accumulator: Accumulator, bin_range: Run, scale: FixedPointScale, out: ListedBins, end: int) -> int:
+def _take_marked(accumulator: Accumulator, bin_range: Run, scale: FixedPoint, out: ListedBins, end: int) -> int:
     """Move the marked bins from an accumulator to `out`. Returns the new end."""
     histogram, marks, start = accumulator.histogram, accumulator.marks, end
     for word in range(bin_range[0] >> 6, (bin_range[1] + 63) >> 6):
@@ -198,7 +198,7 @@ def first_from(bins: np.ndarray, start: int, stop: int, least: int) -> int:
 
 
 @helper
-def copy_run(source: ListedBins, run: Run, scale: FixedPointScale, out: ListedBins, end: int) -> int:
+def copy_run(source: ListedBins, run: Run, scale: FixedPoint, out: ListedBins, end: int) -> int:
     """Copy a run to place `end` of `out`, which may be an earlier place in the same arrays. Returns the new end."""
     (start, stop), lanes = run, len(scale.lanes)
     for i in range(stop - start):
@@ -216,7 +216,7 @@ def _times(lanes: IntSums, flag: bool) -> IntSums:
 
 @helper
 def _add_runs(
-    a: ListedBins, a_run: Run, b: ListedBins, b_run: Run, scale: FixedPointScale, out: ListedBins, end: int
+    a: ListedBins, a_run: Run, b: ListedBins, b_run: Run, scale: FixedPoint, out: ListedBins, end: int
 ) -> int:
     """Write the sum of two runs from place `end` of `out` on. Returns the new end."""
     (i, i_stop), (j, j_stop) = a_run, b_run
@@ -235,7 +235,7 @@ def add_sparse_parts(
     parts: SparseHistograms,
     position: int,
     bin_range: Run,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     accumulator: Accumulator,
     out: ListedBins,
     first_place: int,
@@ -261,7 +261,7 @@ def add_sparse_parts(
     return start, _add_runs(listed, previous, listed, run, scale, out, start)
 
 
-def add_sparse(a: SparseHistograms, b: SparseHistograms, scale: FixedPointScale) -> SparseHistograms:
+def add_sparse(a: SparseHistograms, b: SparseHistograms, scale: FixedPoint) -> SparseHistograms:
     """Return the sum, in new arrays, of two sets of histograms that each have one part."""
     room = sum(int(part.starts[0, -1] - part.starts[0, 0]) for part in (a, b))
     total = SparseHistograms(np.zeros_like(a.starts), ListedBins.empty(room, len(scale.lanes)), a.totals + b.totals)
@@ -270,7 +270,7 @@ def add_sparse(a: SparseHistograms, b: SparseHistograms, scale: FixedPointScale)
 
 
 @kernel
-def _add_sparse(a: SparseHistograms, b: SparseHistograms, scale: FixedPointScale, out: SparseHistograms) -> None:
+def _add_sparse(a: SparseHistograms, b: SparseHistograms, scale: FixedPoint, out: SparseHistograms) -> None:
     for i in range(out.starts.shape[1] - 1):
         a_run, b_run = (a.starts[0, i], a.starts[0, i + 1]), (b.starts[0, i], b.starts[0, i + 1])
         out.starts[0, i + 1] = _add_runs(a.listed, a_run, b.listed, b_run, scale, out.listed, out.starts[0, i])

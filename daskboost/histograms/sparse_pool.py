@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.fixed_point import FixedPoint
 from daskboost.histograms.pool import FREE
 from daskboost.histograms.sparse import ListedBins, copy_run
-from daskboost.jit import helper, kernel
+from daskboost.runtime.jit import helper, kernel
 
 _LEAST_COMPACTED_BINS = 2**18
 _SLACK = 1.25  # The arena is compacted when it reaches this far beyond the most that has been needed.
@@ -35,7 +35,7 @@ class SparseArena(NamedTuple):
         runs, edges = np.zeros((n_slots + 1, n_shares, 2), np.int64), np.zeros(n_shares + 1, np.int64)
         return cls(ListedBins.empty(0, lanes), runs, edges, extent)
 
-    def with_room(self, n_bins: int, owners: np.ndarray, scale: FixedPointScale) -> "SparseArena":
+    def with_room(self, n_bins: int, owners: np.ndarray, scale: FixedPoint) -> "SparseArena":
         """Return the arena with room for this many bins at its top. The room takes memory only once it is used."""
         (top, reach, most_bins), lanes = self.extent[0].item(), len(scale.lanes)
         if top + n_bins <= reach:
@@ -65,7 +65,7 @@ def commit(arena: SparseArena, owners: np.ndarray, tasks: np.ndarray, n_bins: in
 
 
 @kernel
-def _compact(arena: SparseArena, slots: np.ndarray, scale: FixedPointScale) -> int:
+def _compact(arena: SparseArena, slots: np.ndarray, scale: FixedPoint) -> int:
     """Close the gaps between the runs of `slots`, which are given in the order that they lie in. Returns their end."""
     end = 0
     for slot in slots:

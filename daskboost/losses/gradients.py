@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.jit import helper, kernel
-from daskboost.losses.elementary import exp, exp32
+from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.math import exp, exp32
 
 _ONE, _LEAST_HESSIAN = np.float32(1), np.float32(1e-16)
 _TILE = 1024

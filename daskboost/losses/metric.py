@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from daskboost.losses import row_losses
-from daskboost.losses.labels import Labels
-from daskboost.losses.links import Link
+from daskboost.losses.links import Labels, Link
 from daskboost.losses.rows import Reduce, Rows
 from daskboost.losses.scratch import scratch
 from daskboost.losses.sums import add_totals, ratio, weighted_totals

@@ -7,10 +7,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from daskboost.losses.curves import CurveArea, precision_terms, roc_terms
+from daskboost.losses.auc import CurveArea, precision_terms, roc_terms
 from daskboost.losses.custom import CustomMetric
-from daskboost.losses.labels import ANY_LABELS, NON_NEGATIVE_LABELS, POSITIVE_LABELS, PROBABILITIES, Labels, indices
-from daskboost.losses.links import Link
+from daskboost.losses.links import (
+    ANY_LABELS,
+    NON_NEGATIVE_LABELS,
+    POSITIVE_LABELS,
+    PROBABILITIES,
+    Labels,
+    Link,
+    indices,
+)
 from daskboost.losses.metric import MeanLoss, Metric
 from daskboost.losses.ranking import DEFAULT_GAINS, Ndcg
 from daskboost.options import POSITIVE, Options, Range, integer, interval

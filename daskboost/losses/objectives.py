@@ -22,13 +22,21 @@ from daskboost.losses.gradients import (
     squared_gradients,
     tweedie_gradients,
 )
-from daskboost.losses.labels import ANY_LABELS, NON_NEGATIVE_LABELS, POSITIVE_LABELS, PROBABILITIES, Labels, indices
-from daskboost.losses.links import Link, logarithms
+from daskboost.losses.links import (
+    ANY_LABELS,
+    NON_NEGATIVE_LABELS,
+    POSITIVE_LABELS,
+    PROBABILITIES,
+    Labels,
+    Link,
+    indices,
+    logarithms,
+)
 from daskboost.losses.metric import MeanLoss, Metric, OnePassMetric
 from daskboost.losses.metrics import make_metrics, metric_named
 from daskboost.losses.ranking import DEFAULT_GAINS, lambda_gradients
 from daskboost.losses.rows import Reduce, Rows
-from daskboost.losses.score_bins import label_quantile
+from daskboost.losses.score_histogram import label_quantile
 from daskboost.losses.sums import ONE, add_totals, exact_sum, ratio, weighted_totals
 from daskboost.options import NON_NEGATIVE, Options
 

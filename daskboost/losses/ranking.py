@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskboost.jit import helper, kernel, subroutine
-from daskboost.losses.elementary import exp32, log
 from daskboost.losses.gradients import store
-from daskboost.losses.lanes import N_LANES, exceeds, larger, load_lanes, repeated, store_lanes, sum_lanes
 from daskboost.losses.links import logarithms
 from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.rows import Rows
 from daskboost.losses.sums import weighted_totals
+from daskboost.runtime.jit import helper, kernel, subroutine
+from daskboost.runtime.math import exp32, log
+from daskboost.runtime.simd import N_LANES, exceeds, larger, load_lanes, repeated, store_lanes, sum_lanes
 
 DEFAULT_GAINS = tuple(2.0**label - 1 for label in range(32))
 

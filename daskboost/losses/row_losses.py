@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from daskboost.jit import helper, kernel
-from daskboost.losses.elementary import exp, log, log_factorial, softplus
 from daskboost.losses.scratch import scratch
+from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.math import exp, log, log_factorial, softplus
 
 
 @kernel

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.intrinsics import bits_of_float64, float64_of_bits
-from daskboost.jit import kernel
 from daskboost.losses.scratch import scratch
+from daskboost.runtime.intrinsics import bits_of_float64, float64_of_bits
+from daskboost.runtime.jit import kernel
 
 ONE = 1 << 1074
 

@@ -2,7 +2,7 @@
 
 import os
 
-from daskboost.locations import PathLike, locate
+from daskboost.runtime.locations import PathLike, locate
 
 __all__ = ["PathLike", "read_bytes", "write_atomically"]
 

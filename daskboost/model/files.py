@@ -3,7 +3,7 @@
 import os
 
 from daskboost.model.atomic import PathLike, read_bytes
-from daskboost.model.format import decode
+from daskboost.model.io.json_format import decode
 from daskboost.model.model import Model
 
 

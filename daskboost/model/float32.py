@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from daskboost.data.cuts import cut_below
-from daskboost.jit import kernel
+from daskboost.data.binning.cuts import cut_below
+from daskboost.runtime.jit import kernel
 
 
 def to_float32(values: np.ndarray) -> np.ndarray:

@@ -8,8 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from daskboost.data.ragged import starts_of
-from daskboost.model.multipliers import round_multipliers
-from daskboost.model.tree import LEAF, NODE, Round, Tree
+from daskboost.model.tree import LEAF, NODE, Round, Tree, round_multipliers
 
 
 @dataclass(frozen=True, eq=False)

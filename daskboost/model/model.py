@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from daskboost.data.columns.schema import Encoded, Schema
 from daskboost.data.containers import as_container
-from daskboost.data.inputs import is_lazy, map_rows, rows_beside
-from daskboost.data.schema import Encoded, Schema
+from daskboost.data.inputs.map_rows import is_lazy, map_rows, rows_beside
 from daskboost.losses.objectives import objective_from
 from daskboost.model.atomic import PathLike, write_atomically
 from daskboost.model.forest import Forest, count_levels
-from daskboost.model.format import decode, encode
+from daskboost.model.inspection import feature_importance, node_frame, summary
+from daskboost.model.io.json_format import decode, encode
+from daskboost.model.io.xgboost_export import export_to_xgboost
 from daskboost.model.plots import plot_history, plot_importance, plot_tree
-from daskboost.model.predictor import Predictor
-from daskboost.model.reports import feature_importance, node_frame, summary
+from daskboost.model.predict.predictor import Predictor
 from daskboost.model.tree import Round
-from daskboost.model.xgboost_export import export_to_xgboost
 from daskboost.options import check_argument, integer, one_of
 
 if TYPE_CHECKING:

@@ -4,10 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from daskboost.data.schema import Schema
-from daskboost.model.multipliers import round_multipliers
-from daskboost.model.reports import column_names, level_values
-from daskboost.model.tree import LEAF, Tree
+from daskboost.data.columns.schema import Schema
+from daskboost.model.inspection import column_names, level_values
+from daskboost.model.tree import LEAF, Tree, round_multipliers
 from daskboost.options import check_argument, integer, one_of
 
 if TYPE_CHECKING:

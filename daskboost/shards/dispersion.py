@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from daskboost.jit import kernel, subroutine
 from daskboost.losses.objectives import Objective
 from daskboost.losses.rows import Reduce, Rows
 from daskboost.losses.scratch import scratch
 from daskboost.losses.sums import N_PLACES, ONE, TILE, add_to_places, add_totals, ratio, total_of
-from daskboost.randomness import mix
+from daskboost.runtime.jit import kernel, subroutine
+from daskboost.runtime.randomness import mix
 
 _ENOUGH_ROWS, _LONGEST_STRIDE = 20_000, 17
 _add_to_places = subroutine(add_to_places)

@@ -9,7 +9,7 @@ import os
 import sys
 from contextlib import suppress
 
-from daskboost.spilling import Page, SpillFile
+from daskboost.runtime.spilling import Page, SpillFile
 
 # Nearly every step rewrites this array. Faulting it in with one call, not page by page, saves 12% of a tree's time.
 _REWRITTEN, _POPULATE_WRITE = "order", 23

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import uint64
 
-from daskboost.histograms.fixed_point import FixedPointScale, pack_rows
+from daskboost.histograms.fixed_point import FixedPoint, pack_rows
 from daskboost.histograms.shard_view import INT64S, SHARD_VIEW, UINT32S, view_at
-from daskboost.intrinsics import array_at, permute8
-from daskboost.jit import helper, kernel
-from daskboost.randomness import uniform
+from daskboost.runtime.intrinsics import array_at, permute8
+from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.randomness import uniform
 from daskboost.shards.scratch import PartitionScratch
 
 SPLIT = np.dtype(
@@ -275,7 +275,7 @@ def apply_splits(
 
 @helper
 def prepare_rows(
-    address: int, splits: Splits, code_format: CodeFormat, scale: FixedPointScale, scratch: PartitionScratch
+    address: int, splits: Splits, code_format: CodeFormat, scale: FixedPoint, scratch: PartitionScratch
 ) -> None:
     """Make a partition ready to be summed: its gradients packed if the scale allows, and its rows in their nodes."""
     shard = view_at(address)

@@ -8,7 +8,7 @@ import numpy as np
 
 from daskboost.data.block import BinLayout, Block, SparseCodes
 from daskboost.histograms.bundling import Bundling, bundle_codes, unbundle_codes
-from daskboost.jit import as_writable_contiguous
+from daskboost.runtime.jit import as_writable_contiguous
 from daskboost.shards.partition import (
     CodeFormat,
     Partition,

@@ -9,12 +9,12 @@ import numpy as np
 from daskboost.data.block import BinLayout, Block
 from daskboost.losses.objectives import Objective
 from daskboost.losses.rows import Rows
-from daskboost.randomness import ROW_SAMPLE, stream, uniforms
+from daskboost.runtime.randomness import ROW_SAMPLE, stream, uniforms
+from daskboost.runtime.threads import run_in_threads
 from daskboost.shards.journal import BundleColumns, FinishedRound, InitialMargins, Journal, RoundStart
 from daskboost.shards.margin_updates import MarginUpdate
 from daskboost.shards.partition import RowSampling
 from daskboost.shards.row_state import TRAINING_SET, RowState, ShardLayout
-from daskboost.threads import run_in_threads
 
 _RANDOM_START_RANGE = 10.0
 _ROWS_WORTH_THREADS, _COST_OF_SAMPLING = 600_000, 15

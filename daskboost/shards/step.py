@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
+from daskboost.runtime.threads import run_in_threads
 from daskboost.shards.journal import Journal
 from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.shard import Shard
 from daskboost.shards.store import Buffers, RowRange, ShardStore, row_range_of, voter_of
-from daskboost.threads import run_in_threads
 
 
 class Rank(NamedTuple):

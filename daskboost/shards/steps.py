@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.histograms.fixed_point import FixedPointScale, row_sums, to_fixed
+from daskboost.histograms.fixed_point import FixedPoint, row_sums, to_fixed
 from daskboost.histograms.shard_view import node_rows, view_at
-from daskboost.jit import kernel
 from daskboost.losses.metric import OnePassMetric
 from daskboost.losses.rows import Rows
 from daskboost.losses.sums import add_totals, exact_sum
-from daskboost.randomness import NOISE_SAMPLE, stream
+from daskboost.runtime.jit import kernel
+from daskboost.runtime.randomness import NOISE_SAMPLE, stream
 from daskboost.shards.dispersion import Moments
 from daskboost.shards.journal import FinishedRound, Journal, RoundStart
 from daskboost.shards.margin_updates import ConjugateUpdate
@@ -154,7 +154,7 @@ class SquaredGradients(ShardStep):
     start: RoundStart
     splits: Splits
     nodes: np.ndarray
-    scale: FixedPointScale
+    scale: FixedPoint
     factor: float
     combine = staticmethod(np.add)
 
@@ -174,7 +174,7 @@ def _sum_squares(
     splits: Splits,
     code_format: CodeFormat,
     nodes: np.ndarray,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     factor: float,
     space: PartitionScratch,
     out: np.ndarray,

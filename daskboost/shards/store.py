@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import Block
-from daskboost.memory import Budget, stays_in_file_cache
+from daskboost.runtime.memory import Budget, stays_in_file_cache
+from daskboost.runtime.spilling import Page
 from daskboost.shards.paging import ScratchFile
 from daskboost.shards.row_state import TRAINING_SET, ShardArrays
 from daskboost.shards.shard import FitConfig, Shard
-from daskboost.spilling import Page
 
 Buffers = dict[Any, Any]
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import uint64
 
 from daskboost.data.block import BinLayout, SparseCodes
-from daskboost.jit import kernel
+from daskboost.runtime.jit import kernel
 
 _AT_ONCE = 256
 

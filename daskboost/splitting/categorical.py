@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from daskboost.data.block import MISSING_CODE
-from daskboost.histograms.fixed_point import FixedPointScale
-from daskboost.jit import helper
+from daskboost.histograms.fixed_point import FixedPoint
 from daskboost.options import Options
+from daskboost.runtime.jit import helper
 from daskboost.splitting.categorical_shrunk import ShrunkWorkspace, record_shrunk, shrunk_gain
 from daskboost.splitting.categorical_sorted import SortedWorkspace, record_sorted, sorted_gain
 from daskboost.splitting.gain import SplitParams
@@ -42,7 +42,7 @@ def categorical_gain(
     node: Any,
     least_gain: float,
     params: SplitParams,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     shrunk: ShrunkWorkspace | None,
     by_order: SortedWorkspace | None,
 ) -> ColumnSplit:

@@ -21,9 +21,9 @@ import numpy as np
 from numpy import uint64
 
 from daskboost.data.block import UNLISTED_CODE
-from daskboost.histograms.fixed_point import FixedPointScale, minus, plus, read_bin
-from daskboost.intrinsics import add_lanes
-from daskboost.jit import helper
+from daskboost.histograms.fixed_point import FixedPoint, minus, plus, read_bin
+from daskboost.runtime.intrinsics import add_lanes
+from daskboost.runtime.jit import helper
 from daskboost.splitting.gain import SplitParams
 from daskboost.splitting.records import IntSums, gain_of_moving, int_sums_of, newton_sums, set_int_sums
 
@@ -52,7 +52,7 @@ class ShrunkWorkspace(NamedTuple):
 
 
 @helper
-def _list_levels(histogram: np.ndarray, scale: FixedPointScale, levels: np.ndarray) -> np.int64:
+def _list_levels(histogram: np.ndarray, scale: FixedPoint, levels: np.ndarray) -> np.int64:
     """Write the codes that have rows, with no branch to mispredict. Returns their number."""
     n_levels = uint64(0)
     for code in range(len(histogram) // len(scale.lanes)):
@@ -63,7 +63,7 @@ def _list_levels(histogram: np.ndarray, scale: FixedPointScale, levels: np.ndarr
 
 @helper
 def _fit_prior(
-    histogram: np.ndarray, node: Any, params: SplitParams, scale: FixedPointScale, levels: np.ndarray
+    histogram: np.ndarray, node: Any, params: SplitParams, scale: FixedPoint, levels: np.ndarray
 ) -> tuple[float, float]:
     """Fill in G and W. Returns dispersion / variance, and the typical size of a likeliest effect: 0 if none has any."""
     node_gradient, node_hessian, _ = newton_sums(int_sums_of(node), scale)
@@ -98,7 +98,7 @@ def _fill_bins(
     levels: np.ndarray,
     prior_weight: float,
     typical: float,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     space: ShrunkWorkspace,
 ) -> float:
     """Returns the total of `expected`."""
@@ -135,7 +135,7 @@ def shrunk_gain(
     node: Any,
     least_gain: float,
     params: SplitParams,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     space: ShrunkWorkspace,
 ) -> tuple[float, int, int]:
     """The best gain, and the end and the number of the bins that give it."""

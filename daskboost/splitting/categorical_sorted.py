@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import UNLISTED_CODE
-from daskboost.histograms.fixed_point import FixedPointScale, minus, plus, read_bin
-from daskboost.jit import helper
+from daskboost.histograms.fixed_point import FixedPoint, minus, plus, read_bin
 from daskboost.options import Options
+from daskboost.runtime.heap import pop, push
+from daskboost.runtime.jit import helper
 from daskboost.splitting.gain import SplitParams
-from daskboost.splitting.heap import pop, push
 from daskboost.splitting.records import IntSums, gain_of_moving, int_sums_of, real_sums, set_int_sums
 
 _NO_BUNDLES, _AGGREGATE, _ADJACENT = range(3)
@@ -78,7 +78,7 @@ def _form_units(
     n_rows: int,
     bundling: int,
     params: SplitParams,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     space: SortedWorkspace,
 ) -> int:
     """Fill `units` and `unit_of_code`. Returns the number of units."""
@@ -143,7 +143,7 @@ def sorted_gain(
     node: Any,
     least_gain: float,
     params: SplitParams,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     space: SortedWorkspace,
 ) -> tuple[float, int, int]:
     """The best gain, and the end and the number of the units in `moved` that give it."""

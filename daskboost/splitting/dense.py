@@ -6,7 +6,7 @@ import numpy as np
 
 from daskboost.histograms.dense import PartialHistogram, add_parts
 from daskboost.histograms.fixed_point import NO_SUMS, plus, read_bin
-from daskboost.jit import helper, subroutine
+from daskboost.runtime.jit import helper, subroutine
 from daskboost.splitting.finder import SplitFinder, baseline_of, score_column, take_total
 
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.histograms.fixed_point import WIDE, FixedPointScale, IntSums, minus
-from daskboost.jit import helper
+from daskboost.histograms.fixed_point import WIDE, FixedPoint, IntSums, minus
 from daskboost.options import Options
-from daskboost.randomness import SOFTMAX, mix, uniform
+from daskboost.runtime.heap import pop, push
+from daskboost.runtime.jit import helper
+from daskboost.runtime.randomness import SOFTMAX, mix, uniform
 from daskboost.splitting.categorical import CategoricalWorkspace, categorical_gain, record_categorical
 from daskboost.splitting.gain import SplitParams, score
-from daskboost.splitting.heap import pop, push
 from daskboost.splitting.numeric import WORKSPACE_ROWS, numeric_gain, record_numeric
 from daskboost.splitting.records import (
     CANDIDATE,
@@ -97,7 +97,7 @@ class Baseline(NamedTuple):
 
 
 @helper
-def baseline_of(node: Any, params: SplitParams, scale: FixedPointScale) -> Baseline:
+def baseline_of(node: Any, params: SplitParams, scale: FixedPoint) -> Baseline:
     total = real_sums(int_sums_of(node), scale, params)
     own_score = score(total, (node.lower, node.upper), params)
     dither = 8 * node.count / (scale.gradient_factor * scale.gradient_factor * (total[2] + params.reg_lambda))

@@ -12,7 +12,7 @@ Sums are (G, H, D), where D stands for H in the score: H itself, or in first-ord
 import math
 from typing import NamedTuple
 
-from daskboost.jit import helper
+from daskboost.runtime.jit import helper
 
 Sums = tuple[float, float, float]
 Bounds = tuple[float, float]

@@ -7,7 +7,7 @@ from numpy import uint64
 
 from daskboost.data.block import MISSING_CODE
 from daskboost.histograms.fixed_point import (
-    FixedPointScale,
+    FixedPoint,
     IntSums,
     has_rows,
     minus,
@@ -16,8 +16,8 @@ from daskboost.histograms.fixed_point import (
     read_bin,
     read_lanes,
 )
-from daskboost.intrinsics import bits_of_float64, float64_of_bits
-from daskboost.jit import helper
+from daskboost.runtime.intrinsics import bits_of_float64, float64_of_bits
+from daskboost.runtime.jit import helper
 from daskboost.splitting.gain import SplitParams, plain_gain, split_gain, with_entropy_bonus
 from daskboost.splitting.records import ColumnSplit, SplitCriteria, int_sums_of, newton_sums, real_sums, set_int_sums
 
@@ -27,7 +27,7 @@ _GAINS, WORKSPACE_ROWS = 4, 6
 
 
 @helper
-def _accumulate(histogram: np.ndarray, scale: FixedPointScale, space: np.ndarray) -> np.int64:
+def _accumulate(histogram: np.ndarray, scale: FixedPoint, space: np.ndarray) -> np.int64:
     """Write the running sums over the bins that have rows, and return the number of those bins."""
     total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     n_bins = uint64(0)
@@ -42,7 +42,7 @@ def _accumulate(histogram: np.ndarray, scale: FixedPointScale, space: np.ndarray
 
 
 @helper
-def _up_to(space: np.ndarray, position: int, scale: FixedPointScale) -> IntSums:
+def _up_to(space: np.ndarray, position: int, scale: FixedPoint) -> IntSums:
     index = uint64(position)
     return of_lanes((space[0, index], space[1, index], space[2, index], space[3, index]), scale)
 
@@ -75,7 +75,7 @@ def _fill_gains(
 
 
 @helper
-def least_hessian_of(hessians_are_positive: bool, params: SplitParams, scale: FixedPointScale) -> Any:
+def least_hessian_of(hessians_are_positive: bool, params: SplitParams, scale: FixedPoint) -> Any:
     """Return the units of hessian below which a side is too small, and so is every part of it."""
     if not hessians_are_positive:
         return -(2**63)
@@ -134,7 +134,7 @@ def numeric_gain(
 
 @helper
 def record_numeric(
-    histogram: np.ndarray, node: Any, found: ColumnSplit, scale: FixedPointScale, space: np.ndarray, out: Any
+    histogram: np.ndarray, node: Any, found: ColumnSplit, scale: FixedPoint, space: np.ndarray, out: Any
 ) -> None:
     """Write the split that `numeric_gain` has just returned to the candidate `out`. The highest threshold wins ties."""
     gain, missing_left, end = found

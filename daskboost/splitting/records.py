@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.histograms.fixed_point import FixedPointScale, IntSums, to_float
-from daskboost.jit import helper
+from daskboost.histograms.fixed_point import FixedPoint, IntSums, to_float
+from daskboost.runtime.jit import helper
 from daskboost.splitting.gain import SplitParams, Sums, leaf_value, score, split_gain, with_entropy_bonus
 
 SUM_FIELDS = "gradient", "hessian", "count", "weight"
@@ -50,7 +50,7 @@ class SplitCriteria(NamedTuple):
     """All that a round's search depends on, beside the nodes and their histograms."""
 
     params: SplitParams
-    scale: FixedPointScale
+    scale: FixedPoint
     monotone: np.ndarray  # int8 (n_columns,): 1 for rising, -1 for falling and 0 for free.
     penalties: np.ndarray  # float64 (n_columns,): taken from each column's gains. Empty if there are none.
     hessians_are_positive: bool
@@ -76,13 +76,13 @@ def set_int_sums(record: Any, sums: IntSums) -> None:
 
 
 @helper
-def newton_sums(sums: IntSums, scale: FixedPointScale) -> Sums:
+def newton_sums(sums: IntSums, scale: FixedPoint) -> Sums:
     hessian = to_float(sums[1], scale) * (1 / scale.hessian_factor)
     return to_float(sums[0], scale) * (1 / scale.gradient_factor), hessian, hessian
 
 
 @helper
-def real_sums(sums: IntSums, scale: FixedPointScale, params: SplitParams) -> Sums:
+def real_sums(sums: IntSums, scale: FixedPoint, params: SplitParams) -> Sums:
     gradient, hessian, denominator = newton_sums(sums, scale)
     if params.first_order:
         denominator = (
@@ -94,14 +94,14 @@ def real_sums(sums: IntSums, scale: FixedPointScale, params: SplitParams) -> Sum
 
 
 @helper
-def value_of(sums: IntSums, node: Any, params: SplitParams, scale: FixedPointScale) -> float:
+def value_of(sums: IntSums, node: Any, params: SplitParams, scale: FixedPoint) -> float:
     """Return the value of a leaf with these sums, within the bounds of `node`."""
     gradient, hessian, _ = real_sums(sums, scale, params)
     return leaf_value(gradient, hessian, (node.lower, node.upper), params)
 
 
 @helper
-def gain_of_moving(right: IntSums, node: Any, least_gain: float, params: SplitParams, scale: FixedPointScale) -> float:
+def gain_of_moving(right: IntSums, node: Any, least_gain: float, params: SplitParams, scale: FixedPoint) -> float:
     """Return the gain of sending these rows of a node right, with no monotone direction; -inf if that is forbidden."""
     if min(right[2], node.count - right[2]) < params.min_child_samples:
         return -np.inf

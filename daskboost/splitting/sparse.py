@@ -11,7 +11,7 @@ from numpy import uint64
 from daskboost.data.block import BinLayout
 from daskboost.histograms.fixed_point import (
     NO_SUMS,
-    FixedPointScale,
+    FixedPoint,
     IntSums,
     add_to_bin,
     has_rows,
@@ -23,8 +23,8 @@ from daskboost.histograms.fixed_point import (
     write_lanes,
 )
 from daskboost.histograms.sparse import ListedBins, Run, copy_run, first_from
-from daskboost.intrinsics import prefetch
-from daskboost.jit import helper, subroutine
+from daskboost.runtime.intrinsics import prefetch
+from daskboost.runtime.jit import helper, subroutine
 from daskboost.splitting.finder import SplitFinder, baseline_of, score_column
 from daskboost.splitting.numeric import is_too_small, least_hessian_of
 from daskboost.splitting.records import int_sums_of
@@ -40,7 +40,7 @@ class SparseColumns(NamedTuple):
 
 
 @helper
-def subtract_run(listed: ListedBins, parent: Run, child: Run, scale: FixedPointScale) -> None:
+def subtract_run(listed: ListedBins, parent: Run, child: Run, scale: FixedPoint) -> None:
     """Take a child's run from its parent's, which may have dropped some columns."""
     (bins, sums), (place, end) = listed, parent
     for i in range(child[0], child[1]):
@@ -65,7 +65,7 @@ def spread_column(
     layout: BinLayout,
     column: int,
     total: IntSums,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     out: np.ndarray,
 ) -> None:
     """Add a column's listed bins, and the absent one that the node's `total` implies, to its dense histogram."""
@@ -86,7 +86,7 @@ def _prefetch_columns(column_of_bin: np.ndarray, layout: BinLayout, bins: np.nda
 
 
 @helper
-def _close_up(listed: ListedBins, start: int, stop: int, n_filled: int, end: int, scale: FixedPointScale) -> int:
+def _close_up(listed: ListedBins, start: int, stop: int, n_filled: int, end: int, scale: FixedPoint) -> int:
     """Move a column's bins down to `end`, without the empty ones if those are many. Returns the new end."""
     if 4 * n_filled > 3 * (stop - start):
         if end == start:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.histograms.fixed_point import NO_SUMS, FixedPointScale, IntSums, has_rows, of_lanes, plus, read_lanes
+from daskboost.histograms.fixed_point import NO_SUMS, FixedPoint, IntSums, has_rows, of_lanes, plus, read_lanes
 from daskboost.histograms.sparse import ListedBins, Run, first_from
-from daskboost.jit import helper
+from daskboost.runtime.jit import helper
 from daskboost.splitting.gain import SplitParams
 from daskboost.splitting.numeric import is_too_small
 from daskboost.splitting.records import int_sums_of, real_sums
@@ -36,7 +36,7 @@ class GainBound(NamedTuple):
 
 @helper
 def gain_bound(
-    gain: float, node: Any, own_score: float, least_hessian: int, params: SplitParams, scale: FixedPointScale
+    gain: float, node: Any, own_score: float, least_hessian: int, params: SplitParams, scale: FixedPoint
 ) -> GainBound:
     gradient, _, denominator = real_sums(int_sums_of(node), scale, params)
     both = denominator + 2 * params.reg_lambda
@@ -47,7 +47,7 @@ def gain_bound(
 
 
 @helper
-def _reaches(side: IntSums, bound: GainBound, params: SplitParams, scale: FixedPointScale) -> bool:
+def _reaches(side: IntSums, bound: GainBound, params: SplitParams, scale: FixedPoint) -> bool:
     gradient, _, denominator = real_sums(side, scale, params)
     own = denominator + params.reg_lambda
     excess = gradient - bound.mean * own
@@ -64,7 +64,7 @@ def may_reach(
     absent_bin: int,
     bound: GainBound,
     params: SplitParams,
-    scale: FixedPointScale,
+    scale: FixedPoint,
 ) -> bool:
     """Say whether any threshold of the column that is listed in `run` may give the bound's gain."""
     (bins, sums), (start, stop), extra = listed, run, NO_SUMS

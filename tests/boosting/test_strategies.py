@@ -7,7 +7,7 @@ import pytest
 
 import daskboost
 from daskboost.growth.parallel.feature import share_of
-from daskboost.runners.local import ThreadRunner
+from daskboost.runners.threads import ThreadRunner
 from daskboost.shards.step import Rank, StepContext
 from tests.boosting.support import VARIANTS, fit, variant
 from tests.reference import PLAIN, Learner, coarse_table

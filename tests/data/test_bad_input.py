@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 import scipy.sparse
 
+from daskboost.data.columns.schema import Schema
 from daskboost.data.dataset import Dataset
-from daskboost.data.schema import Schema
 
 X, y = np.arange(12.0).reshape(6, 2), np.arange(6.0)
 

@@ -17,9 +17,9 @@ import scipy.sparse
 import zarr
 from distributed import Client, LocalCluster
 
+from daskboost.data.columns.schema import Schema
 from daskboost.data.dataset import Dataset
-from daskboost.data.gathering import gather
-from daskboost.data.schema import Schema
+from daskboost.data.load_in_memory import gather
 from daskboost.data.store import Store
 from daskboost.options import Options
 from tests.data.helpers import assert_same, awkward_table, blocks_of, rows_of, streamed

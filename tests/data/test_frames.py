@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 
-from daskboost.data.schema import Schema
+from daskboost.data.columns.schema import Schema
 from tests.data.helpers import assert_same, rows_of, streamed
 
 nan = np.nan
@@ -131,7 +131,7 @@ def test_flights_give_the_same_from_dask(real_data, real_data_dir):
 
 
 def test_past_the_limit_frequent_levels_are_kept_on_any_layout(monkeypatch):
-    monkeypatch.setattr("daskboost.data.survey._TASK_ENTRIES", 2**13)
+    monkeypatch.setattr("daskboost.data.binning.sketch._TASK_ENTRIES", 2**13)
     rng = np.random.default_rng(0)
     ids = np.arange(90_000)
     frame = pd.DataFrame({"id": ids.astype(str), "mixed": np.where(ids % 2, ids + 100, rng.integers(0, 50, len(ids)))})

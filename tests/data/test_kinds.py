@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import daskboost
-from daskboost.data.schema import Schema
+from daskboost.data.columns.schema import Schema
 from tests.data.helpers import streamed
 from tests.data.test_frames import partitions
 

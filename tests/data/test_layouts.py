@@ -11,7 +11,7 @@ import scipy.sparse
 import zarr
 
 from daskboost.data.block import MAX_BLOCK_ROWS
-from daskboost.data.inputs import is_lazy, map_rows
+from daskboost.data.inputs.map_rows import is_lazy, map_rows
 from tests.data.helpers import assert_same, awkward_table, blocks_of, rows_of, streamed
 
 N = 70_001  # More than are sampled.
@@ -24,8 +24,8 @@ qid = np.sort(np.random.default_rng(3).integers(0, 300, N))
 @pytest.fixture(autouse=True)
 def small_tasks(monkeypatch):
     """Several pieces per task and several levels of merging, without the data that would take."""
-    monkeypatch.setattr("daskboost.data.survey._TASK_ENTRIES", 2**15)
-    monkeypatch.setattr("daskboost.data.source._PIECE_ENTRIES", 2**16)
+    monkeypatch.setattr("daskboost.data.binning.sketch._TASK_ENTRIES", 2**15)
+    monkeypatch.setattr("daskboost.data.inputs.source._PIECE_ENTRIES", 2**16)
 
 
 @pytest.fixture(scope="module")

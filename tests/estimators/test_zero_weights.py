@@ -8,7 +8,7 @@ import pytest
 
 import daskboost
 from daskboost import DaskBoostClassifier, DaskBoostRanker, DaskBoostRegressor
-from daskboost.data.boundaries import sampled_rows
+from daskboost.data.binning.cuts import sampled_rows
 
 N = 900
 rng = np.random.default_rng(0)

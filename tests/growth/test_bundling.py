@@ -6,8 +6,8 @@ import pytest
 import daskboost
 from daskboost.data.block import BinLayout
 from daskboost.histograms.bundling import Bundling, bundle_codes, unbundle, unbundle_codes
-from daskboost.histograms.fixed_point import NARROW, WIDE, FixedPointScale
-from daskboost.jit import kernel
+from daskboost.histograms.fixed_point import NARROW, WIDE, FixedPoint
+from daskboost.runtime.jit import kernel
 from daskboost.shards.row_state import RowState
 from daskboost.shards.transposing import transposed
 from tests.reference import PLAIN
@@ -37,7 +37,7 @@ def test_members_get_their_own_codes_and_sums_back(seed):
         members = bundling.members[bundling.starts[bundle] : bundling.starts[bundle + 1]]
         n_codes, found = np.diff(bundling.offsets)[bundle], np.full(sizes[members].sum() * len(lanes), -1)
         assert len(members) == 1 or n_codes <= most_codes
-        scale, starts = FixedPointScale(1.0, 1.0, 0.0, 0, 0, lanes), np.empty(len(members) + 1, np.int64)
+        scale, starts = FixedPoint(1.0, 1.0, 0.0, 0, 0, lanes), np.empty(len(members) + 1, np.int64)
         unbundle_histogram(sums(codes, n_codes), members, bundling.digits, scale, found, starts)
         np.testing.assert_array_equal(found, np.concatenate([sums(by_column[j], sizes[j]) for j in members]))
         np.testing.assert_array_equal(np.diff(starts), sizes[members])

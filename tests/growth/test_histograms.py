@@ -5,7 +5,7 @@ from daskboost.data.block import BinLayout, Block
 from daskboost.growth.precision import choose_scale
 from daskboost.histograms.dense import ColumnSelection, build_dense
 from daskboost.histograms.fixed_point import pack_rows
-from daskboost.jit import kernel
+from daskboost.runtime.jit import kernel
 from daskboost.shards.partition import SPLIT, Splits
 from daskboost.shards.row_state import RowState, ShardLayout
 from daskboost.shards.scratch import scratch

@@ -77,7 +77,7 @@ def test_an_arena_that_has_to_be_compacted_or_to_drop_histograms_gives_the_dense
     options = PLAIN | {"n_estimators": 3, "max_depth": 9, "objective": "multi:softprob", "min_child_weight": 0.1}
     expected = daskboost.train(X, y, **options).to_bytes()
     monkeypatch.setattr("daskboost.histograms.sparse_pool._LEAST_COMPACTED_BINS", 100)
-    monkeypatch.setattr("daskboost.memory.Budget.pool_bytes", pool_bytes)
+    monkeypatch.setattr("daskboost.runtime.memory.Budget.pool_bytes", pool_bytes)
     for n_jobs in (1, 2, 5):
         assert daskboost.train(scipy.sparse.csr_array(X), y, **options, n_jobs=n_jobs).to_bytes() == expected
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from daskboost.data.schema import Schema
+from daskboost.data.columns.schema import Schema
 from daskboost.model.model import Model
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 

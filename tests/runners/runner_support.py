@@ -15,7 +15,7 @@ import psutil
 from distributed import Client, LocalCluster
 
 import daskboost
-from daskboost.runners import host
+from daskboost.runners.cluster import worker as host
 
 OPTIONS = {
     "objective": "binary:logistic",

@@ -28,7 +28,7 @@ from runner_support import (
 )
 
 import daskboost
-from daskboost.runners.messages import FAN_IN
+from daskboost.runners.cluster.transport import FAN_IN
 
 
 @pytest.fixture(scope="module")

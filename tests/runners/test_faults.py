@@ -34,7 +34,7 @@ from runner_support import (
 )
 
 import daskboost
-from daskboost.runners.errors import TrainingInterrupted
+from daskboost.runners.base import TrainingInterrupted
 
 
 @pytest.mark.parametrize("runner", RUNNERS)

@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from daskboost.runners.placement import balance_rows, balance_voters, tiling
+from daskboost.runners.cluster.placement import balance_rows, balance_voters, tiling
 from daskboost.shards.store import RowRange, voter_of
 
 

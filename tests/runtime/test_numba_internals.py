@@ -14,8 +14,8 @@ from numba.core.caching import FunctionCache
 from numba.core.codegen import CPUCodeLibrary
 
 import daskboost
-from daskboost.jit import helper, kernel, subroutine
-from daskboost.numba_internals import CALLED_FROM_PYTHON
+from daskboost.runtime.jit import helper, kernel, subroutine
+from daskboost.runtime.numba_internals import CALLED_FROM_PYTHON
 
 PACKAGE = Path(daskboost.__file__).parent
 

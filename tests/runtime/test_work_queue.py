@@ -5,10 +5,19 @@ import os
 import numpy as np
 import pytest
 
-from daskboost.intrinsics import atomic_add
-from daskboost.jit import kernel
-from daskboost.threads import run_in_threads
-from daskboost.work_queue import abandon, claim, close, finish_item, new_queue, publish, wait_for_items, wait_for_phase
+from daskboost.runtime.intrinsics import atomic_add
+from daskboost.runtime.jit import kernel
+from daskboost.runtime.threads import run_in_threads
+from daskboost.runtime.work_queue import (
+    abandon,
+    claim,
+    close,
+    finish_item,
+    new_queue,
+    publish,
+    wait_for_items,
+    wait_for_phase,
+)
 
 MANY = 16 * os.cpu_count()
 

@@ -4,7 +4,7 @@ from typing import cast
 
 import numpy as np
 
-from daskboost.data.tables import read_only
+from daskboost.data.columns.tables import read_only
 from daskboost.growth.builder import RoundTrees, split_params_of, split_params_of_round
 from daskboost.growth.column_sampling import ColumnSampler
 from daskboost.growth.exact.data import RawDataset
@@ -16,12 +16,12 @@ from daskboost.growth.exact.thresholds import thresholds_between
 from daskboost.growth.finalize import Thresholds, finalize_trees
 from daskboost.growth.frontier import UNLIMITED, Frontier, GrowthPolicy
 from daskboost.growth.precision import factor, row_bits
-from daskboost.histograms.fixed_point import WIDE, FixedPointScale
-from daskboost.jit import kernel
+from daskboost.histograms.fixed_point import WIDE, FixedPoint
 from daskboost.model.tree import NODE, Round, Tree
 from daskboost.options import Options
-from daskboost.randomness import NODE_COLUMNS, stream
-from daskboost.runners.runner import Runner
+from daskboost.runners.base import Runner
+from daskboost.runtime.jit import kernel
+from daskboost.runtime.randomness import NODE_COLUMNS, stream
 from daskboost.shards.journal import BinnedRouting, RoundStart, Routing
 from daskboost.shards.steps import GradientStats
 from daskboost.splitting.gain import SplitParams
@@ -54,9 +54,7 @@ class ExactBuilder:
 
     def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
         bits = min(row_bits(len(self._row_nodes)), MOST_ENTRY_BITS)
-        scale = FixedPointScale(
-            factor(stats.largest_gradient, bits), factor(stats.largest_hessian, bits), 0.0, 0, 0, WIDE
-        )
+        scale = FixedPoint(factor(stats.largest_gradient, bits), factor(stats.largest_hessian, bits), 0.0, 0, 0, WIDE)
         criteria = SplitCriteria(split_params_of_round(self._params, stats), scale, self._monotone, np.empty(0), True)
         features = self._sampler.of_round(start.number)
         if features is not self._features:
@@ -94,7 +92,7 @@ class ExactBuilder:
                 return self._finalize(np.concatenate(next_ranks), criteria, self._router.leaves[output])
             level_nodes = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32)
 
-    def _init_root(self, start: RoundStart, output: int, scale: FixedPointScale) -> None:
+    def _init_root(self, start: RoundStart, output: int, scale: FixedPoint) -> None:
         self._frontier.init_roots(stream(self._options.seed, NODE_COLUMNS, start.number))
         root = self._frontier.nodes[0]
         sums = self._runner.run(CollectPairs(start, output, scale, self._pairs, self._goes_right))

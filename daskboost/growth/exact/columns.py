@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import FIRST_LEVEL_CODE
+from daskboost.data.columns.schema import Schema
 from daskboost.data.ragged import starts_of
-from daskboost.data.schema import Schema
-from daskboost.jit import helper, kernel
-from daskboost.threads import run_in_threads
+from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.threads import run_in_threads
 
 MAX_ROWS = 2**31 - 3
 _GROUP_ENTRIES = 2**16  # Short columns are sorted in groups of about this size.

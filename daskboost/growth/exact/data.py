@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.data.binning import Binning
+from daskboost.data.binning.binner import Binning
 from daskboost.data.block import Block
+from daskboost.data.columns.schema import Schema
 from daskboost.data.dataset import Dataset
-from daskboost.data.description import Description, binning_options
-from daskboost.data.gathering import Gathered, gather
+from daskboost.data.info import Description, binning_options
+from daskboost.data.load_in_memory import Gathered, gather
+from daskboost.data.providers import KeptSupply
 from daskboost.data.ragged import Ragged
-from daskboost.data.schema import Schema
-from daskboost.data.supplies import KeptSupply
 from daskboost.growth.exact.columns import MAX_ROWS, SortedColumns, sort_columns
-from daskboost.memory import memory_budget
 from daskboost.options import Options
-from daskboost.threads import resolve_threads
+from daskboost.runtime.memory import memory_budget
+from daskboost.runtime.threads import resolve_threads
 
 # Of training: the raw value, the distinct value, and the sorted and the working entry. The rest is for copies.
 _TRAINING_ENTRY_BYTES, _EVALUATION_ENTRY_BYTES, _ROW_BYTES = 40, 16, 64

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from daskboost.growth.exact.data import RawDataset
-from daskboost.histograms.fixed_point import FixedPointScale, to_fixed
-from daskboost.jit import kernel
+from daskboost.histograms.fixed_point import FixedPoint, to_fixed
 from daskboost.model.forest import Forest, count_levels
-from daskboost.model.predictor import Predictor
+from daskboost.model.predict.predictor import Predictor
 from daskboost.model.tree import Round
+from daskboost.runtime.jit import kernel
 from daskboost.shards.journal import Journal, RoundStart
 from daskboost.shards.row_state import TRAINING_SET, RowState
 from daskboost.shards.shard import Shard
@@ -27,7 +27,7 @@ class CollectPairs(ShardStep):
 
     start: RoundStart
     output: int
-    scale: FixedPointScale
+    scale: FixedPoint
     pairs: np.ndarray  # float32 (2 * n_rows,)
     is_left_out: np.ndarray  # uint8 (n_rows,)
     combine = staticmethod(np.add)
@@ -46,7 +46,7 @@ class CollectPairs(ShardStep):
 def _collect(
     rows: np.ndarray,
     gradients: np.ndarray,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     pairs: np.ndarray,
     is_left_out: np.ndarray,
     sums: np.ndarray,

@@ -12,8 +12,8 @@ from numpy import uint64
 
 from daskboost.growth.exact.columns import rank_of, row_of
 from daskboost.growth.exact.segments import first_above
-from daskboost.histograms.fixed_point import FixedPointScale
-from daskboost.jit import helper, subroutine
+from daskboost.histograms.fixed_point import FixedPoint
+from daskboost.runtime.jit import helper, subroutine
 from daskboost.splitting.gain import SplitParams, score, split_gain
 from daskboost.splitting.records import int_sums_of, real_sums, set_int_sums
 
@@ -101,7 +101,7 @@ def _sum_blocks(
 
 
 @subroutine
-def _bound_blocks(blocks: np.ndarray, node: Any, params: SplitParams, scale: FixedPointScale) -> int:
+def _bound_blocks(blocks: np.ndarray, node: Any, params: SplitParams, scale: FixedPoint) -> int:
     """Give the blocks their bounds and the sums before them. Returns the one with the highest bound."""
     gradient_unit, hessian_unit = 1 / scale.gradient_factor, 1 / scale.hessian_factor
     lightest, bounds = max(params.min_child_weight, hessian_unit), (node.lower, node.upper)
@@ -137,7 +137,7 @@ def _gain_of(
     parent_score: float,
     direction: int,
     params: SplitParams,
-    scale: FixedPointScale,
+    scale: FixedPoint,
 ) -> float:
     """The gain with these sums on the left. It starts from the lighter side, so that mirrored splits tie exactly."""
     if (2 * hessian, 2 * gradient) > (node.hessian, node.gradient):
@@ -154,7 +154,7 @@ def search_numeric(
     node: Any,
     parent_score: float,
     params: SplitParams,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     space: np.ndarray,
     best: Any,
 ) -> None:

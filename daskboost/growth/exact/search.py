@@ -15,14 +15,14 @@ from daskboost.growth.exact.scan import (
     search_numeric,
 )
 from daskboost.growth.exact.segments import COUNT, FIRST, SEGMENT, Grouped, divide, list_of, regroup
-from daskboost.histograms.fixed_point import WIDE, FixedPointScale, add_to_bin, minus, plus
-from daskboost.jit import helper, kernel
+from daskboost.histograms.fixed_point import WIDE, FixedPoint, add_to_bin, minus, plus
 from daskboost.options import Options
+from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.threads import run_in_threads
 from daskboost.splitting.categorical import CategoricalWorkspace, categorical_gain, record_categorical
 from daskboost.splitting.finder import ROUNDING, SplitCandidates
 from daskboost.splitting.gain import score
 from daskboost.splitting.records import CANDIDATE, SplitCriteria, clear_candidate, int_sums_of, real_sums
-from daskboost.threads import run_in_threads
 
 _LEAST_SHARE = 10_000  # Fewer entries are searched before another thread has woken.
 
@@ -123,7 +123,7 @@ def _group(column: Any, feature: int, grouped: Grouped, level: Level, space: _Wo
 
 @helper
 def _sum_categories(
-    entries: np.ndarray, pairs: np.ndarray, implicit: int, node: Any, scale: FixedPointScale, histogram: np.ndarray
+    entries: np.ndarray, pairs: np.ndarray, implicit: int, node: Any, scale: FixedPoint, histogram: np.ndarray
 ) -> None:
     for i in range(len(histogram)):
         histogram[i] = 0

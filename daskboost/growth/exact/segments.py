@@ -10,7 +10,7 @@ import numpy as np
 from numpy import uint64
 
 from daskboost.growth.exact.columns import rank_of, row_of
-from daskboost.jit import helper, kernel, subroutine
+from daskboost.runtime.jit import helper, kernel, subroutine
 
 SEGMENT = np.dtype([("node", np.int32), ("stop", np.int32)])  # It starts where the one before stops.
 FIRST, COUNT = range(2)

@@ -15,7 +15,7 @@ from daskboost.growth.parallel.histogram_steps import BuildDense, BuildSparse, H
 from daskboost.histograms.dense import ColumnSelection
 from daskboost.histograms.pool import PoolLimits
 from daskboost.options import Options
-from daskboost.runners.runner import Runner
+from daskboost.runners.base import Runner
 from daskboost.shards.step import Step
 
 _CACHED_BYTES = 8 * 2**20  # A result of this size is still in the processor's cache when it is searched.

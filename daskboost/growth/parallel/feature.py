@@ -9,7 +9,7 @@ from daskboost.growth.batch import EXPAND
 from daskboost.growth.engine import RoundContext
 from daskboost.growth.parallel.worker import SearchRequest, WorkerSearch, worker_finder
 from daskboost.histograms.dense import ColumnSelection
-from daskboost.jit import as_writable_contiguous
+from daskboost.runtime.jit import as_writable_contiguous
 from daskboost.shards.step import Rank, Step, StepContext
 from daskboost.splitting.finder import SplitCandidates
 from daskboost.splitting.records import SUM_FIELDS

@@ -12,14 +12,14 @@ from daskboost.growth.engine import threads_for
 from daskboost.growth.sparse import SparseFormat
 from daskboost.growth.stages import run_stages
 from daskboost.histograms.dense import ColumnSelection
-from daskboost.histograms.fixed_point import FixedPointScale
+from daskboost.histograms.fixed_point import FixedPoint
 from daskboost.histograms.sparse import ListedBins, Run, SparseHistograms, add_sparse
-from daskboost.jit import as_writable_contiguous
+from daskboost.runtime.jit import as_writable_contiguous
+from daskboost.runtime.threads import run_in_threads
 from daskboost.shards.journal import RoundStart, bundling_in
 from daskboost.shards.partition import Splits
 from daskboost.shards.shard import Shard, init_all_roots
 from daskboost.shards.step import Step, StepContext
-from daskboost.threads import run_in_threads
 
 
 class HistogramRequest(NamedTuple):
@@ -27,7 +27,7 @@ class HistogramRequest(NamedTuple):
 
     start: RoundStart
     splits: Splits
-    scale: FixedPointScale
+    scale: FixedPoint
     tasks: np.ndarray  # TASK. Only the built nodes and their numbers of rows are read.
     total_rows: int
 

@@ -20,12 +20,12 @@ from daskboost.growth.parallel.histogram_steps import BuildDense, BuildSparse, D
 from daskboost.growth.parallel.worker import SearchRequest, WorkerSearch, WorkerSearchConfig, worker_finder
 from daskboost.growth.sparse import bins_spanned
 from daskboost.histograms.dense import ColumnSelection, PartialHistogram
-from daskboost.histograms.fixed_point import FixedPointScale, add_to_bin, read_bin
+from daskboost.histograms.fixed_point import FixedPoint, add_to_bin, read_bin
 from daskboost.histograms.pool import TASK
 from daskboost.histograms.sparse import ListedBins, first_from
-from daskboost.jit import kernel
 from daskboost.options import Options
-from daskboost.runners.runner import Runner
+from daskboost.runners.base import Runner
+from daskboost.runtime.jit import kernel
 from daskboost.shards.step import Step, StepContext
 from daskboost.splitting.dense import CachedHistograms, search_dense
 from daskboost.splitting.finder import SearchWorkspace, SplitCandidates, SplitFinder, TopColumns
@@ -276,7 +276,7 @@ def _add_cached(engine: TreeEngine, wanted: _Wanted) -> bool:
 
 
 @kernel
-def _bin_of(nodes: np.ndarray, node: int, scale: FixedPointScale, out: np.ndarray) -> None:
+def _bin_of(nodes: np.ndarray, node: int, scale: FixedPoint, out: np.ndarray) -> None:
     add_to_bin(out, 0, int_sums_of(nodes[node]), scale)
 
 
@@ -287,7 +287,7 @@ def _spread_columns(
     total_bin: np.ndarray,
     layout: BinLayout,
     selection: ColumnSelection,
-    scale: FixedPointScale,
+    scale: FixedPoint,
     out: np.ndarray,
 ) -> None:
     """Add a node's sparse histogram, which lies in `runs` of shape (n, 2), to a dense one of some columns."""

@@ -10,8 +10,8 @@ import numpy as np
 from daskboost.growth.engine import EngineLimits, RoundContext, TreeEngine
 from daskboost.growth.frontier import Frontier, FrontierSnapshot, GrowthPolicy
 from daskboost.growth.parallel.data import Parallelism, run_with_reduction
-from daskboost.jit import as_writable_contiguous
 from daskboost.options import Options, is_default
+from daskboost.runtime.jit import as_writable_contiguous
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.step import StepContext
 from daskboost.splitting.records import SUM_FIELDS, SplitCriteria

@@ -1,0 +1,211 @@
+"""The bins of every column, and the way from encoded values to codes and back.
+
+Kernels that find each value's code: 0 for NaN, else 1 plus the number of its column's cuts below it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from daskboost.data.block import BinLayout, SparseCodes
+from daskboost.data.columns.schema import Schema
+from daskboost.data.columns.tables import csr_arrays, flatten, read_only
+from daskboost.data.ragged import Ragged, starts_of
+from daskboost.runtime.jit import helper, kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Binning:
+    """``x <= cuts[j][c - 1]`` if and only if ``1 <= code <= c``. Column j has ``len(cuts[j]) + 2`` codes.
+
+    A categorical column has a cut half a step below each level's position, so the same rule gives its codes.
+    """
+
+    cuts: Ragged
+    layout: BinLayout
+
+    @classmethod
+    def of(cls, schema: Schema, numeric_cuts: Ragged) -> Self:
+        cuts = numeric_cuts.replace({j: np.arange(len(schema.levels[j] or ())) - 0.5 for j in schema.categorical})
+        offsets = cuts.starts + 2 * np.arange(len(cuts) + 1)
+        if offsets[-1] >= 2**32:
+            raise ValueError(f"The columns have {offsets[-1]:,} bins in all, and the limit is 2^32. Lower max_bin.")
+        is_categorical = np.zeros(len(cuts), bool)
+        is_categorical[list(schema.categorical)] = True
+        below = starts_of(cuts.values < np.repeat(schema.absent_values, cuts.lengths))
+        absent_codes = np.diff(below[cuts.starts]) + ~np.isnan(schema.absent_values)
+        return cls(cuts, BinLayout(offsets, is_categorical, absent_codes))
+
+    @cached_property
+    def most_cuts(self) -> int:
+        return int(self.cuts.lengths.max())
+
+    @cached_property
+    def absent_bins(self) -> np.ndarray:
+        return (self.layout.offsets[:-1] + self.layout.absent_codes).astype(np.uint32)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of dense codes."""
+        return np.dtype(np.uint8 if self.most_cuts + 2 <= 256 else np.uint16)
+
+    def bin_dense(self, values: np.ndarray, out: np.ndarray) -> None:
+        """Write the codes of an encoded matrix, which has as many columns as there are lists of cuts."""
+        scratch = (
+            np.empty((GROUP, 3 * self.most_cuts + 1)),
+            np.empty((GROUP, CELLS), np.uint16),
+            np.empty((GROUP, 3)),
+            np.empty(TILE),
+            np.empty(TILE, np.uint32),
+        )
+        bin_dense(*flatten(values), read_only(self.cuts.values), read_only(self.cuts.starts), *scratch, out)
+
+    def bin_sparse(self, values: Any) -> SparseCodes:
+        starts, bins = np.empty(values.shape[0] + 1, np.int64), np.empty(values.nnz, np.uint32)
+        row_starts, columns, entries = csr_arrays(values)
+        scratch = np.empty(TILE, np.int64), np.empty(TILE, np.int64)
+        bin_entries(columns, entries, read_only(self.cuts.values), read_only(self.cuts.starts), *scratch, bins)
+        drop_absent(row_starts, columns, read_only(self.absent_bins), starts, bins)
+        return SparseCodes(starts, bins[: starts[-1]])
+
+    def representatives(self) -> np.ndarray:
+        """For each bin of the layout, an encoded value that falls in it."""
+        offsets, is_categorical = self.layout.offsets, self.layout.is_categorical
+        columns = np.repeat(np.arange(len(self.cuts)), self.cuts.lengths)
+        values = np.full(offsets[-1], np.nan)
+        values[np.arange(len(columns)) + 2 * columns + 1] = self.cuts.values - 0.5 * is_categorical[columns]
+        values[offsets[1:] - 1] = np.where(is_categorical, self.cuts.lengths - 1, np.inf)
+        return values
+
+
+GROUP, TILE = 16, 256  # Columns and rows that are binned together, while their cache lines are at hand.
+CELLS = 1024
+
+
+@helper
+def _cell(value: float, origin: float, scale: float) -> np.uint32:
+    """One of `CELLS` equal stretches of a column's range. It never falls as the value rises; NaN gets the first."""
+    position = (value - origin) * scale
+    position = position if position > 0.0 else 0.0
+    return np.uint32(np.int32(position if position < CELLS - 1.0 else CELLS - 1.0))
+
+
+@helper
+def _prepare_column(cuts: np.ndarray, padded: np.ndarray, below: np.ndarray, grid: np.ndarray) -> None:
+    """Count the cuts below each cell. `grid` gets the origin, the scale and the first step of a search in one cell."""
+    n = len(cuts)
+    origin, scale = (cuts[0], (CELLS - 1) / (cuts[n - 1] - cuts[0])) if n > 1 else (0.0, 0.0)
+    done, crowd, most = 0, 0, 0
+    for i in range(n):
+        padded[i] = cuts[i]
+        cell = np.int64(_cell(cuts[i], origin, scale))
+        crowd = crowd + 1 if cell < done else 1
+        most = crowd if crowd > most else most
+        while done <= cell:
+            below[done] = i
+            done += 1
+    for later in range(done, CELLS):
+        below[later] = n
+    window = 1
+    while window <= most:
+        window *= 2
+    for i in range(n, n + window):
+        padded[i] = np.inf
+    grid[0], grid[1], grid[2] = origin, scale, window // 2
+
+
+@kernel
+def bin_dense(
+    flat: np.ndarray,
+    row_step: int,
+    column_step: int,
+    cuts: np.ndarray,
+    cut_starts: np.ndarray,
+    padded: np.ndarray,
+    below: np.ndarray,
+    grids: np.ndarray,
+    values: np.ndarray,
+    places: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Fill `out`, of shape (n_rows, n_columns). The five arrays before it are scratch space.
+
+    A look-up by cell leaves one or two steps of binary search on most columns, in place of eight. Each step runs
+    over a whole tile of rows, so that nothing waits for the load before it and no branch depends on the data.
+    """
+    n_rows, n_columns = out.shape
+    for group in range(0, n_columns, GROUP):
+        n_members = GROUP if group + GROUP < n_columns else n_columns - group
+        for k in range(n_members):
+            _prepare_column(cuts[cut_starts[group + k] : cut_starts[group + k + 1]], padded[k], below[k], grids[k])
+        for tile in range(0, n_rows, TILE):
+            n = TILE if tile + TILE < n_rows else n_rows - tile
+            for k in range(n_members):
+                first, origin, scale = tile * row_step + (group + k) * column_step, grids[k, 0], grids[k, 1]
+                own_cuts, own_below, step = padded[k], below[k], np.int64(grids[k, 2])
+                for i in range(n):
+                    values[i] = flat[np.uint64(first + i * row_step)]
+                for i in range(n):
+                    places[i] = _cell(values[i], origin, scale)
+                for i in range(n):
+                    places[i] = own_below[places[i]]
+                while step > 1:
+                    for i in range(n):
+                        places[i] += step * np.int64(own_cuts[np.uint64(places[i] + step - 1)] < values[i])
+                    step >>= 1
+                for i in range(n):
+                    # NaN is in the first cell and above no cut, so it alone ends with 0.
+                    code = places[i] + np.int64(own_cuts[places[i]] < values[i]) + np.int64(values[i] == values[i])
+                    out[np.uint64(tile + i), np.uint64(group + k)] = code
+
+
+@kernel
+def bin_entries(
+    columns: np.ndarray,
+    values: np.ndarray,
+    cuts: np.ndarray,
+    cut_starts: np.ndarray,
+    places: np.ndarray,
+    widths: np.ndarray,
+    bins: np.ndarray,
+) -> None:
+    """Write the bin of each sparse entry. `places` and `widths` are scratch space.
+
+    The searches of a tile advance together, so that their cache misses overlap.
+    """
+    last = len(cuts) - 1
+    for tile in range(0, len(values), TILE):
+        own_columns, own_values, own_bins = columns[tile:], values[tile:], bins[tile:]
+        n, widest = TILE if len(own_values) > TILE else len(own_values), 0
+        for i in range(n):
+            column = np.uint64(own_columns[i])
+            places[i] = cut_starts[column]
+            widths[i] = cut_starts[column + np.uint64(1)] - places[i]
+            widest |= widths[i]
+        while widest:
+            for i in range(n):
+                half = widths[i] >> 1
+                middle = places[i] + half
+                is_above = cuts[np.uint64(middle - np.int64(middle > last))] < own_values[i]
+                places[i] += (widths[i] - half) * np.int64(is_above)
+                widths[i] = half
+            widest >>= 1
+        for i in range(n):
+            own_bins[i] = places[i] + 2 * own_columns[i] + np.int64(own_values[i] == own_values[i])
+
+
+@kernel
+def drop_absent(
+    row_starts: np.ndarray, columns: np.ndarray, absent_bins: np.ndarray, starts: np.ndarray, bins: np.ndarray
+) -> None:
+    """Pack `bins` without the entries that are in their column's absent bin, and fill `starts`."""
+    n_kept = 0
+    starts[0] = 0
+    for row in range(len(row_starts) - 1):
+        for entry in range(row_starts[row], row_starts[row + 1]):
+            found = bins[np.uint64(entry)]
+            bins[np.uint64(n_kept)] = found
+            n_kept += found != absent_bins[np.uint64(columns[np.uint64(entry)])]
+        starts[row + 1] = n_kept

@@ -1,0 +1,293 @@
+"""The cuts of every numeric column, from a sample of rows and each column's first distinct values.
+
+Where a cut lies between two neighbouring values, and between which values a column is cut.
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from daskboost.data.binning.distinct import Distinct
+from daskboost.data.columns.tables import read_only
+from daskboost.data.containers import concatenate, is_sparse
+from daskboost.data.ragged import Ragged, starts_of
+from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.randomness import uniforms
+from daskboost.runtime.threads import run_in_threads
+
+_SAMPLE_CELLS, _SAMPLE_ROWS = 2**23, (2**12, 2**16)
+_SAMPLE_KEY = 0x5A3B1E  # Not the user's seed: bins depend on the data and the binning options alone.
+_TILE_CELLS = 2**17
+_SHORT_LIST = 32
+
+
+def count_bins(max_bin: int) -> int:
+    """The bins for values. One fewer at 256, so that the code for "missing" fits in a byte as well."""
+    return 255 if max_bin == 256 else max_bin
+
+
+def sample_size(n_rows: int, n_columns: int, n_bins: int) -> int:
+    fewest, most = _SAMPLE_ROWS
+    return min(n_rows, max(fewest, min(_SAMPLE_CELLS // n_columns, max(most, 32 * n_bins))))
+
+
+def sampled_rows(n_rows: int, n_sampled: int, start: int, stop: int) -> np.ndarray:
+    """The sampled rows from `start` to `stop`, counted from `start`: one from each of `n_sampled` equal stretches."""
+    first, last = max(start * n_sampled // n_rows - 1, 0), min(stop * n_sampled // n_rows + 1, n_sampled)
+    edges = np.arange(first, last + 1) * n_rows // n_sampled
+    rows = edges[:-1] + (uniforms(_SAMPLE_KEY, first, last - first) * np.diff(edges)).astype(np.int64)
+    return rows[rows.searchsorted(start) : rows.searchsorted(stop)] - start
+
+
+def take_sample(values: Any, rows: np.ndarray) -> Any:
+    """Some rows of a matrix. Dense ones come in column-major order, ready for sorting."""
+    if is_sparse(values):
+        return values[rows]
+    if values.flags.f_contiguous:
+        return values.T.take(rows, axis=1).T
+    sample, step = np.empty((len(rows), values.shape[1]), values.dtype, order="F"), 1024
+    for start in range(0, len(rows), step):  # In steps that stay in the cache while they are transposed.
+        sample[start : start + step] = values[rows[start : start + step]]
+    return sample
+
+
+def find_cuts(
+    samples: list[Any],
+    distinct: Distinct | None,
+    numeric: np.ndarray,
+    n_bins: int,
+    absent_is_zero: bool,
+    n_threads: int,
+) -> Ragged:
+    """Cuts for the columns where `numeric` is set. `distinct` is None when the samples hold every row."""
+    n_rows, n_columns = sum(sample.shape[0] for sample in samples), len(numeric)
+    extra = _extra_values(distinct, n_bins) if distinct else Ragged.empty(n_columns)
+    stored = _stored_values(samples) if any(map(is_sparse, samples)) else None
+    n_cells = n_rows * n_columns if stored is None else len(stored.values)
+    n_tiles = min(n_columns, n_cells // _TILE_CELLS + 1)
+
+    def cut_tile(columns: tuple[int, int]) -> Ragged:
+        start, stop = columns
+        if stored is None:
+            ordered = _sort_dense(samples, start + np.flatnonzero(numeric[start:stop]), start, stop)
+            n_zeros = np.zeros(stop - start, np.int64)
+        else:
+            ordered = _sort_lists(stored.section(start, stop))
+            n_zeros = (n_rows - ordered.lengths) * absent_is_zero
+        return _cut(ordered, n_zeros, extra.section(start, stop), n_bins)
+
+    tiles = list(itertools.pairwise(i * n_columns // n_tiles for i in range(n_tiles + 1)))
+    return Ragged.chain(run_in_threads(cut_tile, tiles, n_threads))
+
+
+def _stored_values(samples: list[Any]) -> Ragged:
+    by_column = concatenate(samples).tocsc()
+    return Ragged(by_column.indptr.astype(np.int64), by_column.data)
+
+
+def _extra_values(distinct: Distinct, n_bins: int) -> Ragged:
+    """The lists with their zeros, sorted. A full list may have been ended before its zero, so it never gets one."""
+    has_zero = distinct.has_zero & (distinct.nonzero.lengths <= n_bins)
+    return _sort_lists(Ragged.interleave([distinct.nonzero, Ragged(starts_of(has_zero), np.zeros(has_zero.sum()))]))
+
+
+def _sort_dense(samples: list[np.ndarray], columns: np.ndarray, start: int, stop: int) -> Ragged:
+    """A list for each column from `start` to `stop`: its sorted sample if it is among `columns`, else nothing."""
+    n_rows = sum(map(len, samples))
+    tile = np.empty((len(columns), n_rows), np.result_type(*{sample.dtype for sample in samples}))
+    chosen = slice(start, stop) if len(columns) == stop - start else columns
+    np.concatenate([sample[:, chosen].T for sample in samples], axis=1, out=tile)
+    tile.sort()
+    lengths = np.zeros(stop - start, np.int64)
+    lengths[columns - start] = n_rows
+    return Ragged(starts_of(lengths), tile.astype(np.float64, copy=False).reshape(-1))
+
+
+def _sort_lists(lists: Ragged) -> Ragged:
+    """A sorted copy. Python is entered only for long lists, so the cost follows the values and not the lists."""
+    ordered = Ragged(lists.starts, lists.values.astype(np.float64))
+    sort_short_lists(ordered.values, read_only(ordered.starts), _SHORT_LIST)
+    long = np.flatnonzero(ordered.lengths > _SHORT_LIST)
+    for start, stop in zip(ordered.starts[long].tolist(), ordered.starts[long + 1].tolist(), strict=True):
+        ordered.values[start:stop].sort()
+    return ordered
+
+
+def _cut(sample: Ragged, n_zeros: np.ndarray, extra: Ragged, n_bins: int) -> Ragged:
+    most_values = sample.lengths + extra.lengths + 1
+    values, counts = np.empty(most_values.max()), np.empty(most_values.max(), np.int64)
+    cuts, starts = np.empty(np.minimum(most_values, n_bins).sum()), np.zeros(len(sample) + 1, np.int64)
+    choose_cuts(sample.values, sample.starts, n_zeros, extra.values, extra.starts, n_bins, values, counts, cuts, starts)
+    return Ragged(starts, cuts[: starts[-1]])
+
+
+_LARGEST = float(np.finfo(np.float64).max)
+_LARGEST_32 = float(np.finfo(np.float32).max)
+_INFINITY_32 = 2.0**128  # Where float32's infinity would be, as far as rounding is concerned.
+
+
+@helper
+def _clip(value: float, bound: float) -> float:
+    return -bound if value < -bound else bound if value > bound else value
+
+
+@helper
+def cut_between(low: float, high: float) -> float:
+    """A finite cut near the midpoint, with ``low <= cut < high``.
+
+    If float32 tells the two apart, the cut is the largest float64 that rounds to some float32. The rule
+    ``x <= cut`` is then the same as XGBoost's ``float32(x) < threshold``, for every x.
+    """
+    low_32, high_32 = np.float32(low), np.float32(high)
+    if low_32 == high_32:
+        middle = _clip(low, _LARGEST) / 2 + _clip(high, _LARGEST) / 2
+        return middle if low <= middle < high else _clip(low, _LARGEST)
+    above = np.float32(_clip(low, _LARGEST_32) / 2 + _clip(high, _LARGEST_32) / 2)
+    return cut_below(high_32 if above <= low_32 else above)
+
+
+@helper
+def cut_below(limit: np.float32) -> float:
+    """The cut such that ``x <= cut`` just when ``float32(x) < limit``."""
+    previous = np.nextafter(limit, np.float32(-np.inf))
+    tie = (_clip(np.float64(previous), _INFINITY_32) + _clip(np.float64(limit), _INFINITY_32)) / 2
+    return tie if np.float32(tie) < limit else np.nextafter(tie, -np.inf)
+
+
+@kernel
+def choose_cuts(
+    sample: np.ndarray,
+    sample_starts: np.ndarray,
+    n_zeros: np.ndarray,
+    extra: np.ndarray,
+    extra_starts: np.ndarray,
+    n_bins: int,
+    values: np.ndarray,
+    counts: np.ndarray,
+    cuts: np.ndarray,
+    cut_starts: np.ndarray,
+) -> None:
+    """Write each column's cuts to `cuts`, and their bounds to `cut_starts`.
+
+    A column's sample is sorted, NaN last, and stands with `n_zeros` further zeros. Its `extra` values are sorted too;
+    they occur in the data, and get the bins that the sample leaves over. `values` and `counts` are scratch space.
+    """
+    for column in range(len(n_zeros)):
+        n = _count_runs(sample[sample_starts[column] : sample_starts[column + 1]], values, counts)
+        if n_zeros[column]:
+            n = _insert(0.0, n_zeros[column], values, counts, n)
+        if n <= n_bins:
+            n = _unite(extra[extra_starts[column] : extra_starts[column + 1]], values, counts, n)
+        cut_starts[column + 1] = cut_starts[column] + _divide(values, counts, n, n_bins, cuts[cut_starts[column] :])
+
+
+@helper
+def _count_runs(ordered: np.ndarray, values: np.ndarray, counts: np.ndarray) -> int:
+    n, run, previous = 0, 0, np.nan
+    for i in range(len(ordered)):
+        value = _clip(ordered[i], _LARGEST)
+        if value != value:
+            break
+        is_new = int(value != previous)
+        n += is_new
+        run = run * (1 - is_new) + 1
+        values[np.uint64(n - 1)], counts[np.uint64(n - 1)], previous = value, run, value
+    return n
+
+
+@helper
+def _insert(value: float, count: int, values: np.ndarray, counts: np.ndarray, n: int) -> int:
+    place = 0
+    while place < n and values[place] < value:
+        place += 1
+    if place < n and values[place] == value:
+        counts[place] += count
+        return n
+    for i in range(n, place, -1):
+        values[i], counts[i] = values[i - 1], counts[i - 1]
+    values[place], counts[place] = value, count
+    return n + 1
+
+
+@helper
+def _unite(extra: np.ndarray, values: np.ndarray, counts: np.ndarray, n: int) -> int:
+    """Add the extra values that are not there yet, once each."""
+    shift = len(extra)
+    for i in range(n - 1, -1, -1):
+        values[i + shift], counts[i + shift] = values[i], counts[i]
+    old, new, united = shift, 0, 0
+    while old < n + shift or new < shift:
+        if new == shift or (old < n + shift and values[old] <= _clip(extra[new], _LARGEST)):
+            value, count = values[old], counts[old]
+            old += 1
+        else:
+            value, count = _clip(extra[new], _LARGEST), 1
+            new += 1
+        if united == 0 or values[united - 1] != value:
+            values[united], counts[united] = value, count
+            united += 1
+    return united
+
+
+@helper
+def _heavy_values(counts: np.ndarray, n: int, n_bins: int) -> tuple[float, int, int]:
+    """The count from which a value gets a bin of its own; the rows that leaves; and the cuts that it takes.
+
+    A value is heavy if it has at least the share that a bin of the other values would have.
+    """
+    total, most = 0, 0
+    for i in range(n):
+        total += counts[i]
+        most = counts[i] if counts[i] > most else most
+    bar, light, n_forced, may_fall = total / n_bins, total, 0, True
+    while most >= bar:
+        light, n_heavy, n_forced = 0, 0, 0
+        for i in range(n):
+            n_heavy += counts[i] >= bar
+            light += 0 if counts[i] >= bar else counts[i]
+            n_forced += i > 0 and (counts[i] >= bar or counts[i - 1] >= bar)
+        if n_forced >= n_bins:  # Light values between the heavy ones need bins too.
+            bar, light, n_forced, may_fall = 1.1 * bar, total, 0, False
+        elif may_fall and light / (n_bins - n_heavy) < 0.99 * bar:
+            bar = light / (n_bins - n_heavy)
+        else:
+            break
+    return bar, light, n_forced
+
+
+@helper
+def _divide(values: np.ndarray, counts: np.ndarray, n: int, n_bins: int, cuts: np.ndarray) -> int:
+    """Cut around each heavy value, and share the other cuts evenly among the rest. Returns the number of cuts."""
+    bar, light, n_forced = 0.0, 0, 0
+    if n > n_bins:
+        bar, light, n_forced = _heavy_values(counts, n, n_bins)
+    n_cuts, n_free, n_optional, filled = 0, n_bins - 1 - n_forced, n - 1 - n_forced, 0
+    share = light / (n_free + 1)
+    for i in range(n - 1):
+        count, following = counts[i], counts[np.uint64(i + 1)]
+        filled += count if count < bar else 0
+        if count < bar and following < bar:
+            n_optional -= 1
+            if n_free == 0 or (filled + following / 2 <= share and n_optional >= n_free):
+                continue
+            n_free -= 1
+        cuts[n_cuts] = cut_between(values[i], values[i + 1])
+        n_cuts += 1
+        light -= filled
+        filled, share = 0, light / (n_free + 1)
+    return n_cuts
+
+
+@kernel
+def sort_short_lists(values: np.ndarray, starts: np.ndarray, longest: int) -> None:
+    """Sort, NaN last, each list of at most `longest` values."""
+    for column in range(len(starts) - 1):
+        first, stop = starts[column], starts[column + 1]
+        if stop - first <= longest:
+            for i in range(first + 1, stop):
+                value, place = values[i], i
+                while place > first and value == value and not values[place - 1] <= value:
+                    values[place] = values[place - 1]
+                    place -= 1
+                values[place] = value

@@ -1,0 +1,231 @@
+"""The one pass over the rows that comes before binning: per piece, merge, conclude.
+
+What it finds is bounded in size, and the same however the rows are divided.
+"""
+
+import functools
+import itertools
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
+
+from daskboost.data.binning.cuts import find_cuts, sample_size, sampled_rows, take_sample
+from daskboost.data.binning.distinct import Distinct
+from daskboost.data.binning.hashing import hash_rows
+from daskboost.data.columns.levels import LevelCensus
+from daskboost.data.columns.schema import Schema
+from daskboost.data.columns.tables import Table
+from daskboost.data.containers import count_entries, is_sparse
+from daskboost.data.inputs.chunks import KEEP_TOGETHER, new_name
+from daskboost.data.inputs.execution import FAN_IN, Executor, add_tasks, reduce_in_tree
+from daskboost.data.inputs.source import RawRows, Source
+from daskboost.data.inputs.targets import Summary, counted_rows
+from daskboost.data.ragged import Ragged
+from daskboost.data.ranges import even_edges, snap
+from daskboost.runtime.threads import run_in_threads
+
+_TASK_ENTRIES = 2**22  # Smaller chunks are surveyed together.
+_THREAD_ENTRIES = 2**18  # Less is not worth another thread.
+_STRETCHES_PER_TASK = 32
+
+
+class Questions(NamedTuple):
+    """What a survey is to find out."""
+
+    schema: Schema  # with the levels that are known beforehand
+    n_rows: int
+    n_bins: int  # 0: no cuts
+    max_categories: int  # 0: no new levels
+    hashes: bool
+
+    @property
+    def n_sampled(self) -> int:
+        return sample_size(self.n_rows, self.schema.n_columns, self.n_bins)
+
+    @property
+    def numeric(self) -> np.ndarray:
+        numeric = np.ones(self.schema.n_columns, bool)
+        numeric[list(self.schema.categorical)] = False
+        return numeric
+
+
+class Checksums(NamedTuple):
+    """The hashes of the rows, summed over short stretches, so that whoever reads some rows again can check them."""
+
+    edges: np.ndarray
+    sums: np.ndarray  # uint64 (len(edges) - 1,)
+
+    def total(self, start: int, stop: int) -> int:
+        return int(self.sums[self.edges.searchsorted(start) : self.edges.searchsorted(stop)].sum())
+
+    def fingerprint(self, query_starts: np.ndarray | None) -> int:
+        queries = 0 if query_starts is None else zlib.crc32(query_starts.astype("<i8").data)
+        return (int(self.sums.sum()) + queries) % 2**63
+
+
+def check_same_reading(checksum: int, expected: int, first_row: int, n_rows: int) -> None:
+    """Refuse rows whose hashes do not add up to what the survey found."""
+    if checksum != expected:
+        raise ValueError(
+            f"The data changed between two readings, in rows {first_row:,} to {first_row + n_rows - 1:,}. "
+            f"If it is in files, leave them alone while training. If it is shuffled, joined or random: {KEEP_TOGETHER}"
+        )
+
+
+class Survey(NamedTuple):
+    schema: Schema
+    cuts: Ragged | None
+    summary: Summary
+    n_entries: int
+    is_sparse: bool
+    checksums: Checksums | None
+
+
+class Findings(NamedTuple):
+    """What some consecutive rows have shown."""
+
+    summary: Summary
+    n_entries: int
+    is_sparse: bool
+    samples: list[Any]
+    distinct: Distinct | None
+    levels: dict[int, LevelCensus]
+    sums: list[np.ndarray]
+
+    @classmethod
+    def merge(cls, parts: list[Self], questions: Questions) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        distinct = [part.distinct for part in parts if part.distinct]
+        return cls(
+            Summary.merge([part.summary for part in parts]),
+            sum(part.n_entries for part in parts),
+            any(part.is_sparse for part in parts),
+            [sample for part in parts for sample in part.samples],
+            Distinct.merge(distinct, questions.n_bins + 1) if distinct else None,
+            {j: LevelCensus.merge([p.levels[j] for p in parts], questions.max_categories) for j in parts[0].levels},
+            [sums for part in parts for sums in part.sums],
+        )
+
+
+def survey(
+    source: Source, questions: Questions, executor: Executor, on_progress: Callable[[int], None] | None = None
+) -> Survey:
+    """Answer the questions. `on_progress` is given the number of rows in each step."""
+    run = _survey_lazy if source.is_lazy else _survey_in_memory
+    result = run(source, questions, executor, on_progress)
+    if result.summary.max_weight == 0:
+        raise ValueError("sample_weight is zero in every row. At least one weight must be positive.")
+    return result
+
+
+def _survey_in_memory(
+    source: Source, questions: Questions, executor: Executor, on_progress: Callable[[int], None] | None
+) -> Survey:
+    n_entries = source.entries_per_row * source.n_rows
+    edges = even_edges(source.n_rows, min(executor.n_threads, int(n_entries // _THREAD_ENTRIES)))
+
+    def survey_range(ends: tuple[int, int]) -> Findings:
+        return _survey_rows(source.take(*ends), np.array(ends), questions, on_progress)
+
+    parts = run_in_threads(survey_range, list(itertools.pairwise(edges.tolist())), executor.n_threads)
+    return _conclude(Findings.merge(parts, questions), edges, questions, executor.n_threads)
+
+
+def _survey_lazy(
+    source: Source, questions: Questions, executor: Executor, on_progress: Callable[[int], None] | None
+) -> Survey:
+    share = source.entries_per_row * source.n_rows / _TASK_ENTRIES
+    n_tasks = max(math.ceil(share), min(int(4 * share), FAN_IN))  # Smaller tasks, if there would be only a few.
+    edges = snap(snap(even_edges(source.n_rows, n_tasks), source.edges["X"]), source.query_starts)
+    ranges = list(itertools.pairwise(edges.tolist()))
+    inner = [start + even_edges(stop - start, _STRETCHES_PER_TASK) for start, stop in ranges]
+    stretches = snap(np.unique(np.concatenate([source.edges["X"], *inner])), source.query_starts)
+    asked = new_name("questions")
+    graph = source.graph | {asked: DataNode(asked, questions)}
+    tasks = []
+    for start, stop in ranges:
+        own = stretches[stretches.searchsorted(start) : stretches.searchsorted(stop, "right")]
+        tasks.append(Task(None, _survey_rows, source.take(start, stop), own, TaskRef(asked)))
+    keys = add_tasks(graph, "survey", tasks)
+    root = reduce_in_tree(graph, keys, Findings.merge, TaskRef(asked))
+    n_threads = 1 if executor.client else executor.n_threads
+    (key,) = add_tasks(graph, "cuts", [Task(None, _conclude, TaskRef(root), stretches, TaskRef(asked), n_threads)])
+    return executor.compute(graph, key, dict(zip(keys, np.diff(edges).tolist(), strict=True)), on_progress)
+
+
+def _survey_rows(
+    rows: RawRows, stretches: np.ndarray, questions: Questions, on_piece: Callable[[int], None] | None = None
+) -> Findings:
+    parts: list[Findings] = []
+    sums = np.zeros(len(stretches) - 1, np.uint64)
+    unfilled = questions.numeric
+    for piece in rows.pieces():
+        table, targets = questions.schema.read(piece.X), piece.targets()
+        if questions.hashes:
+            hashes = hash_rows(piece.first_row, table, targets, questions.schema.absent)
+            running = np.append(np.uint64(0), np.cumsum(hashes))
+            sums += np.diff(running[(stretches - piece.first_row).clip(0, piece.n_rows)])
+        counted = counted_rows(targets.weights)
+        samples, distinct, levels = _survey_table(table, piece.first_row, counted, unfilled, questions)
+        if distinct:
+            unfilled = unfilled & (distinct.nonzero.lengths <= questions.n_bins)
+        summary, values = Summary.of(targets, rows.query_starts is not None), table.values
+        parts.append(Findings(summary, count_entries(values), is_sparse(values), samples, distinct, levels, []))
+        if len(parts) == FAN_IN:
+            parts = [Findings.merge(parts, questions)]
+        if on_piece:
+            on_piece(piece.n_rows)
+    return Findings.merge(parts, questions)._replace(sums=[sums])
+
+
+def _survey_table(
+    table: Table, first_row: int, counted: np.ndarray | None, unfilled: np.ndarray, questions: Questions
+) -> tuple[list[Any], Distinct | None, dict[int, LevelCensus]]:
+    """The sample, distinct values and levels of one piece. Rows of weight zero are not `counted`."""
+    values, takes_all = table.values, questions.n_sampled == questions.n_rows
+    every = slice(None) if counted is None else np.flatnonzero(counted)
+    sampled: Any = every
+    if not takes_all:
+        sampled = sampled_rows(questions.n_rows, questions.n_sampled, first_row, first_row + values.shape[0])
+        sampled = sampled if counted is None else sampled[counted[sampled]]
+    levels = {}
+    for j, column in table.categories.items() if questions.max_categories else ():
+        present = set(column.levels if counted is None else column.tally(every))
+        is_bounded = len(present) <= questions.max_categories
+        levels[j] = LevelCensus(present if is_bounded else None, Counter(column.tally(sampled)))
+    if not questions.n_bins:
+        return [], None, levels
+    distinct = None
+    if not takes_all and unfilled.any() and (counted is None or counted.any()):
+        scanned = values if counted is None else values[every]
+        distinct = Distinct.of(scanned, unfilled, questions.n_bins + 1, questions.schema.absent == 0)
+    return [values if isinstance(sampled, slice) else take_sample(values, sampled)], distinct, levels
+
+
+def _conclude(found: Findings, stretches: np.ndarray, questions: Questions, n_threads: int) -> Survey:
+    levels = {j: census.by_frequency() for j, census in found.levels.items()}
+    schema = questions.schema.extended(levels, questions.max_categories)
+    cuts = None
+    if questions.n_bins:
+        is_zero = schema.absent == 0
+        cuts = find_cuts(found.samples, found.distinct, questions.numeric, questions.n_bins, is_zero, n_threads)
+    checksums = Checksums(stretches, np.concatenate(found.sums)) if questions.hashes else None
+    return Survey(schema, cuts, found.summary, found.n_entries, found.is_sparse, checksums)
+
+
+def find_fingerprint(source: Source, found: Survey, executor: Executor) -> Callable[[], int]:
+    """A function that gives the fingerprint. It hashes the rows only when called, if the survey has not."""
+    if found.checksums is not None:
+        return functools.partial(int, found.checksums.fingerprint(source.query_starts))
+    return functools.partial(_hash_source, source, found.schema, executor._replace(client=None))
+
+
+def _hash_source(source: Source, schema: Schema, executor: Executor) -> int:
+    found = survey(source, Questions(schema, source.n_rows, 0, 0, hashes=True), executor)
+    return find_fingerprint(source, found, executor)()

@@ -1,0 +1,134 @@
+"""The schema that training starts from: decided from the data and the options, or an earlier one, checked."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from daskboost.data.columns.kinds import EMPTY, NUMBER, ColumnType, ColumnTypes
+from daskboost.data.columns.schema import Schema
+from daskboost.data.containers import column_names, integer_labels, is_frame
+from daskboost.options import Options
+
+Profiles = dict[int, Any]  # A `Profile` for each column that holds anything but numbers.
+
+
+def profile_columns(X: Any) -> Profiles:
+    """What the columns of a container hold."""
+    if not is_frame(X):
+        return {}
+    from daskboost.data.columns.profiles import profile_frame
+
+    return profile_frame(X)
+
+
+def merge_profiles(parts: Sequence[Profiles]) -> Profiles:
+    """The profiles of all rows, from those of each chunk."""
+    if not any(parts):
+        return {}
+    from daskboost.data.columns.profiles import NUMBERS, Profile
+
+    return {j: Profile.merge([part.get(j, NUMBERS) for part in parts]) for j in sorted(set().union(*parts))}
+
+
+def first_schema(example: Any, profiles: Profiles, options: Options, reference: Any, initial: Any) -> Schema:
+    """The columns of X, with no new levels yet. `example` is X or an empty chunk of it.
+
+    `reference`, a training set, or else `initial`, a model, brings a schema with which X and the options must agree.
+    """
+    if reference is None and initial is None:
+        schema = Schema.of(example.shape[1], column_names(example), None, options.missing)
+        schema = replace(schema, types=ColumnTypes(ColumnType(NUMBER), {}), integer_labels=integer_labels(example))
+        return _with_types(schema, profiles, _marked_columns(schema, options), options)
+    known: Schema = (initial if reference is None else reference).schema
+    places = known.locate(example)
+    if reference is None:
+        _check_nothing_is_new(example, places)
+        known = _with_filled_columns(known, profiles, places, options)
+    check_agreement(known, options)
+    return known
+
+
+def _with_types(schema: Schema, profiles: Profiles, marked: set[int], options: Options) -> Schema:
+    """`schema` with the type of each profiled column. Those that are categorical or `marked` have no levels yet."""
+    types, levels = dict(schema.types.others), dict.fromkeys(marked, ())
+    for j, profile in profiles.items():
+        subject = f"Column {schema.label(j)}"
+        column, is_categorical = profile.decide(j in marked, subject)
+        if column.kind == EMPTY and schema.names is None and not is_categorical:
+            continue  # An array is not searched for empty columns, and its equal as a frame gives the same model.
+        if profile.orders and j not in marked and given_directions(options.monotone_constraints, schema).get(j):
+            column, is_categorical = column._replace(order=profile.order(subject)), False
+        types[j] = column
+        if is_categorical:
+            levels[j] = ()
+    others = {j: column for j, column in types.items() if column != schema.types.usual}
+    return replace(schema.with_levels(levels), types=schema.types._replace(others=others), verbatim=frozenset(marked))
+
+
+def _with_filled_columns(known: Schema, profiles: Profiles, places: Sequence[int] | None, options: Options) -> Schema:
+    """A column that was empty when the earlier model was trained takes its type from the new rows."""
+    empty = [j for j, column in known.types.others.items() if column.kind == EMPTY]
+    if not empty:
+        return known
+    from daskboost.data.columns.profiles import NUMBERS
+
+    found = {j: profiles.get(j if places is None else places[j], NUMBERS) for j in empty}
+    filled = {j: profile for j, profile in found.items() if profile.kinds}
+    marked = _marked_columns(known, options) & filled.keys()
+    return _with_types(known.with_levels(dict.fromkeys(filled)), filled, marked, options)
+
+
+def _check_nothing_is_new(example: Any, places: Sequence[int] | None) -> None:
+    if places is not None and len(places) < example.shape[1]:
+        raise ValueError(
+            f"X has columns that init_model was not trained on: {example.columns.delete(places)[:10].tolist()}. "
+            "Training on from a model cannot add columns: drop them, or train a new model."
+        )
+
+
+def check_agreement(known: Schema, options: Options) -> None:
+    """Refuse options that would give other columns than a model or a Dataset already has."""
+    if not math.isnan(options.missing) and options.missing != known.missing:
+        raise ValueError(f"missing={options.missing!r} differs from the {known.missing!r} that training began with.")
+    if numeric := _marked_columns(known, options) - set(known.categorical):
+        raise ValueError(
+            f"categorical_features has column {known.label(min(numeric))}, which was numeric when training began."
+        )
+
+
+def _marked_columns(schema: Schema, options: Options) -> set[int]:
+    marked = [] if options.categorical_features is None else list(options.categorical_features)
+    if len(marked) == schema.n_columns and all(isinstance(flag, bool | np.bool_) for flag in marked):
+        return set(np.flatnonzero(marked).tolist())
+    return {schema.column_index(column, "categorical_features") for column in marked}
+
+
+def given_directions(given: Any, schema: Schema) -> dict[int, Any]:
+    """The entries of `monotone_constraints`, by the position of their column."""
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        by_index = {schema.column_index(name, "monotone_constraints"): value for name, value in given.items()}
+    else:
+        by_index = dict(enumerate(parse_constraints(given, "monotone_constraints")))
+        if len(by_index) != schema.n_columns:
+            raise ValueError(
+                f"monotone_constraints has {len(by_index)} entries, but X has {schema.n_columns} columns. "
+                "Give one for each column, or a dict of the constrained ones."
+            )
+    for direction in by_index.values():
+        if not np.isscalar(direction) or direction not in (-1, 0, 1):
+            raise ValueError(f"monotone_constraints must hold 1, 0 or -1, but holds {direction!r}.")
+    return by_index
+
+
+def parse_constraints(given: Any, argument: str) -> list[Any]:
+    """XGBoost also takes constraints as text, such as "(1,0,-1)"."""
+    try:
+        return list(json.loads(given.replace("(", "[").replace(")", "]")) if isinstance(given, str) else given)
+    except (ValueError, TypeError):
+        raise ValueError(f"{argument} must be a list, but is {given!r}.") from None

@@ -1,0 +1,167 @@
+"""Recognising a known level in another spelling. Imported on demand, since pandas is slow to load."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from daskboost.data.columns.kinds import DURATION, INSTANT, NUMBER, TEXT, ColumnType, other_kind
+from daskboost.data.columns.levels import UNSEEN, Level, level_of
+from daskboost.data.columns.notation import (
+    FLAG_WORDS,
+    NULL_WORDS,
+    as_texts,
+    find_notation,
+    matches,
+    shapes_of,
+    values_of,
+)
+
+_FLAGS = FLAG_WORDS | {"t": 1, "f": 0, "y": 1, "n": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
+_RARE = 10  # A spelling is a slip if another one of the same word is this many times as frequent.
+
+Meaning = tuple[str, Any]  # A kind and a value. A date that cannot be read, or has two readings, keeps its text.
+
+
+def distinct_levels(counts: Mapping[Level, int], kind: str, is_verbatim: bool) -> list[Level]:
+    """The levels that deserve a place of their own, in the order given. `Respellings` finds the others among them.
+
+    Equal values keep their shortest spelling. Unless `is_verbatim`, text also loses its blanks and its slips.
+    """
+    levels = list(counts)
+    keys = list(map(str, levels)) if kind == TEXT and is_verbatim else _identities(levels, kind)
+    totals = {_shortest(group): sum(map(counts.__getitem__, group)) for group in _grouped(levels, keys)}
+    if kind != TEXT or is_verbatim:
+        return list(totals)
+    dropped: set[Level] = {level for level in totals if isinstance(level, str) and level.isspace()}
+    for group in _grouped(totals, map(_folded, totals)):
+        if len(group) > 1:
+            usual, *others = sorted(group, key=totals.__getitem__, reverse=True)
+            if _folded(usual) in FLAG_WORDS or totals[usual] >= _RARE * max(totals[others[0]], 1):
+                dropped.update(others)
+    return [level for level in totals if level not in dropped]
+
+
+def _grouped(levels: Iterable[Level], keys: Iterable[Hashable]) -> Iterable[list[Level]]:
+    groups: dict[Hashable, list[Level]] = {}
+    for key, level in zip(keys, levels, strict=True):
+        groups.setdefault(key, []).append(level)
+    return groups.values()
+
+
+def _shortest(spellings: list[Level]) -> Level:
+    return spellings[0] if len(spellings) == 1 else min(spellings, key=lambda level: (len(ascii(level)), ascii(level)))
+
+
+class Respellings:
+    """The levels of one column, indexed by their values and by what they evidently mean."""
+
+    def __init__(self, levels: Sequence[Level], kind: str) -> None:
+        self._kind, self._example = kind, levels[0]
+        self._notation = find_notation(as_texts(levels), ColumnType(INSTANT))
+        self._are_flags = all(word in _FLAGS or word in NULL_WORDS for word in map(_folded, levels))
+        meanings = self._meanings(levels)
+        self._by_identity = _index(_identities(levels, kind))
+        self._by_meaning = _index(meanings)
+        self._kinds = {kind for kind, value in meanings if value not in NULL_WORDS}
+        self._has_unread_dates = any(kind == INSTANT and isinstance(value, str) for kind, value in meanings)
+
+    def find(self, levels: Sequence[Level], is_text: bool, subject: str) -> list[float]:
+        """The position of the one known level that each of `levels` stands for; else `UNSEEN`, or NaN for missing.
+
+        `is_text` says that they arrived as text. A level that could never have been among the known ones is refused.
+        """
+        are_words = is_text and self._kinds == {TEXT}
+        meanings = [(TEXT, _folded(level)) for level in levels] if are_words else self._meanings(levels)
+        positions: list[float] = []
+        for level, identity, meaning in zip(levels, _identities(levels, self._kind), meanings, strict=True):
+            position: float | None = self._by_identity.get(identity, self._by_meaning.get(meaning))
+            if position is None and meaning[1] in NULL_WORDS:
+                position = math.nan
+            elif position is None and not (are_words and self._kind == TEXT):
+                self._check_new(level, meaning, is_text, subject)
+            positions.append(UNSEEN if position is None else position)
+        return positions
+
+    def _check_new(self, level: Level, meaning: Meaning, is_text: bool, subject: str) -> None:
+        kind, value = meaning
+        if kind not in self._kinds and self._kinds and not (is_text and self._kind == TEXT):
+            if is_text or kind != self._kind:
+                raise other_kind(subject, self._kind, TEXT if is_text else kind, level)
+        elif kind == INSTANT and INSTANT in self._kinds:
+            is_unread = isinstance(value, str) and not self._has_unread_dates
+            if is_unread or (self._has_unread_dates and not is_text):
+                raise ValueError(
+                    f"{subject} held categories such as {self._example!r} in training, and it is not clear which of "
+                    f"them {level!r} is. Write the dates as in training, or convert both with pandas.to_datetime."
+                )
+
+    def _meanings(self, levels: Sequence[Level]) -> list[Meaning]:
+        meanings = [(kind, _rounded(value)) for kind, value in _read(levels, self._notation)]
+        if self._are_flags:
+            return [(NUMBER, _FLAGS[value]) if value in _FLAGS else (kind, value) for kind, value in meanings]
+        return meanings
+
+
+def _index(keys: Iterable[Hashable]) -> dict[Hashable, int]:
+    """Each key's position. One that several levels share stands for none of them."""
+    counts = Counter(listed := list(keys))
+    return {key: position if counts[key] == 1 else UNSEEN for position, key in enumerate(listed)}
+
+
+def _identities(levels: Sequence[Level], kind: str) -> Sequence[Hashable]:
+    """Keys that are equal for equal values: padded text, and dates or numbers in any zone, scale or width."""
+    if kind == TEXT:
+        return [unicodedata.normalize("NFC", str(level).strip()) for level in levels]
+    return [(found, _widened(value) if found == NUMBER else value) for found, value in _read(levels, None)]
+
+
+def _read(levels: Sequence[Level], date_notation: str | None) -> list[Meaning]:
+    """What each level says, if it is read as a number, a date or a duration where it can be."""
+    meanings: list[Meaning] = [(NUMBER, level) for level in levels]
+    places = np.flatnonzero([isinstance(level, str) for level in levels]).tolist()
+    if not places:
+        return meanings
+    texts = as_texts(levels[place] for place in places)
+    shapes, values = shapes_of(texts), np.full(len(texts), np.nan)
+    for column in (ColumnType(INSTANT, date_notation), ColumnType(DURATION)):
+        if (is_chosen := shapes == column.kind).any():
+            values[is_chosen] = values_of(texts.filter(is_chosen), column)
+    is_number = matches(texts, r"[-+]?\d{1,20}(?:\.\d*(?:[eE][-+]?\d+)?|[eE][-+]\d+)?")
+    for place, text, shape, value, is_plain in zip(
+        places, texts.to_pylist(), shapes.tolist(), values.tolist(), is_number, strict=True
+    ):
+        if is_plain:  # Integers are not read as floats, which would merge long identifiers.
+            meanings[place] = NUMBER, int(text) if text.lstrip("+-").isdigit() else level_of(float(text))
+        elif math.isnan(value):
+            meanings[place] = INSTANT if shape == INSTANT else TEXT, _folded(text)
+        else:
+            meanings[place] = shape, round(value * 1e6)
+    return meanings
+
+
+def _folded(level: Level) -> str:
+    """Text without its case, padding, width or closing full stop, and an interval without the ".0" of its ends."""
+    text = " ".join(unicodedata.normalize("NFKC", str(level)).casefold().split()).rstrip(".\0")
+    return re.sub(r"\.0(?=[,)\]])", "", text) if text.endswith(("]", ")")) else text
+
+
+def _rounded(value: Any) -> Any:
+    """A fraction as float32 has it. One that shows the rounding error of float16 loses that first."""
+    if type(value) is not float or abs(value) >= 2**24:
+        return value
+    is_half = abs(value) < 2**10 and float(np.float16(value)) == value and round(value, 4) != value
+    return float(np.float32(str(np.float16(value)) if is_half else value))
+
+
+def _widened(value: Any) -> Any:
+    """The decimal fraction that a float32 stands for: 0.1 for 0.10000000149."""
+    return (
+        float(str(np.float32(value)))
+        if type(value) is float and abs(value) < 2**24 and float(np.float32(value)) == value
+        else value
+    )

@@ -1,0 +1,82 @@
+"""Some rows of any container, read into the one form that surveying and encoding share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskboost.data.columns.kinds import DURATION, INSTANT, NUMBER, ColumnTypes, other_kind
+from daskboost.data.columns.levels import Factors
+from daskboost.data.containers import as_floats, is_frame, is_sparse
+
+
+class Table(NamedTuple):
+    """Numbers and categories. If there are categories, `values` is a private copy that may be written to."""
+
+    values: Any  # float32 or float64, dense or canonical CSR, NaN for missing; undefined in categorical columns
+    categories: dict[int, Factors]
+
+
+def read_table(
+    X: Any, categorical: tuple[int, ...], missing: float, types: ColumnTypes, label: Callable[[int], str]
+) -> Table:
+    """Read what `as_container` gave. `label` gives a column's name for messages."""
+    if not is_frame(X):
+        _check_no_times(X, categorical, types, label)
+        if not categorical:
+            return Table(_read_sparse(X, missing) if is_sparse(X) else as_floats(X, missing), {})
+    from daskboost.data.columns.frames import factorize, read_frame
+
+    if is_frame(X):
+        return Table(*read_frame(X, categorical, missing, types, label))
+    if is_sparse(X):
+        values = _read_sparse(X, missing)
+        by_column = values[:, list(categorical)].tocsc()
+        columns: Any = (by_column[:, [i]].toarray().ravel() for i in range(len(categorical)))
+    else:
+        values = as_floats(X, missing)
+        is_exact = type(X) is np.ndarray and X.dtype.kind in "iu"  # Floats would merge identifiers past 2^53.
+        columns = (X[:, j].astype(X.dtype.type) if is_exact else values[:, j] for j in categorical)
+    categories = {j: factorize(column, missing, f"Column {j}") for j, column in zip(categorical, columns, strict=True)}
+    return Table(values.copy(), categories)
+
+
+def _check_no_times(X: Any, categorical: tuple[int, ...], types: ColumnTypes, label: Callable[[int], str]) -> None:
+    """A number does not say whether it counts seconds, nanoseconds or a spreadsheet's days."""
+    for j, column in types.others.items():
+        if column.kind in (INSTANT, DURATION) and j not in categorical:
+            values = as_floats(X[:, [j]].toarray() if is_sparse(X) else X[:, j])
+            if len(present := values[~np.isnan(values)]):
+                raise other_kind(f"Column {label(j)}", column.kind, NUMBER, present[0].item())
+
+
+def _read_sparse(X: Any, missing: float) -> Any:
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return type(X)((as_floats(X.data, missing), X.indices, X.indptr), shape=X.shape)
+
+
+def read_only(array: np.ndarray, dtype: Any = None) -> np.ndarray:
+    """A contiguous, read-only view. Inputs may be writable or not, and each would be compiled for separately."""
+    view = np.require(array, dtype, ("C", "A")).view()
+    view.flags.writeable = False
+    return view
+
+
+def csr_arrays(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Row starts, columns and values, in the types that kernels are compiled for."""
+    return read_only(matrix.indptr, np.int64), read_only(matrix.indices, np.int32), read_only(matrix.data)
+
+
+def flatten(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
+    """A matrix in any order as (flat, row_step, column_step), so that one compiled kernel serves every order."""
+    if matrix.flags.c_contiguous or not matrix.flags.aligned or min(matrix.strides) <= 0:
+        return read_only(matrix).reshape(-1), matrix.shape[1], 1
+    row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
+    length = (matrix.shape[0] - 1) * row_step + (matrix.shape[1] - 1) * column_step + 1
+    return (
+        np.lib.stride_tricks.as_strided(matrix, (length,), (matrix.itemsize,), writeable=False),
+        row_step,
+        column_step,
+    )

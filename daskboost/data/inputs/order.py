@@ -1,0 +1,192 @@
+"""Refusing row arguments whose pandas indexes show that they are in different orders.
+
+Rows are always matched by position. The indexes are compared through sketches, which have a bounded size and merge, so
+that a Dask DataFrame's index is never gathered.
+
+Whether labels depend on features, which tells rows that belong together from rows that were paired by accident.
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from daskboost.data.containers import is_instance
+from daskboost.data.inputs.chunks import KEEP_TOGETHER, is_dask_frame
+
+_SAMPLE_SIZE = 256
+
+
+class IndexSketch(NamedTuple):
+    """What the index of some consecutive rows shows. Sums wrap at 2**64."""
+
+    n_rows: int
+    name: Any
+    is_reset: bool  # whether it just counts the rows, in each partition
+    total: int  # of the labels' hashes, which is the same for any order
+    moment: int  # the sum of each hash times its position
+    sampled: np.ndarray  # the least hashes, so that every index that has one of these labels samples it
+    positions: np.ndarray  # of the sampled labels
+
+    @classmethod
+    def of(cls, index: Any) -> Self:
+        hashes, positions = _hash_labels(index), np.arange(len(index), dtype=np.uint64)
+        sums = int(hashes.sum()), int(hashes @ positions)
+        return cls(len(index), index.name, _counts_rows(index), *sums, *_least(hashes, positions))
+
+    @classmethod
+    def blank(cls, index: Any) -> Self:
+        """For rows on which all the indexes agree, and which so need not be hashed."""
+        return cls.of(index[:0])._replace(n_rows=len(index), is_reset=_counts_rows(index))
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        starts = list(itertools.accumulate((part.n_rows for part in parts), initial=0))
+        placed = list(zip(parts, starts, strict=False))
+        sampled = np.concatenate([part.sampled for part in parts])
+        return cls(
+            starts[-1],
+            parts[0].name,
+            all(part.is_reset for part in parts),
+            sum(part.total for part in parts) % 2**64,
+            sum(part.moment + start * part.total for part, start in placed) % 2**64,
+            *_least(sampled, np.concatenate([part.positions + np.uint64(start) for part, start in placed])),
+        )
+
+    def contradicts(self, other: Self) -> bool:
+        """Whether the labels that the two share, which may be all or only some, are in different orders."""
+        if self.total == other.total:
+            return self.moment != other.moment
+        if self.is_reset or other.is_reset or self.name != other.name:  # Any labels in common are so by chance.
+            return False
+        (own, own_positions), (others, other_positions) = self._unrepeated(), other._unrepeated()
+        _, here, there = np.intersect1d(own, others, return_indices=True)
+        return not np.array_equal(own_positions[here].argsort(), other_positions[there].argsort())
+
+    def _unrepeated(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sampled labels that only one row has. The largest is left out, since the sample may end within it."""
+        labels, firsts, counts = np.unique(self.sampled, return_index=True, return_counts=True)
+        is_single = counts == 1
+        is_single[-1:] &= len(self.sampled) < _SAMPLE_SIZE
+        return labels[is_single], self.positions[firsts[is_single]]
+
+
+def _hash_labels(index: Any) -> np.ndarray:
+    """Equal labels get equal hashes, whatever the width or unit of their type."""
+    import pandas as pd
+
+    if isinstance(index, pd.CategoricalIndex) or (index.dtype == object and index.nlevels == 1):
+        index = pd.Index(np.asarray(index)).infer_objects()
+    if index.dtype.kind in "Mm":
+        index = (pd.DatetimeIndex if index.dtype.kind == "M" else pd.TimedeltaIndex)(index).as_unit("us")
+    elif index.dtype.kind in "iuf":
+        index = pd.Index(index.to_numpy(np.float64, na_value=np.nan))
+    # pandas hashes zero to zero, which would leave that row out of the sums.
+    return pd.util.hash_pandas_object(index).to_numpy() + np.uint64(0x9E3779B97F4A7C15)
+
+
+def _least(hashes: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    kept = hashes.argpartition(_SAMPLE_SIZE)[:_SAMPLE_SIZE] if len(hashes) > _SAMPLE_SIZE else slice(None)
+    return hashes[kept], positions[kept]
+
+
+def _counts_rows(index: Any) -> bool:
+    """Whether each label is one more than the last, or starts again from zero as in concatenated partitions."""
+    if is_instance(index, "pandas", "RangeIndex"):
+        return index.step == 1 or len(index) < 2
+    if not (isinstance(index.dtype, np.dtype) and index.dtype.kind in "iu"):
+        return not len(index)
+    labels = index.to_numpy()
+    return bool(((np.diff(labels) == 1) | (labels[1:] == 0)).all())
+
+
+def has_index(rows: Any) -> bool:
+    return is_instance(rows, "pandas", "DataFrame", "Series") or (is_dask_frame(rows) and has_index(rows._meta))
+
+
+def sketch_indexes(arguments: Mapping[str, Any]) -> dict[str, IndexSketch]:
+    """A sketch for each in-memory argument that has an index. Several arguments must be all that will be compared."""
+    indexes = {name: rows.index for name, rows in arguments.items() if has_index(rows)}
+    agree = len(arguments) > 1 and _are_equal(indexes.values())
+    return {name: (IndexSketch.blank if agree else IndexSketch.of)(index) for name, index in indexes.items()}
+
+
+def check_sketches(chunks: Sequence[Mapping[str, IndexSketch]]) -> None:
+    """Compare every two arguments, given their sketches in the order of the rows."""
+    names = dict.fromkeys(name for chunk in chunks for name in chunk)
+    merged = {name: IndexSketch.merge([chunk[name] for chunk in chunks if name in chunk]) for name in names}
+    for first, second in itertools.combinations(merged, 2):
+        if merged[first].n_rows == merged[second].n_rows and merged[first].contradicts(merged[second]):
+            raise ValueError(
+                f"The indexes of {first} and {second} show their rows to be in different orders, but rows are matched "
+                f"by position. To match them by index, pass `{second}.loc[{first}.index]`, or take both from one "
+                f"table. If the positions are right, pass `{second}.values`. With Dask DataFrames, {KEEP_TOGETHER}"
+            )
+
+
+def check_order(arguments: Mapping[str, Any]) -> None:
+    """Compare the indexes of arguments that are in memory."""
+    indexes = {name: rows.index for name, rows in arguments.items() if has_index(rows)}
+    if _are_equal(indexes.values()):
+        return
+    sketches = {name: IndexSketch.of(index) for name, index in indexes.items()}
+    if {"X", "y"} <= sketches.keys() and _was_merely_reset(arguments["X"], arguments["y"], sketches):
+        sketches = {name: sketch for name, sketch in sketches.items() if not sketch.is_reset}
+    check_sketches([sketches])
+
+
+def _was_merely_reset(X: Any, y: Any, sketches: Mapping[str, IndexSketch]) -> bool:
+    """Whether one of the two had its index reset after both were shuffled, which leaves the positions right.
+
+    Their indexes are then just as if only the other had been shuffled, so the values have to tell the two apart.
+    """
+    own, labels = sketches["X"], sketches["y"]
+    if own.total != labels.total or own.is_reset == labels.is_reset or not y.index.is_unique:
+        return False
+
+    return fits_only_by_position(X, y if y.ndim == 1 else y.iloc[:, 0])
+
+
+def _are_equal(indexes: Iterable[Any]) -> bool:
+    return all(first.equals(second) for first, second in itertools.pairwise(indexes))
+
+
+_MOST_ROWS, _MOST_COLUMNS, _N_GROUPS = 20_000, 200, 6
+
+# In standard deviations, of the column that scores highest. Among 200 independent ones that is about 3.
+_INDEPENDENT, _DEPENDENT = 5.0, 6.0
+
+
+def fits_only_by_position(X: pd.DataFrame, y: pd.Series) -> bool:
+    """Whether `y` clearly depends on `X` as the rows stand, and not when they are matched by their unique indexes."""
+    rng = np.random.default_rng(0)
+    limits = zip(X.shape, (_MOST_ROWS, _MOST_COLUMNS), strict=True)
+    rows, columns = (rng.choice(n, min(n, most), replace=False) for n, most in limits)
+    features = [_groups(X.iloc[rows, j]) for j in columns]
+    by_position, by_index = (
+        max((_dependence(feature, labels) for feature in features), default=0.0)
+        for labels in (_groups(y.iloc[rows]), _groups(y.loc[X.index[rows]]))
+    )
+    return by_position > _DEPENDENT and by_index < _INDEPENDENT
+
+
+def _groups(column: pd.Series) -> np.ndarray:
+    """Each row's group: a range of values if they are ordered, and otherwise some of the levels."""
+    is_ordered = column.dtype.kind in "biufMm"
+    codes, levels = pd.factorize(column if is_ordered else column.astype(str), sort=is_ordered, use_na_sentinel=False)
+    if not is_ordered or len(levels) <= _N_GROUPS:
+        return codes % _N_GROUPS
+    counts = np.bincount(codes)
+    return ((counts.cumsum() - counts) * _N_GROUPS // len(codes)).take(codes)
+
+
+def _dependence(first: np.ndarray, second: np.ndarray) -> float:
+    """The G-test of independence between two groupings, in standard deviations by Fisher's approximation."""
+    counts = np.bincount(first * _N_GROUPS + second, minlength=_N_GROUPS**2).reshape(_N_GROUPS, _N_GROUPS)
+    across, down = counts.sum(axis=1), counts.sum(axis=0)
+    expected, is_filled = np.outer(across, down) / len(first), counts > 0
+    statistic = 2 * float(counts[is_filled] @ np.log(counts[is_filled] / expected[is_filled]))
+    freedom = int((np.count_nonzero(across) - 1) * (np.count_nonzero(down) - 1))
+    return float(np.sqrt(2 * max(statistic, 0.0)) - np.sqrt(max(2 * freedom - 1, 0)))

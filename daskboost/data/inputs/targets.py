@@ -1,0 +1,211 @@
+"""What comes with each row besides its features: label, weight, base margin and query."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, get_type_hints
+
+import numpy as np
+
+from daskboost.data.containers import NUMERIC_KINDS, as_array, as_floats, concatenate, is_frame, is_instance, is_sparse
+
+# Given some rows' labels as `as_column` gave them, and their weights, it returns the labels and weights to train on.
+LabelEncoder = Callable[[Any, np.ndarray | None], tuple[np.ndarray, np.ndarray | None]]
+
+
+class EncodedLabels(NamedTuple):
+    """A y that is turned into numbers while it is read, so that it stays beside X and keeps its index."""
+
+    y: Any
+    encoder: LabelEncoder
+
+
+class Targets(NamedTuple):
+    labels: np.ndarray  # float64 (n_rows,)
+    weights: np.ndarray | None  # float64 (n_rows,)
+    base_margin: np.ndarray | None  # float64 (n_outputs, n_rows)
+
+    def take(self, rows: slice) -> Self:
+        return type(self)(self.labels[rows], *(None if other is None else other[..., rows] for other in self[1:]))
+
+    def filled(self, summary: "Summary") -> Self:
+        """Replace the values in rows of weight zero that a loss could not take. It is given those rows too."""
+        labels, weights, margin = self
+        if counted_rows(weights) is None:
+            return self
+        labels = np.where(summary.admits(labels), labels, summary.label_min)
+        return type(self)(labels, weights, None if margin is None else np.where(np.isfinite(margin), margin, 0.0))
+
+
+class Summary(NamedTuple):
+    """What can be checked against the options before training starts. Labels at weight zero play no part."""
+
+    label_min: float
+    label_max: float
+    labels_are_integers: bool
+    min_weight: float  # the least that is positive
+    max_weight: float
+    has_weights: bool
+    has_queries: bool
+    base_margin_outputs: int  # 0 if the user gave no base margin
+    n_weighted_rows: int  # those of positive weight
+
+    @classmethod
+    def of(cls, targets: Targets, has_queries: bool) -> Self:
+        labels, weights, base_margin = targets
+        if (counted := counted_rows(weights)) is not None:
+            labels = labels[counted]
+        return cls(
+            float(labels.min(initial=math.inf)) + 0.0,
+            float(labels.max(initial=-math.inf)) + 0.0,
+            bool((np.rint(labels) == labels).all()),
+            1.0 if weights is None else float(np.where(weights > 0, weights, math.inf).min()),
+            1.0 if weights is None else float(weights.max()),
+            weights is not None,
+            has_queries,
+            0 if base_margin is None else len(base_margin),
+            len(labels),
+        )
+
+    @classmethod
+    def merge(cls, summaries: Sequence[Self]) -> Self:
+        merges: Any = min, max, all, min, max, any, any, max, sum
+        return cls(*(merge(values) for merge, values in zip(merges, zip(*summaries, strict=True), strict=True)))
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any], n_rows: int) -> Self:
+        """Read what `_asdict` gave. Stores of release 0.1.0 have no `n_weighted_rows`: it counted every row."""
+        fields = {"n_weighted_rows": n_rows, **document}
+        return cls._make(kind(fields[name]) for name, kind in get_type_hints(cls).items())
+
+    def admits(self, labels: np.ndarray) -> np.ndarray:
+        """Whether each label is of the range and kind that this summary states."""
+        is_within = (self.label_min <= labels) & (labels <= self.label_max)
+        return is_within & (np.rint(labels) == labels) if self.labels_are_integers else is_within
+
+    def covers(self, targets: Targets) -> bool:
+        """Whether these labels and weights could be among those that were summarised."""
+        own = self.of(targets, self.has_queries)
+        has_weights_within = self.min_weight <= own.min_weight and own.max_weight <= self.max_weight
+        return has_weights_within and bool(self.admits(targets.labels).all())
+
+
+def as_column(values: Any, argument: str) -> Any:
+    """An argument with an entry per row, of shape (n,), or (n, k) for a base margin. pandas keeps its index."""
+    if is_sparse(values):
+        raise TypeError(f"{argument} must be dense, but is a sparse matrix. Pass {argument}.toarray().")
+    if is_frame(values) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
+    if is_instance(values, "pandas", "Series") or (is_frame(values) and values.shape[1] and argument == "base_margin"):
+        return values
+    array = as_array(values, argument)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1 and not (array.ndim == 2 and array.shape[1] and argument == "base_margin"):
+        raise ValueError(f"{argument} should be a 1d array with one value per row, but has shape {array.shape}.")
+    return array
+
+
+def join_columns(chunks: Sequence[Any], argument: str) -> Any:
+    """Consecutive chunks of an argument as one column, which keeps their index if they have one."""
+    columns = [as_column(chunk, argument) for chunk in chunks]
+    columns = [column for column in columns if len(column)] or columns[:1]  # Empty chunks may have any dtype.
+    if len(columns) > 1 and not isinstance(columns[0], np.ndarray):
+        import pandas as pd
+
+        return pd.concat(columns)
+    return concatenate(columns) if columns else np.empty(0)
+
+
+def counted_rows(weights: np.ndarray | None) -> np.ndarray | None:
+    """A mask of the rows of positive weight, or None if that is all of them."""
+    return None if weights is None or weights.all() else weights > 0
+
+
+def read_targets(columns: Mapping[str, Any], first_row: int, encoder: LabelEncoder | None = None) -> Targets:
+    """Read y, sample_weight and base_margin from what `as_column` gave. At weight zero, the others may hold NaN."""
+    weights, margin = columns.get("sample_weight"), columns.get("base_margin")
+    if weights is not None:
+        weights = read_numbers(weights, "sample_weight", first_row)
+    counted = counted_rows(weights)
+    if margin is not None:
+        margin = np.atleast_2d(read_numbers(margin, "base_margin", first_row, counted))
+    if encoder is None:
+        return Targets(read_numbers(columns["y"], "y", first_row, counted), weights, margin)
+    return Targets(*encoder(columns["y"], weights), margin)
+
+
+def _as_numbers(column: Any, argument: str) -> np.ndarray:
+    if is_frame(column):
+        return np.array([_as_numbers(each, argument) for _, each in column.items()])
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in NUMERIC_KINDS:
+        from daskboost.data.columns.frames import numbers
+
+        column = (
+            numbers(column, argument) if column.ndim == 1 else np.stack([numbers(c, argument) for c in column.T], 1)
+        )
+    return np.array(as_floats(column).T, np.float64, order="C")
+
+
+def read_numbers(column: Any, argument: str, first_row: int, counted: np.ndarray | None = None) -> np.ndarray:
+    """What `as_column` gave as a new array of float64, rows last. It is finite in the rows that are `counted`."""
+    try:
+        values = _as_numbers(column, argument)
+    except (TypeError, ValueError):
+        if counted is None:
+            raise
+        values = np.full(column.shape[::-1], np.nan)  # Perhaps only rows that do not count hold something else.
+        values[..., counted] = _as_numbers(column[counted], argument)
+    is_valid = np.isfinite(values)
+    if argument == "sample_weight":
+        is_valid &= values >= 0
+    if counted is not None:
+        is_valid |= ~counted
+    if not is_valid.all():
+        place = tuple(np.argwhere(~is_valid)[0])
+        value = values[place]
+        what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"a negative value, {value},"
+        raise ValueError(
+            f"Input {argument} contains {what} in row {first_row + place[-1]}. Drop such rows or give them a value."
+        )
+    return values
+
+
+class QueryRuns(NamedTuple):
+    """The stretches of equal query ids in one chunk."""
+
+    ids: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, qid: Any) -> Self:
+        column = as_column(qid, "qid")
+        ids = np.asarray(column)
+        if _has_nulls(column):
+            raise ValueError("qid contains missing values. Every row needs the id of its query.")
+        starts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))[: len(ids)]
+        return cls(ids[starts], np.diff(starts, append=len(ids)))
+
+
+def _has_nulls(column: Any) -> bool:
+    if isinstance(column, np.ndarray) and column.dtype.kind in NUMERIC_KINDS:
+        return bool(np.isnan(as_floats(column)).any())
+    import pandas as pd
+
+    return bool(pd.isna(column).any())
+
+
+def find_query_starts(chunks: Sequence[QueryRuns]) -> np.ndarray:
+    """The first row of each query, and then the number of rows. A query may span chunks."""
+    ids = np.concatenate([chunk.ids for chunk in chunks if len(chunk.ids)])
+    ids = ids.astype(str) if ids.dtype == object else ids
+    ends = np.cumsum(np.concatenate([chunk.lengths for chunk in chunks]))
+    is_last = np.append(ids[1:] != ids[:-1], True)
+    ids, starts = ids[is_last], np.append(0, ends[is_last])
+    _, firsts = np.unique(ids, return_index=True)
+    if len(firsts) < len(ids):
+        query = np.setdiff1d(np.arange(len(ids)), firsts)[0]
+        raise ValueError(
+            f"qid {ids[query]} comes back in row {starts[query]}, after other queries. "
+            "The rows of a query must be consecutive: sort the data by qid."
+        )
+    return starts

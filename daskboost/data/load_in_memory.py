@@ -1,0 +1,124 @@
+"""Any input as one encoded matrix in memory, for the exact method."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
+from dask.utils import format_bytes
+
+from daskboost.data.binning.hashing import hash_rows
+from daskboost.data.binning.sketch import Questions, check_same_reading, find_fingerprint, survey
+from daskboost.data.columns.inference import first_schema
+from daskboost.data.columns.schema import Schema
+from daskboost.data.containers import concatenate, is_sparse
+from daskboost.data.inputs.chunks import new_name
+from daskboost.data.inputs.execution import Executor
+from daskboost.data.inputs.source import RawRows, Source
+from daskboost.data.inputs.targets import Summary, Targets
+from daskboost.data.providers import add_margins
+from daskboost.options import Options
+
+
+@dataclass(frozen=True)
+class Gathered:
+    schema: Schema
+    values: Any  # as `Schema.encode` gives them; possibly the caller's own array, so never written to
+    labels: np.ndarray  # this and the next three are as in `Block`
+    weights: np.ndarray | None
+    base_margin: np.ndarray | None
+    query_starts: np.ndarray | None
+    summary: Summary
+    find_fingerprint: Callable[[], int]
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.labels)
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """The same as a Dataset of these rows has."""
+        return self.find_fingerprint()
+
+
+def gather(
+    X: Any,
+    y: Any,
+    *,
+    options: Options,
+    client: Any,
+    max_bytes: int,
+    bytes_per_entry: int = 8,
+    bytes_per_row: int = 8,
+    sample_weight: Any = None,
+    base_margin: Any = None,
+    qid: Any = None,
+    reference: Any = None,
+    initial: Any = None,
+    on_progress: Callable[[int], None] | None = None,
+) -> Gathered:
+    """Load all rows, unless they would take more than `max_bytes` at what the caller needs per entry and per row.
+
+    `reference` is anything with a `schema` to reuse, and the last two are as in `Dataset.streamed`.
+    """
+    executor = Executor.of(options, client)
+    source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
+    schema = first_schema(source.example, source.profiles, options, reference, initial)
+
+    def check_size(n_entries: float) -> None:
+        n_bytes = int(n_entries * bytes_per_entry + source.n_rows * bytes_per_row)
+        if n_bytes > max_bytes:
+            raise MemoryError(
+                f"tree_method='exact' needs {format_bytes(n_bytes)} for {source.n_rows:,} rows of "
+                f"{schema.n_columns:,} columns, but the memory budget is {format_bytes(max_bytes)}. "
+                "Use tree_method='hist', which trains on data of any size, or raise memory_limit."
+            )
+
+    check_size(0 if source.is_lazy and is_sparse(source.example) else source.entries_per_row * source.n_rows)
+    max_categories = options.max_categories if reference is None else 0
+    found = survey(source, Questions(schema, source.n_rows, 0, max_categories, source.is_lazy), executor, on_progress)
+    check_size(found.n_entries)
+    values, targets, checksums = zip(
+        *_load(source, _Encoding(found.schema, found.summary, initial), executor), strict=True
+    )
+    if found.checksums is not None:
+        check_same_reading(sum(checksums) % 2**64, found.checksums.total(0, source.n_rows), 0, source.n_rows)
+    matrix = concatenate(list(values))
+    joined: list[Any] = [
+        None if each[0] is None else concatenate(list(each), -1) for each in zip(*targets, strict=True)
+    ]
+    labels, weights, margin = joined
+    fingerprint = find_fingerprint(source, found, executor)
+    return Gathered(found.schema, matrix, labels, weights, margin, source.query_starts, found.summary, fingerprint)
+
+
+class _Encoding(NamedTuple):
+    """All that it takes to encode raw rows."""
+
+    schema: Schema
+    summary: Summary
+    initial: Any  # a model whose margins the rows start from, or None
+
+    def encode(self, rows: RawRows, hashes: bool) -> tuple[Any, Targets, int]:
+        """The values, the targets, and the sum of the rows' hashes if `hashes` asks for it."""
+        targets, checksum = rows.targets(), 0
+        if hashes:
+            checksum = int(hash_rows(rows.first_row, self.schema.read(rows.X), targets, self.schema.absent).sum())
+        targets = targets.filled(self.summary)
+        if self.initial is not None:
+            margins = add_margins(targets.base_margin, self.initial.predict(rows.X, output="margin"))
+            targets = targets._replace(base_margin=margins)
+        return self.schema.encode(rows.X), targets, checksum
+
+
+def _load(source: Source, encoding: _Encoding, executor: Executor) -> list[tuple[Any, Targets, int]]:
+    if not source.is_lazy:
+        return [encoding.encode(source.take(0, source.n_rows), False)]
+    shared = new_name("schema")
+    graph = source.graph | {shared: DataNode(shared, encoding)}
+    ranges = itertools.pairwise(np.unique(source.edges["X"]).tolist())
+    tasks = [Task(None, _Encoding.encode, TaskRef(shared), source.take(*ends), True) for ends in ranges]
+    return executor.compute_all(graph, "gather", tasks)

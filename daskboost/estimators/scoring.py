@@ -1,0 +1,135 @@
+"""What the estimators' `score` methods return. Lazy X and y are computed together, and summed in place."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskboost.data.inputs.execution import Executor
+from daskboost.data.inputs.map_rows import summarise_rows
+from daskboost.data.inputs.targets import (
+    LabelEncoder,
+    QueryRuns,
+    Summary,
+    Targets,
+    counted_rows,
+    find_query_starts,
+    read_targets,
+)
+from daskboost.estimators.labels import ClassEncoder
+from daskboost.losses.metrics import metric_named
+from daskboost.losses.objectives import Objective, objective_from
+from daskboost.losses.rows import Rows
+
+Predict = Callable[[Any], np.ndarray]  # of rows in memory. It is sent to the workers.
+Arguments = dict[str, Any]  # X, y, sample_weight and qid
+
+
+def accuracy(predict: Predict, classes: np.ndarray, arguments: Arguments, executor: Executor) -> float:
+    """The weighted share of rows whose class is predicted. `predict` gives positions in `classes`."""
+    encoder = ClassEncoder(classes, allows_new=True).encode
+    weights, hits = _sums(_count_hits, predict, encoder, arguments, executor)
+    return float(hits.sum() / weights.sum())
+
+
+def r_squared(predict: Predict, arguments: Arguments, executor: Executor) -> float:
+    """The coefficient of determination. For a constant y it is 1 or 0, as in scikit-learn."""
+    weights, means, spreads, errors = _sums(_sum_squares, predict, None, arguments, executor)
+    spread = spreads.sum() + weights @ (means - np.average(means, weights=weights)) ** 2
+    return float(1 - errors.sum() / spread if spread else not errors.sum())
+
+
+def _count_hits(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> list[float]:
+    return [weights.sum(), (weights * (predicted == labels)).sum()]
+
+
+def _sum_squares(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> list[float]:
+    """Squares are taken about the chunk's own mean, which keeps them accurate for labels far from zero."""
+    mean = np.average(labels, weights=weights) if weights.any() else 0.0
+    return [weights.sum(), mean, (weights * (labels - mean) ** 2).sum(), (weights * (labels - predicted) ** 2).sum()]
+
+
+def _sums(
+    summarise: Callable[..., list],
+    predict: Predict,
+    encoder: LabelEncoder | None,
+    arguments: Arguments,
+    executor: Executor,
+) -> np.ndarray:
+    """A column for each chunk, of ``summarise(predicted, labels, weights)``, which gives the total weight first."""
+    sums = _each_chunk(executor, _sum_chunk, (summarise, predict, encoder), arguments)
+    _check_weight(sum(each[0] for each in sums))
+    return np.array(sums).T
+
+
+def _each_chunk(executor: Executor, function: Callable[..., Any], shared: Any, arguments: Arguments) -> list[Any]:
+    if arguments["y"] is None:
+        raise ValueError("score requires y to be passed, but the target y is None.")
+    return summarise_rows(executor, function, shared, arguments)
+
+
+def _check_weight(total: float) -> None:
+    if not total:
+        raise ValueError("There is nothing to score: X has no rows, or sample_weight is zero for all of them.")
+
+
+def _sum_chunk(shared: tuple[Callable[..., list], Predict, LabelEncoder | None], X: Any, **columns: Any) -> list:
+    summarise, predict, encoder = shared
+    labels, weights, _ = read_targets(columns, 0, encoder)
+    table = predict(X), labels, np.ones(len(labels)) if weights is None else weights
+    counted = counted_rows(weights)
+    return summarise(*(column if counted is None else column[counted] for column in table))
+
+
+def ndcg(predict: Predict, objective: dict[str, Any], k: int | None, arguments: Arguments, executor: Executor) -> float:
+    """The mean NDCG over queries. `predict` gives margins, and `objective` is the model's."""
+    if arguments["qid"] is None:
+        raise ValueError("A ranker's score needs qid, the query of each row.")
+    loss = objective_from(objective)
+
+    def reduce(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        chunks: list[_RankedChunk] = _each_chunk(executor, _rank_chunk, (predict, loss, per_block), arguments)
+        _check_weight(sum(chunk.n_weighted_rows for chunk in chunks))
+        find_query_starts([chunk.runs for chunk in chunks])  # It refuses a query that comes back.
+        starts = find_query_starts([chunk.outer_runs for chunk in chunks])
+        outer = _measure(per_block, loss, np.concatenate([chunk.outer for chunk in chunks], axis=1), starts)
+        return functools.reduce(combine, [*outer, *(each for chunk in chunks for each in chunk.inner)])
+
+    return metric_named("ndcg" if k is None else f"ndcg@{k}", loss).evaluate(reduce)
+
+
+class _RankedChunk(NamedTuple):
+    """The first and the last query of a chunk may go on in its neighbours, so their rows are handed back."""
+
+    n_weighted_rows: int
+    runs: QueryRuns
+    inner: list[Any]  # what `_measure` gave for the other queries
+    outer_runs: QueryRuns
+    outer: np.ndarray  # float64 (3, n_rows): labels, weights and margins
+
+
+def _rank_chunk(
+    shared: tuple[Predict, Objective, Callable[[Rows], Any]], X: Any, qid: Any, **columns: Any
+) -> _RankedChunk:
+    predict, objective, per_block = shared
+    labels, weights, _ = read_targets(columns, 0)
+    table = np.array([labels, np.ones(len(labels)) if weights is None else weights, predict(X)])
+    runs = QueryRuns.of(qid)
+    is_outer = np.zeros(len(runs.ids), bool)
+    is_outer[[0, -1]] = True
+    outer_rows = is_outer.repeat(runs.lengths)
+    inner = _measure(per_block, objective, table[:, ~outer_rows], np.append(0, runs.lengths[~is_outer].cumsum()))
+    outer_runs = QueryRuns(runs.ids[is_outer], runs.lengths[is_outer])
+    return _RankedChunk(int(np.count_nonzero(table[1])), runs, inner, outer_runs, table[:, outer_rows])
+
+
+def _measure(per_block: Callable[[Rows], Any], objective: Objective, table: np.ndarray, starts: np.ndarray) -> list:
+    """`per_block` of some whole queries in a list, which is empty if they have no weight."""
+    labels, weights, margins = np.ascontiguousarray(table)
+    if not weights.any():
+        return []
+    targets = Targets(labels, weights, None)
+    summary = Summary.of(targets, has_queries=True)
+    objective.check_labels(summary, "y")
+    return [per_block(Rows(0, targets.filled(summary).labels, weights, starts, margins[None]))]

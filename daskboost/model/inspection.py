@@ -1,0 +1,95 @@
+"""A model described in numbers and words: importances, the table of nodes, the summary."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from daskboost.data.columns.schema import Schema
+from daskboost.model.forest import Forest
+from daskboost.options import check_argument, one_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from daskboost.model.model import Model
+
+
+def column_names(schema: Schema) -> list[Any]:
+    """The columns' own names, or "f0", "f1", ... for an array."""
+    return list(schema.names) if schema.names is not None else [f"f{j}" for j in range(schema.n_columns)]
+
+
+def feature_importance(model: "Model", kind: str) -> np.ndarray:
+    check_argument("kind", kind, one_of("gain", "cover", "count"))
+    forest = Forest.of(model.rounds)
+    weights = None if kind == "count" else forest.nodes[kind][forest.splits]
+    totals = np.bincount(forest.nodes["feature"][forest.splits], weights, model.schema.n_columns)
+    return totals.astype(np.float64)
+
+
+def node_frame(model: "Model") -> "pd.DataFrame":
+    import pandas as pd
+
+    forest = Forest.scaled(model.rounds)
+    nodes, trees = forest.nodes, forest.tree_of_node
+    is_split = nodes["feature"] >= 0
+    names = np.fromiter([*column_names(model.schema), None], object)  # A leaf's feature, -1, picks None.
+
+    def at_splits(values: np.ndarray) -> Any:
+        return pd.Series(pd.array(values)).where(is_split)
+
+    return pd.DataFrame(
+        {
+            "tree": trees,
+            "round": forest.rounds[trees],
+            "output": forest.outputs[trees],
+            "node": np.arange(len(nodes)) - forest.node_starts[trees],
+            "depth": forest.depths,
+            "feature": pd.Series(names[nodes["feature"]], dtype=object),
+            "threshold": np.where(is_split & ~nodes["is_categorical"], nodes["threshold"], np.nan),
+            "categories": _categories_sent_right(forest, model.schema),
+            "missing_left": at_splits(nodes["missing_left"]),
+            "left": at_splits(nodes["left"]),
+            "right": at_splits(nodes["left"] + 1),
+            "value": nodes["value"],
+            "gain": np.where(is_split, nodes["gain"], np.nan),
+            "cover": nodes["cover"],
+            "count": nodes["count"],
+        }
+    )
+
+
+def _categories_sent_right(forest: Forest, schema: Schema) -> np.ndarray:
+    lists = np.full(len(forest.nodes), None, object)
+    for position in forest.splits[forest.nodes["is_categorical"][forest.splits]]:
+        node, categories = (
+            forest.nodes[position],
+            forest.categories[forest.category_starts[forest.tree_of_node[position]] :],
+        )
+        lists[position] = level_values(schema, node, categories)
+    return lists
+
+
+def level_values(schema: Schema, node: Any, categories: np.ndarray) -> list[Any]:
+    """The values that a categorical node sends right, given its tree's `categories`."""
+    levels: Any = schema.levels[node["feature"]]
+    return [levels[level] for level in categories[node["category_start"] : node["category_stop"]].tolist()]
+
+
+def summary(model: "Model") -> str:
+    n_leaves = [(len(tree.nodes) + 1) // 2 for this in model.rounds for tree in this.trees]
+    n_categorical = sum(levels is not None for levels in model.schema.levels)
+    parts = [
+        model.objective["name"] + (f" with {model.n_outputs} outputs" if model.n_outputs > 1 else ""),
+        _counted(model.n_rounds, "round"),
+        _counted(len(n_leaves), "tree")
+        + (f" of up to {max(n_leaves):,} leaves" if max(n_leaves, default=0) > 1 else ""),
+        _counted(model.schema.n_columns, "column") + (f" ({n_categorical:,} categorical)" if n_categorical else ""),
+    ]
+    if model.best_iteration is not None:
+        parts.append(f"best_iteration={model.best_iteration}")
+    return f"<daskboost.Model: {', '.join(parts)}>"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

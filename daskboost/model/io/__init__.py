@@ -1,0 +1,1 @@
+"""A model's files: our own format, and XGBoost's."""

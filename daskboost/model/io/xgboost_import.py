@@ -1,0 +1,193 @@
+"""Reading a model in XGBoost's JSON format."""
+
+import itertools
+import json
+import math
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from daskboost.data.columns.kinds import CODE, UNRECORDED, ColumnType
+from daskboost.data.columns.schema import Schema
+from daskboost.data.ragged import starts_of
+from daskboost.losses.objectives import objective_from
+from daskboost.model.atomic import PathLike, read_bytes
+from daskboost.model.float32 import largest_below, to_float32
+from daskboost.model.forest import Forest, count_levels, require
+from daskboost.model.io.xgboost_terms import (
+    categories_like,
+    margin_of,
+    read_categories,
+    read_numbers,
+    read_objective,
+    type_of_categories,
+)
+from daskboost.model.model import Model
+from daskboost.model.tree import LEAF, NODE, Round, Tree
+
+_SAVE = "Write the model with booster.save_model('model.json')."
+
+
+def from_xgboost(path: PathLike, *, missing: float = math.nan, like: Any = None) -> Model:
+    """Read the model that XGBoost saved as JSON at a local path or an fsspec URL.
+
+    The file does not record the value that meant missing, so give it as `missing`; 0 reads a sparse matrix's absent
+    entries as XGBoost does. Before 3.1 it does not record what the category codes stand for either: give as `like` a
+    DataFrame with the dtypes of training, with or without rows. What daskboost cannot express raises ValueError.
+    """
+    try:
+        document = json.loads(read_bytes(path))  # Not orjson: XGBoost writes NaN and Infinity.
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{os.fspath(path)} is truncated or is not JSON ({error}). It may be a text dump, or the binary format "
+            f"that XGBoost writes to a name that does not end in .json. {_SAVE}"
+        ) from None
+    if isinstance(document, list) or (isinstance(document, dict) and "nodeid" in document):
+        raise ValueError(f"{os.fspath(path)} is a dump of the trees, which lacks the base score and objective. {_SAVE}")
+    try:
+        return _read_model(document["learner"], missing, like)
+    except KeyError as error:
+        raise ValueError(f"{os.fspath(path)} is not an XGBoost model: it lacks the entry {error}. {_SAVE}") from None
+    except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
+        raise ValueError(f"The XGBoost model {os.fspath(path)} cannot be read: {str(error).rstrip('.')}.") from None
+
+
+def _read_model(learner: dict[str, Any], missing: float, like: Any) -> Model:
+    parameters = learner["learner_model_param"]
+    n_targets = int(parameters.get("num_target", 1))
+    require(n_targets == 1, f"it has several targets or quantiles (num_target={n_targets}), and daskboost has one")
+    objective = objective_from(read_objective(learner["objective"]))
+    base_margin = margin_of(read_numbers(parameters["base_score"]), objective.link)
+    require(np.isfinite(base_margin), "its base_score is outside the objective's range")
+    booster, multipliers = _unwrap_booster(learner["gradient_booster"])
+    schema = _read_schema(learner, booster, missing, like)
+    positions = {j: np.array(schema.levels[j]) for j in schema.categorical if schema.kind(j) == CODE} or None
+    trees = [
+        _read_tree(stored, int(output), multiplier, schema, positions)
+        for stored, output, multiplier in zip(booster["trees"], booster["tree_info"], multipliers, strict=True)
+    ]
+    iterations = [_as_rounds(trees[start:stop]) for start, stop in _iteration_ranges(booster, objective.n_outputs)]
+    rounds, best_iteration = _rounds_in_use(iterations, learner["attributes"])
+    Forest.of(rounds).check(count_levels(schema.levels), objective.n_outputs)
+    return Model(
+        schema=schema,
+        objective=objective.describe(),
+        base_margin=np.broadcast_to(base_margin, objective.n_outputs),
+        rounds=rounds,
+        best_iteration=best_iteration,
+    )
+
+
+def _unwrap_booster(stored: dict[str, Any]) -> tuple[dict[str, Any], list[float]]:
+    """The object that holds the trees, and dropout's factor on each. Releases differ in where they put these."""
+    require(stored["name"] in ("gbtree", "dart"), f"its booster is {stored['name']!r}, and daskboost has only trees")
+    booster = stored.get("gbtree", stored)["model"]
+    multipliers = stored.get("weight_drop") or booster.get("weight_drop") or [1.0] * len(booster["trees"])
+    return booster, to_float32(np.array(multipliers, np.float64)).tolist()
+
+
+def _names_categories(booster: dict[str, Any]) -> bool:
+    return bool(booster.get("cats", {}).get("enc"))
+
+
+def _read_schema(learner: dict[str, Any], booster: dict[str, Any], missing: float, like: Any) -> Schema:
+    schema = Schema.of(int(learner["learner_model_param"]["num_feature"]), learner.get("feature_names") or None)
+    codes: dict[int, set[int]] = {j: set() for j, kind in enumerate(learner.get("feature_types", ())) if kind == "c"}
+    for tree in booster["trees"]:
+        for node, members in _category_sets(tree).items():
+            codes.setdefault(tree["split_indices"][node], set()).update(members)
+    if _names_categories(booster):
+        require(like is None, "it names its categories itself, so like would be ignored")
+        named = {j: read_categories(booster["cats"]["enc"][j]) for j in codes}
+    else:
+        named = {} if like is None else categories_like(like, schema, list(codes))
+    for j, names in named.items():
+        n_used = max(codes[j], default=-1) + 1
+        require(n_used <= len(names), f"column {schema.label(j)} had at least {n_used} categories, not {len(names)}")
+    # Without names, the codes are the levels; one that no split lists behaves as an unseen one does.
+    levels = [named.get(j, sorted(codes[j])) if j in codes else None for j in range(schema.n_columns)]
+    types = {j: type_of_categories(named[j]) if j in named else ColumnType(CODE) for j in codes}
+    return replace(Schema.of(schema.n_columns, schema.names, levels, missing), types=UNRECORDED._replace(others=types))
+
+
+def _category_sets(tree: dict[str, Any]) -> dict[int, list[int]]:
+    lists = (tree.get(f"categories_{name}", ()) for name in ("nodes", "segments", "sizes"))
+    return {node: tree["categories"][start : start + size] for node, start, size in zip(*lists, strict=True)}
+
+
+def _read_tree(
+    stored: dict[str, Any], output: int, multiplier: float, schema: Schema, codes: dict[int, np.ndarray] | None
+) -> Tree:
+    """`codes` lists XGBoost's code for each level of each categorical column; None if those are the positions."""
+    width = int(stored["tree_param"].get("size_leaf_vector", 1))
+    require(width <= 1, "its leaves are vectors (multi_strategy='multi_output_tree'), and daskboost's are numbers")
+    order = _breadth_first(stored["left_children"], stored["right_children"])
+
+    def column(name: str, dtype: Any = np.float64) -> np.ndarray:
+        values = np.array(stored[name], dtype)[order]
+        return to_float32(values) if dtype is np.float64 else values
+
+    is_split, conditions = column("left_children", np.int64) != -1, column("split_conditions")
+    nodes = np.zeros(len(order), NODE)
+    nodes["feature"] = np.where(is_split, column("split_indices", np.int32), LEAF)
+    require(
+        (nodes["feature"][is_split] >= 0) & (nodes["feature"][is_split] < schema.n_columns),
+        "a split's feature index is out of range",
+    )
+    nodes["left"] = np.where(is_split, 2 * np.cumsum(is_split) - 1, LEAF)
+    nodes["is_categorical"] = np.isin(nodes["feature"], schema.categorical)
+    nodes["threshold"] = np.where(is_split & ~nodes["is_categorical"], largest_below(conditions), 0.0)
+    nodes["missing_left"] = is_split & column("default_left", np.bool_)
+    nodes["gain"], nodes["cover"] = np.where(is_split, column("loss_changes"), 0.0), column("sum_hessian")
+    nodes["value"] = np.where(is_split, 0.0, conditions.astype(np.float64) * multiplier)
+    require(np.isfinite(nodes["value"]) & ~np.isnan(nodes["threshold"]), "a leaf or a threshold is not a number")
+
+    sets, levels = _category_sets(stored), []
+    for position in np.flatnonzero(nodes["is_categorical"]):
+        feature, members = nodes["feature"][position], np.unique(sets.get(order[position], [])).astype(np.int64)
+        is_set_or_presence = len(members) or conditions[position] == np.inf
+        require(is_set_or_presence, f"it splits the categorical column {schema.label(feature)} by a threshold")
+        levels.append(members if codes is None else np.searchsorted(codes[feature], members))
+    starts = starts_of([len(members) for members in levels])
+    nodes["category_start"][nodes["is_categorical"]] = starts[:-1]
+    nodes["category_stop"][nodes["is_categorical"]] = starts[1:]
+    return Tree(nodes, np.concatenate([np.empty(0, np.int64), *levels]).astype(np.int32), output)
+
+
+def _breadth_first(lefts: list[int], rights: list[int]) -> list[int]:
+    """The nodes that can be reached from the root, which leaves out those that pruning deleted."""
+    order, seen = [0], {0}
+    for node in order:
+        if lefts[node] != -1:
+            for child in (lefts[node], rights[node]):
+                if child in seen or not 0 < child < len(lefts):
+                    raise ValueError("a split's child index is out of range or repeated")
+                seen.add(child)
+                order.append(child)
+    return order
+
+
+def _iteration_ranges(booster: dict[str, Any], n_outputs: int) -> list[tuple[int, int]]:
+    n_trees, size = len(booster["trees"]), n_outputs * int(booster["gbtree_model_param"].get("num_parallel_tree", 1))
+    starts = booster.get("iteration_indptr") or list(range(0, n_trees + 1, size))
+    require(starts == sorted(starts) and (starts[0], starts[-1]) == (0, n_trees), "its rounds do not match its trees")
+    return list(itertools.pairwise(starts))
+
+
+def _as_rounds(trees: list[Tree]) -> list[Round]:
+    """A round has one tree per output, so an iteration with num_parallel_tree = n becomes n rounds."""
+    by_output: dict[int, list[Tree]] = {}
+    for tree in trees:
+        by_output.setdefault(tree.output, []).append(tree)
+    return [Round(tuple(filter(None, layer))) for layer in itertools.zip_longest(*by_output.values())]
+
+
+def _rounds_in_use(iterations: list[list[Round]], attributes: dict[str, str]) -> tuple[list[Round], int | None]:
+    """After early stopping, XGBoost's estimators predict with the best iteration, and its Booster with all."""
+    rounds = list(itertools.chain(*iterations))
+    if "best_iteration" not in attributes:
+        return rounds, None
+    n_best = sum(map(len, iterations[: int(attributes["best_iteration"]) + 1]))
+    return rounds[:n_best] if "scikit_learn" in attributes else rounds, n_best - 1

@@ -1,0 +1,1 @@
+"""The kernels that predict and explain, and the choice between them."""

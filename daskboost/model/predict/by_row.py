@@ -1,0 +1,116 @@
+"""Prediction by walking each row down each tree: for few rows, wide rows, large trees and leaf indices."""
+
+from typing import Any
+
+import numpy as np
+
+from daskboost.data.columns.tables import flatten
+from daskboost.model.forest import Forest
+from daskboost.model.predict.packed_nodes import Rules, goes_right
+from daskboost.runtime.intrinsics import prefetch
+from daskboost.runtime.jit import helper, kernel
+
+_GROUP = 8  # Trees that a row walks in step, so that their loads overlap. Their positions stay in registers.
+# A block of rows visits one group after another. Wide rows are taken a few at a time, to stay in cache meanwhile.
+_FEWEST_ROWS, _MOST_ROWS, _BLOCK_BYTES = 4, 128, 2**15
+_LINE_BYTES = 64
+_LINES_PER_VISIT = 32  # Of a row to a group. Fetching more ahead would cost more than the loads that it speeds up.
+_NO_LINES = np.empty(0, np.int64)
+
+
+def walk_cycles(forest: Forest) -> float:
+    """Roughly the processor cycles that a row takes to walk."""
+    return 5.0 * float(np.sum(np.log2(forest.n_leaves) + 1))
+
+
+class Walker:
+    def __init__(self, forest: Forest, rules: Rules) -> None:
+        # The last group is filled up with the last tree, whose repeats are walked and then ignored.
+        members = np.minimum(np.arange(forest.n_trees + -forest.n_trees % _GROUP), forest.n_trees - 1)
+        members = members.reshape(-1, _GROUP)
+        roots, depths = forest.node_starts[members].astype(np.uint64), forest.tree_depths[members].max(axis=1)
+        self._trees = rules.nodes, roots, depths, forest.outputs.astype(np.uint32)
+        self._tables = rules.tables
+        self._values = np.ascontiguousarray(forest.nodes["value"])
+        self._columns = np.unique(forest.nodes["feature"][forest.splits]).astype(np.int64)
+        self._lines_per_row = _LINES_PER_VISIT * len(members)
+        self._last_lines: tuple[tuple[int, ...], np.ndarray] = (), _NO_LINES  # and the form of rows that they suit
+
+    def add_margins(self, X: np.ndarray, out: np.ndarray) -> None:
+        """Add to `out` (n_rows, n_outputs)."""
+        self._walk(X, self._values, out)
+
+    def write_leaves(self, X: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out` (n_rows, n_trees)."""
+        self._walk(X, None, out)
+
+    def _walk(self, X: np.ndarray, values: np.ndarray | None, out: np.ndarray) -> None:
+        rows = flatten(X)
+        n_rows = min(max(_BLOCK_BYTES // max(rows[1] * X.itemsize, 1), _FEWEST_ROWS), _MOST_ROWS)
+        lines, form = _NO_LINES, (X.itemsize, *rows[1:], n_rows)
+        if len(X) > _MOST_ROWS:
+            known, lines = self._last_lines
+            if known != form:
+                lines = self._next_lines(*form)
+                self._last_lines = form, lines
+        _walk(rows, lines, self._trees, self._tables, values, np.empty((n_rows, _GROUP), np.uint64), out)
+
+    def _next_lines(self, itemsize: int, row_step: int, column_step: int, n_rows: int) -> np.ndarray:
+        """A cell in each cache line that the next block of rows may read, counted from this block's first cell."""
+        per_line = _LINE_BYTES // itemsize
+        columns = self._columns * column_step
+        columns = columns[np.unique(columns // per_line, return_index=True)[1]]
+        rows_per_line = max(per_line // max(row_step, 1), 1)
+        rows = np.arange(n_rows + rows_per_line - 1, 2 * n_rows, rows_per_line)
+        return np.add.outer(rows * row_step, columns).ravel()[: n_rows * self._lines_per_row]
+
+
+@helper
+def _step(row: Any, rules: Any, tables: Any, position: Any) -> Any:
+    cells, start, column_step = row
+    rule = rules[position]
+    return np.uint64(rule.left) + np.uint64(goes_right(rule, cells[start + rule.feature * column_step], tables))
+
+
+@helper
+def _descend(row: Any, rules: Any, tables: Any, roots: Any, depth: int, leaves: Any) -> None:
+    """Write the row's leaf in each tree of a group. It marks time at a leaf until it has reached them all."""
+    a, b, c, d, e, f, g, h = roots[0], roots[1], roots[2], roots[3], roots[4], roots[5], roots[6], roots[7]
+    before = np.uint64(0)
+    for _ in range(depth):
+        a, b = _step(row, rules, tables, a), _step(row, rules, tables, b)
+        c, d = _step(row, rules, tables, c), _step(row, rules, tables, d)
+        e, f = _step(row, rules, tables, e), _step(row, rules, tables, f)
+        g, h = _step(row, rules, tables, g), _step(row, rules, tables, h)
+        total = a + b + c + d + e + f + g + h  # Children come after their parents, so any move raises it.
+        if total == before:
+            break
+        before = total
+    leaves[0], leaves[1], leaves[2], leaves[3], leaves[4], leaves[5], leaves[6], leaves[7] = a, b, c, d, e, f, g, h
+
+
+@kernel
+def _walk(X: Any, lines: Any, trees: Any, tables: Any, values: Any, leaves: Any, out: Any) -> None:
+    """Add up the leaves' `values`, or write the leaves' numbers if that is None. `leaves` is a block's scratch."""
+    cells, row_step, column_step = X
+    rules, roots, depths, outputs = trees
+    # The processor cannot foresee a walk's loads, so each visit asks for its share of the next block's lines.
+    n_rows = len(leaves)
+    share = len(lines) // max(n_rows * len(roots), 1) + 1
+    for first_row in range(0, len(out), n_rows):
+        block, start, line = out[first_row : first_row + n_rows], first_row * row_step, 0
+        for group in range(len(roots)):
+            for i in range(len(block)):
+                for position in range(line, min(line + share, len(lines))):
+                    prefetch(cells, start + lines[np.uint64(position)])
+                line += share
+                row = cells, np.uint64(start + i * row_step), np.uint64(column_step)
+                _descend(row, rules, tables, roots[group], depths[group], leaves[i])
+            for member in range(min(_GROUP, len(outputs) - group * _GROUP)):
+                tree = np.uint64(group * _GROUP + member)
+                output = outputs[tree]
+                for i in range(len(block)):
+                    if values is None:
+                        block[i, tree] = leaves[i, member] - roots[group, member]
+                    else:
+                        block[i, output] += values[leaves[i, member]]

@@ -1,0 +1,159 @@
+"""A model packed for prediction on encoded rows: which kernel runs, on which threads.
+
+Reading CSR rows through a small dense window, at a cost that follows the stored entries.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from daskboost.model.forest import Forest
+from daskboost.model.predict.by_block import Sweeper, sweep_cycles
+from daskboost.model.predict.by_row import Walker, walk_cycles
+from daskboost.model.predict.packed_nodes import Rules, make_rules
+from daskboost.model.predict.shap import Explainer
+from daskboost.model.predict.simd import BLOCK
+from daskboost.runtime.jit import kernel
+from daskboost.runtime.threads import resolve_threads, run_in_threads
+
+_EXPLAIN_CYCLES_PER_NODE = 4.0
+_THREAD_CYCLES = 150_000  # The least work that is worth waking a thread for.
+_TASK_CYCLES = 30_000_000  # Work is handed out in pieces of this size, so that threads end together and Ctrl-C is felt.
+
+
+class Predictor:
+    """Each kernel's form of the forest is made on first use. Rows are what `Schema.encode` returns."""
+
+    def __init__(self, forest: Forest, n_levels: np.ndarray, absent_values: np.ndarray, n_outputs: int) -> None:
+        self._forest, self._n_levels, self._absent_values, self._n_outputs = forest, n_levels, absent_values, n_outputs
+        # The kernels give the same bits, so the choice between them is a matter of speed alone.
+        self._walk_cycles, self._full_sweep_cycles = walk_cycles(forest), sweep_cycles(forest)
+
+    def add_margins(self, X: Any, out: np.ndarray, n_jobs: int | None) -> None:
+        """Add every tree's value to `out` (n_rows, n_outputs)."""
+        if not isinstance(X, np.ndarray):
+            self._run(self._narrow._add_dense_margins, X, out, self._walk_cycles, n_jobs)
+        elif len(X) == 1:
+            self._walker.add_margins(X, out)
+        else:
+            cycles = min(self._sweep_cycles(len(X)), self._walk_cycles)
+            self._run(self._add_dense_margins, X, out, cycles, n_jobs)
+
+    def leaves(self, X: Any, n_jobs: int | None) -> np.ndarray:
+        """The node that each row reaches in each tree."""
+        out = np.empty((X.shape[0], self._forest.n_trees), np.int32)
+        walker = self._walker if isinstance(X, np.ndarray) else self._narrow._walker
+        self._run(walker.write_leaves, X, out, self._walk_cycles, n_jobs)
+        return out
+
+    def contributions(self, X: Any, n_jobs: int | None) -> np.ndarray:
+        """Shapley values (n_rows, n_outputs, n_columns + 1). The last column has the trees' expected sum."""
+        out = np.zeros((X.shape[0], self._n_outputs, X.shape[1] + 1))
+        if not self._forest.n_trees:
+            return out
+        explainer, columns = self._narrow._explainer, self._narrowed[1]
+        used = columns if isinstance(X, np.ndarray) else slice(None)
+
+        def explain(rows: np.ndarray, part: np.ndarray) -> None:
+            explainer.write_contributions(rows[:, used], columns, part)
+
+        self._run(explain, X, out, _EXPLAIN_CYCLES_PER_NODE * len(self._forest.nodes), n_jobs)
+        out[:, :, -1] = explainer.expected
+        return out
+
+    def _add_dense_margins(self, X: np.ndarray, out: np.ndarray) -> None:
+        sweeps = self._sweep_cycles(len(X)) < self._walk_cycles
+        (self._sweeper if sweeps else self._walker).add_margins(X, out)
+
+    def _sweep_cycles(self, n_rows: int) -> float:
+        """A sweep costs the same for a few rows as for a whole block."""
+        return self._full_sweep_cycles * max(BLOCK / max(n_rows, 1), 1.0)
+
+    def _run(
+        self, write: Callable[[Any, Any], None], X: Any, out: np.ndarray, cycles_per_row: float, n_jobs: int | None
+    ) -> None:
+        """Call ``write(dense rows, their part of out)`` for all rows. Sparse rows arrive with the used columns only."""
+        n_rows, cycles = len(out), max(cycles_per_row, 1.0)
+        n_threads = max(min(resolve_threads(n_jobs), int(n_rows * cycles / _THREAD_CYCLES)), 1)
+        size = max(min(-(-n_rows // n_threads), int(_TASK_CYCLES / cycles)), 1)
+        if n_rows > BLOCK:
+            size += -size % BLOCK
+
+        def work(start: int) -> None:
+            for first, rows in self._dense_rows(X, start, min(start + size, n_rows)):
+                write(rows, out[first : first + len(rows)])
+
+        run_in_threads(work, range(0, n_rows, size), n_threads)
+
+    def _dense_rows(self, X: Any, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        if isinstance(X, np.ndarray):
+            yield start, X[start:stop]
+        else:
+            yield from dense_blocks(X, start, stop, self._places, self._narrow._absent_values)
+
+    @cached_property
+    def _rules(self) -> Rules:
+        return make_rules(self._forest, self._n_levels)
+
+    @cached_property
+    def _walker(self) -> Walker:
+        return Walker(self._forest, self._rules)
+
+    @cached_property
+    def _sweeper(self) -> Sweeper:
+        return Sweeper(self._forest, self._rules)
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._forest, self._rules, self._n_outputs)
+
+    @cached_property
+    def _narrowed(self) -> tuple[Forest, np.ndarray]:
+        return self._forest.narrowed()
+
+    @cached_property
+    def _narrow(self) -> "Predictor":
+        """The same model for rows that hold only the columns that it uses."""
+        forest, columns = self._narrowed
+        return Predictor(forest, self._n_levels[columns], self._absent_values[columns], self._n_outputs)
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """The position of each column among the used ones; -1 if unused."""
+        columns, places = self._narrowed[1], np.full(len(self._n_levels), -1, np.int32)
+        places[columns] = np.arange(len(columns))
+        return places
+
+
+_WINDOW_BYTES = 2**20
+
+
+def dense_blocks(
+    X: Any, start: int, stop: int, places: np.ndarray, absent_values: np.ndarray
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield (first row, dense rows) for ``X[start:stop]``. Each block is valid until the next is asked for.
+
+    Column j of X becomes column ``places[j]``, or is left out if that is -1.
+    """
+    n_rows = _WINDOW_BYTES // (X.dtype.itemsize * max(len(absent_values), 1))
+    n_rows = n_rows - n_rows % BLOCK or max(n_rows, 8)
+    window = np.empty((min(n_rows, stop - start), len(absent_values)), X.dtype)
+    window[:] = absent_values
+    for first in range(start, stop, n_rows):
+        rows = window[: stop - first]
+        _write_entries(X.indptr[first:], X.indices, X.data, places, absent_values, False, rows)
+        yield first, rows
+        _write_entries(X.indptr[first:], X.indices, X.data, places, absent_values, True, rows)
+
+
+@kernel
+def _write_entries(
+    row_starts: Any, columns: Any, values: Any, places: Any, absent_values: Any, erase: bool, rows: Any
+) -> None:
+    for row in range(len(rows)):
+        for entry in range(np.uint64(row_starts[row]), np.uint64(row_starts[row + 1])):
+            place = places[np.uint64(columns[entry])]
+            if place >= 0:
+                rows[row, place] = absent_values[place] if erase else values[entry]

@@ -1,0 +1,187 @@
+"""Exact TreeSHAP values, by Gauss-Legendre quadrature, for a block of rows at a time.
+
+On the path to a leaf, let z be the share of cover that passes a feature's splits, and o be 1 if the row passes them
+all, else 0. With f(t) = z (1 - t) + o t for each feature, the leaf adds to the Shapley value of one of them
+
+    value * integral from 0 to 1 of  a(t) * product of every f(t),      a = (o - z) / f.
+
+The integrand is a polynomial of degree below the number of features on the path, so half as many points integrate it
+exactly. For each point, one pass down the tree builds the products, and one pass up sums them over leaves and credits
+each edge with the change that it makes to its feature's `a`. Every factor lies in [0, 1], so depth costs no accuracy.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from daskboost.data.ragged import starts_of
+from daskboost.model.forest import Forest
+from daskboost.model.predict.packed_nodes import Rules, goes_right
+from daskboost.runtime.jit import helper, kernel
+
+_BLOCK = 64
+_SCRATCH_CELLS = 2**21  # Blocks shrink for huge trees.
+
+# What is known, whatever the row, about the edge that leads to a node.
+_EDGE = np.dtype(
+    [
+        ("share", np.float64),  # of the parent's cover
+        ("passing", np.float64),  # z of the edge's feature, this edge included; 1 at the root
+        ("earlier", np.uint64),  # in the tree: the nearest ancestor reached by the same feature, or else the root
+    ],
+    align=True,
+)
+
+
+class Explainer:
+    def __init__(self, forest: Forest, rules: Rules, n_outputs: int) -> None:
+        self._rules, self._tables = rules
+        self._node_starts, self._outputs = forest.node_starts, forest.outputs
+        self._splits = forest.splits - forest.node_starts[forest.tree_of_node[forest.splits]]
+        self._values = np.ascontiguousarray(forest.nodes["value"])
+        self._edges, n_path_features = _describe_edges(forest)
+        self._n_points = (np.maximum.reduceat(n_path_features, forest.node_starts[:-1]) + 1) // 2
+        self._point_starts, self._points = _quadrature_rules(self._n_points)
+        self._max_nodes = int(np.diff(forest.node_starts).max(initial=1))
+        self._block = min(_BLOCK, max(_SCRATCH_CELLS // self._max_nodes, 8))
+        self._n_outputs = n_outputs
+        self.expected = _expected_margins(forest, self._edges["share"], n_outputs)
+
+    def write_contributions(self, X: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+        """Write the values of the columns of X to ``out[:, :, columns]``, for `out` (n_rows, n_outputs, any)."""
+        cells = self._max_nodes * min(len(X), self._block)
+        passes, products = np.empty(cells, np.bool_), np.empty(cells)
+        for first in range(0, len(X), self._block):
+            by_column = np.array(X[first : first + self._block].T, np.float64, order="C")
+            shape = self._max_nodes, by_column.shape[1]
+            contributions = np.zeros((self._n_outputs, *by_column.shape))
+            _add_contributions(
+                by_column, self._rules, self._tables, self._edges, self._values, self._splits, self._node_starts,
+                self._outputs, self._point_starts, self._n_points, self._points,
+                np.ndarray(shape, np.bool_, passes), np.ndarray(shape, np.float64, products), contributions,
+            )  # fmt: skip
+            out[first : first + self._block, :, columns] = contributions.transpose(2, 0, 1)
+
+
+def _describe_edges(forest: Forest) -> tuple[np.ndarray, np.ndarray]:
+    """The _EDGE of each node, and the number of distinct features on the path to it."""
+    edges = np.zeros(len(forest.nodes), _EDGE)
+    edges["share"] = edges["passing"] = 1.0
+    covers = np.nan_to_num(forest.nodes["cover"], posinf=0.0).clip(0.0)
+    totals = covers[forest.children] + covers[forest.children + 1]
+    for children in (forest.children, forest.children + 1):
+        edges["share"][children] = np.divide(covers[children], totals, out=np.full(len(totals), 0.5), where=totals > 0)
+    n_path_features = np.zeros(len(edges), np.int64)
+    features = np.ascontiguousarray(forest.nodes["feature"])
+    _link_edges(forest.parents, features, forest.node_starts[forest.tree_of_node], edges, n_path_features)
+    return edges, n_path_features
+
+
+@kernel
+def _link_edges(parents: Any, features: Any, roots: Any, edges: Any, n_path_features: Any) -> None:
+    for node in range(len(parents)):
+        parent = earlier = parents[node]
+        if parent < 0:
+            continue
+        while earlier != roots[node] and features[parents[earlier]] != features[parent]:
+            earlier = parents[earlier]
+        edges[node].earlier = earlier - roots[node]
+        edges[node].passing = edges[earlier].passing * edges[node].share
+        n_path_features[node] = n_path_features[parent] + (earlier == roots[node])
+
+
+def _expected_margins(forest: Forest, shares: np.ndarray, n_outputs: int) -> np.ndarray:
+    means = forest.nodes["value"].copy()
+    for splits, lefts in reversed(forest.splits_by_depth):
+        means[splits] = shares[lefts] * means[lefts] + shares[lefts + 1] * means[lefts + 1]
+    return np.bincount(forest.outputs, means[forest.node_starts[:-1]], n_outputs)
+
+
+def _quadrature_rules(n_points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each tree's rule starts, and all the rules' (point, weight) pairs on [0, 1]."""
+    sizes, rule_of_tree = np.unique(n_points, return_inverse=True)
+    rules = [np.column_stack(np.polynomial.legendre.leggauss(size)) for size in sizes if size]
+    return starts_of(sizes)[rule_of_tree], (np.concatenate([np.empty((0, 2)), *rules]) + np.array([1.0, 0.0])) / 2
+
+
+@kernel
+def _add_contributions(
+    X: Any, rules: Any, tables: Any, edges: Any, values: Any, splits: Any, node_starts: Any, outputs: Any,
+    point_starts: Any, n_points: Any, points: Any, passes: Any, products: Any, out: Any,
+) -> None:  # fmt: skip
+    """X is (n_columns, n_rows) and `out` (n_outputs, n_columns, n_rows). `passes` and `products` are scratch."""
+    for i in range(X.shape[1]):
+        passes[0, i] = True
+    for tree in range(len(outputs)):
+        root, stop = node_starts[tree], node_starts[tree + 1]
+        tree_rules, tree_edges = rules[root:stop], edges[root:stop]
+        # Looping over listed splits, not a range of nodes, keeps LLVM from judging that the inner loops overlap.
+        tree_splits = splits[(root - tree) // 2 : (stop - tree) // 2]
+        _route(X, tree_splits, tree_rules, tables, tree_edges, root, passes)
+        for point in range(point_starts[tree], point_starts[tree] + n_points[tree]):
+            t, weight = points[point, 0], points[point, 1]
+            _multiply_down(tree_splits, tree_rules, tree_edges, values[root:stop], root, t, passes, products)
+            _credit_up(tree_splits, tree_rules, tree_edges, root, t, weight, passes, products, out[outputs[tree]])
+
+
+@helper
+def _route(X: Any, splits: Any, rules: Any, tables: Any, edges: Any, root: int, passes: Any) -> None:
+    """Set ``passes[node]`` to the o of the feature that leads to the node."""
+    for node in splits:
+        rule = rules[node]
+        left = rule.left - root
+        column, before = X[rule.feature], passes[edges[left].earlier]
+        to_left, to_right = passes[left], passes[left + 1]
+        for i in range(len(column)):
+            right = goes_right(rule, column[i], tables)
+            to_left[i], to_right[i] = before[i] & (not right), before[i] & right
+
+
+@helper
+def _multiply_down(
+    splits: Any, rules: Any, edges: Any, values: Any, root: int, t: float, passes: Any, products: Any
+) -> None:
+    """Set ``products[node]`` to the product of f(t) down to the node, times the value at a leaf."""
+    for i in range(products.shape[1]):
+        products[0, i] = 1.0
+    for node in splits:
+        left = rules[node].left - root
+        earlier = edges[left].earlier
+        above, before = products[node], passes[earlier]
+        inverse = 1 / (edges[earlier].passing * (1 - t) + t)
+        for child in (left, left + 1):
+            scale = 1.0 if rules[child].is_split else values[child]
+            fails_here = scale * edges[child].passing * (1 - t) * inverse
+            still_passes, failed_before = fails_here + scale * t * inverse, scale * edges[child].share
+            now, below = passes[child], products[child]
+            for i in range(len(below)):
+                otherwise = fails_here if before[i] else failed_before
+                below[i] = above[i] * (still_passes if now[i] else otherwise)
+
+
+@helper
+def _credit_up(
+    splits: Any, rules: Any, edges: Any, root: int, t: float, weight: float, passes: Any, sums: Any, out: Any
+) -> None:
+    """Turn the products into their sums over the leaves below each node, crediting features on the way."""
+    for node in splits[::-1]:
+        left = rules[node].left - root
+        earlier = edges[left].earlier
+        a_before = _a_if_passing(edges[earlier].passing, t)
+        fails = weight * (-1 / (1 - t) - a_before)
+        left_passes = weight * (_a_if_passing(edges[left].passing, t) - a_before)
+        right_passes = weight * (_a_if_passing(edges[left + 1].passing, t) - a_before)
+        before, to_left, credit = passes[earlier], passes[left], out[rules[node].feature]
+        total, left_sum, right_sum = sums[node], sums[left], sums[left + 1]
+        for i in range(len(total)):
+            on_left, on_right = left_sum[i], right_sum[i]
+            change = on_left * (left_passes if to_left[i] else fails) + on_right * (
+                fails if to_left[i] else right_passes
+            )
+            credit[i] += change if before[i] else 0.0
+            total[i] = on_left + on_right
+
+
+@helper
+def _a_if_passing(z: float, t: float) -> float:
+    return (1 - z) / (z * (1 - t) + t)

@@ -1,0 +1,30 @@
+"""The threads runner beside a cluster: workers bin the chunks, and the blocks come to the calling process."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from daskboost.data.block import Block
+from daskboost.data.dataset import Dataset
+from daskboost.options import Options
+from daskboost.runners.base import OnProgress
+from daskboost.runners.cluster.monitor import Watch
+from daskboost.runners.threads import ThreadRunner
+from daskboost.shards.shard import FitConfig
+
+
+class FetchingRunner(ThreadRunner):
+    def __init__(self, datasets: Sequence[Dataset], config: FitConfig, options: Options, watch: Watch) -> None:
+        super().__init__(datasets, config, options, len(watch.workers))
+        self._watch = watch
+
+    def load(self, on_progress: OnProgress) -> None:
+        super().load(on_progress)
+        self._watch.close()
+
+    def _compute(self, loads: list[Any], keep: Callable[[list[Block]], None]) -> None:
+        for _, blocks in self._watch.finished(self._watch.client.compute(loads)):
+            keep(blocks)
+
+    def close(self) -> None:
+        self._watch.close()
+        super().close()

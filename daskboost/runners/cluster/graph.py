@@ -1,0 +1,96 @@
+"""The graph runner: one Dask task for each shard and a tree of merge tasks, on a cluster or on Dask's threads."""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import dask.threaded
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task, TaskRef
+
+from daskboost.runners.cluster.runner import ClusterRunner
+from daskboost.runners.cluster.transport import FAN_IN, Parcel, Reply, merge_replies
+from daskboost.runners.cluster.worker import merge_on_worker, run_on_shards
+from daskboost.runners.threads import ThreadRunner
+from daskboost.shards.step import Step, StepContext
+from daskboost.shards.store import RowRange, voter_of
+
+Graph = dict[Any, Task]
+
+
+def _groups(step: Step, row_ranges: Sequence[RowRange], voter_edges: Sequence[int]) -> list[list[RowRange]]:
+    """The shards of each task."""
+    row_ranges = [row_range for row_range in row_ranges if row_range.data_set == step.data_set]
+    if step.scope == "voter":
+        return [
+            list(group)
+            for _, group in itertools.groupby(row_ranges, lambda row_range: voter_of(row_range, voter_edges))
+        ]
+    return [row_ranges] if step.scope == "all" else [[row_range] for row_range in row_ranges]
+
+
+def _add_merges(graph: Graph, keys: list[Any], merge: Callable[..., Any], label: tuple) -> Any:
+    """Add a tree of merges over the keys, and return its root."""
+    while len(keys) > 1:
+        groups, keys = [keys[start : start + FAN_IN] for start in range(0, len(keys), FAN_IN)], []
+        for group in groups:
+            key = ("daskboost-merge", *label, len(graph)) if len(group) > 1 else group[0]
+            if len(group) > 1:
+                graph[key] = Task(key, merge, *map(TaskRef, group))
+            keys.append(key)
+    return keys[0]
+
+
+def _reduction(
+    step: Step, visits: list[Callable[[], Any]], merge: Callable[..., Any], label: tuple
+) -> tuple[Graph, Any]:
+    # The scheduler remembers every name that it has seen, so only the rest of a key is unique.
+    keys = [(f"daskboost-{type(step).__name__.lower()}", *label, position) for position in range(len(visits))]
+    graph = {key: Task(key, context) for key, context in zip(keys, visits, strict=True)}
+    return graph, _add_merges(graph, keys, merge, label)
+
+
+class GraphRunner(ClusterRunner):
+    name = "graph"
+
+    def _exchange(self, step: Step, request: Parcel, addresses: list[str], serial: int) -> Reply:
+        merge = partial(merge_on_worker, request)
+        layers, roots, n_tasks = {}, [], 0
+        for position, address in enumerate(addresses):
+            graph, root = _reduction(step, self._visits(step, request, address), merge, (self.fit, serial, position))
+            layers[address] = MaterializedLayer(graph, annotations={"workers": [address]})
+            roots.append(root)
+            n_tasks += len(graph)
+        across: Graph = {}
+        root = _add_merges(across, roots, merge, (self.fit, serial))
+        layers["merge"] = MaterializedLayer(across)
+        dependencies = {**{address: set() for address in addresses}, "merge": set(addresses)}
+        future = self.client.get(HighLevelGraph(layers, dependencies), root, sync=False)
+        [(_, (_, reply))] = self.watch.finished([future], partial(self.watch.require_running, addresses))
+        self.traffic.bytes_to_driver += reply.nbytes
+        return merge_replies(step, [reply], reply.nbytes + (n_tasks + len(across)) * request.nbytes)
+
+    def _visits(self, step: Step, request: Parcel, address: str) -> list[Callable[[], Any]]:
+        if step.scope == "all":
+            return [partial(run_on_shards, self.fit, request, None, None)]
+        groups = _groups(step, self.owned[address], self.voter_edges)
+        return [partial(run_on_shards, self.fit, request, row_ranges, 1) for row_ranges in groups]
+
+
+class LocalGraphRunner(ThreadRunner):
+    name = "graph"
+
+    def run(self, step: Step) -> Any:
+        groups = _groups(step, sorted(self.store.shards), self.voter_edges)
+        visits: list[Callable[[], Any]] = [
+            partial(self._visit, step, row_ranges, max(1, self.n_threads // len(groups))) for row_ranges in groups
+        ]
+        graph, root = _reduction(step, visits, lambda *results: step.merge(list(results)), ())
+        return dask.threaded.get(graph, root, num_workers=self.n_threads)
+
+    def _visit(self, step: Step, row_ranges: list[RowRange], n_threads: int) -> Any:
+        with self.store.lent_buffers() as buffers:
+            result = step.export(step.run(StepContext(self.store, row_ranges, self.journal, buffers, n_threads)))
+            return copy.deepcopy(result)  # It may lie in the buffers.

@@ -1,0 +1,142 @@
+"""How a step travels down a tree of workers, and its results back up.
+
+An empty exchange through Dask's event loops and serialisers takes 1.5 ms on one machine, against 0.35 ms here.
+Where a connection is TCP or TLS, Dask makes and secures it, and the two threads that do the work then use its socket
+themselves. Any other connection, and a relay through the scheduler, goes by ordinary calls.
+"""
+
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from distributed.comm import connect
+from distributed.core import send_recv
+
+from daskboost.runners.base import WorkerLost
+from daskboost.runners.cluster.transport import (
+    FAN_IN,
+    GLANCE_SECONDS,
+    LEAST_FRAME_BYTES,
+    LINE,
+    Courier,
+    Parcel,
+    wait_for,
+)
+
+Check = Callable[[], Any]  # Called now and then during a wait, which it can end by raising.
+
+
+class Socket:
+    """The socket of a Dask connection, which carries lists of frames: their number, their sizes, their bytes."""
+
+    def __init__(self, comm: Any) -> None:
+        """Call this on the connection's event loop, which stops watching it."""
+        self._comm, self._loop, self._socket = comm, comm.stream.io_loop, comm.stream.socket
+        self._loop.remove_handler(self._socket)
+        self._socket.settimeout(GLANCE_SECONDS)
+        self._buffer = memoryview(b"")
+        self._lent: Callable[[], np.ndarray | None] = lambda: None
+
+    def write(self, frames: Sequence[memoryview], check: Check) -> None:
+        header = struct.pack(f"={1 + len(frames)}Q", len(frames), *(frame.nbytes for frame in frames))
+        n_small = next((n for n, frame in enumerate(frames) if frame.nbytes >= LEAST_FRAME_BYTES), len(frames))
+        for data in [memoryview(b"".join([header, *frames[:n_small]])), *frames[n_small:]]:
+            self._transfer(self._socket.send, data, check)
+
+    def read(self, check: Check) -> list[memoryview]:
+        [n_frames] = self._read(8, check).cast("Q")
+        return [self._read(size, check) for size in self._read(8 * n_frames, check).cast("Q")]
+
+    def _read(self, n_bytes: int, check: Check) -> memoryview:
+        frame = (self._large_buffer(n_bytes) if n_bytes >= LEAST_FRAME_BYTES else np.empty(n_bytes, np.uint8)).data
+        self._transfer(self._socket.recv_into, frame, check)
+        return frame
+
+    def _large_buffer(self, n_bytes: int) -> np.ndarray:
+        """The last one again, unless something still refers to it: faulting in fresh pages costs more than the read."""
+        if len(self._buffer) < n_bytes or self._lent() is not None:
+            self._buffer = np.empty(n_bytes, np.uint8).data
+        lent = np.frombuffer(self._buffer, np.uint8, n_bytes)
+        self._lent = weakref.ref(lent)
+        return lent
+
+    def _transfer(self, move: Callable[[memoryview], int], rest: memoryview, check: Check) -> None:
+        while rest:
+            try:
+                n_moved = move(rest)
+            except OSError as error:
+                if not isinstance(error, TimeoutError) or error.errno is not None:
+                    raise WorkerLost(f"a connection to a worker broke ({error})") from None
+                check()
+                continue
+            if not n_moved:
+                raise WorkerLost("a worker closed its connection")
+            rest = rest[n_moved:]
+
+    def close(self) -> None:
+        with suppress(RuntimeError):  # The loop has ended, and closed its connections.
+            self._loop.add_callback(self._comm.abort)
+
+
+def serve(socket: Socket, answer: Callable[[Parcel, list[str]], Parcel], check: Check) -> None:
+    """Answer the requests of the participant above, until it hangs up."""
+    with suppress(WorkerLost):
+        while True:
+            below, *frames = socket.read(check)
+            socket.write(answer(Parcel(frames), str(below, "utf-8").splitlines()).frames, check)
+
+
+class Branches:
+    """One participant's lines to the at most FAN_IN workers below it, each of which passes a step on to others."""
+
+    def __init__(self, courier: Courier, keeps_sockets: bool = True) -> None:
+        self._courier, self._keeps_sockets = courier, keeps_sockets
+        self._sockets: dict[str, Socket] = {}
+
+    def exchange(
+        self, request: Parcel, addresses: Sequence[str], check: Check, own_work: Callable[[], Parcel] | None = None
+    ) -> list[Parcel]:
+        """The reply of each branch, after that of `own_work`, which is done while they work."""
+        n_branches = min(FAN_IN, len(addresses))
+        pending: list[Socket | Future] = []
+        try:
+            for branch in range(n_branches):
+                start, stop = (len(addresses) * edge // n_branches for edge in (branch, branch + 1))
+                pending.append(self._send(request, addresses[start], addresses[start + 1 : stop], check))
+            replies = [own_work()] if own_work else []
+            for line in pending:
+                replies.append(Parcel(line.read(check)) if isinstance(line, Socket) else wait_for(line, check))
+            return replies
+        except BaseException:
+            for line in pending:
+                if isinstance(line, Future):
+                    line.cancel()
+            self.close()  # A reply that is still on its way would be taken for the next one.
+            raise
+
+    def _send(self, request: Parcel, address: str, below: Sequence[str], check: Check) -> Socket | Future:
+        courier = self._courier
+        if address not in self._sockets:
+            if not (self._keeps_sockets and courier.reaches(address) and address.startswith(("tcp://", "tls://"))):
+                return courier.start(courier.call(address, "answer", request, below))
+            self._sockets[address] = wait_for(courier.start(self._connect(address)), check)
+        self._sockets[address].write([memoryview("\n".join(below).encode()), *request.frames], check)
+        return self._sockets[address]
+
+    async def _connect(self, address: str) -> Socket:
+        try:
+            comm = await connect(address, **self._courier.rpc.connection_args)
+            if await send_recv(comm, op=LINE, fit=self._courier.fit):
+                return Socket(comm)
+        except OSError as error:
+            raise WorkerLost.unreachable(address, error) from None
+        comm.abort()
+        raise WorkerLost.emptied(address)
+
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.popitem()[1].close()

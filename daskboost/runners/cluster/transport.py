@@ -1,0 +1,144 @@
+"""What the driver and the workers send each other, over Dask's own connections."""
+
+import asyncio
+import pickle
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+import cloudpickle
+from dask.sizeof import sizeof
+from distributed.protocol import dask_deserialize, dask_serialize, to_serialize
+
+from daskboost.runners.base import WorkerLost
+from daskboost.shards.step import Step
+
+CALL, LINE = "daskboost_call", "daskboost_line"  # The two handlers that a worker gains.
+FAN_IN = 4  # The most results that arrive at one place for one merge.
+GLANCE_SECONDS = 0.1  # How often a wait looks up to see whether it is in vain.
+
+# Smaller arrays are copied into the pickle, since a frame of their own costs more than the copy.
+LEAST_FRAME_BYTES = 2**16
+
+
+class Parcel:
+    """A pickled value, which is passed on unopened and whose large arrays are never copied."""
+
+    def __init__(self, frames: Sequence[Any]) -> None:
+        self.frames = [memoryview(frame) for frame in frames]
+        self.nbytes = sum(frame.nbytes for frame in self.frames)
+
+    @classmethod
+    def of(cls, value: Any) -> "Parcel":
+        buffers: list[memoryview] = []
+
+        def copies(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < LEAST_FRAME_BYTES:
+                return True
+            buffers.append(buffer.raw())
+            return False
+
+        # Dask reads the first mutable frame into one buffer with its headers. If that is this one, arrays stay aligned.
+        return cls([bytearray(cloudpickle.dumps(value, 5, copies)), *buffers])
+
+    def open(self) -> Any:
+        return pickle.loads(self.frames[0], buffers=self.frames[1:])
+
+    def __reduce__(self) -> tuple:
+        return Parcel, ([pickle.PickleBuffer(frame) for frame in self.frames],)
+
+
+dask_serialize.register(Parcel)(lambda parcel: ({}, list(parcel.frames)))
+dask_deserialize.register(Parcel)(lambda header, frames: Parcel(frames))
+sizeof.register(Parcel)(lambda parcel: parcel.nbytes)
+
+
+class Request(NamedTuple):
+    """A step, with the journal entries that some worker has yet to see."""
+
+    serial: int  # Rises with every attempt, so that a worker can refuse one that was given up.
+    step: Step
+    journal_start: int
+    entries: list[Any]
+
+
+class Reply(NamedTuple):
+    value: Any = None
+    bytes_moved: int = 0  # Between workers, to make the value.
+    error: BaseException | None = None
+
+
+def failure(error: Exception, address: str) -> Parcel:
+    """A reply that raises the error where it is opened, with the worker's traceback as a note."""
+    note = f"On the worker at {address}:\n{''.join(traceback.format_exception(error))}"
+    try:
+        copy = Parcel.of(error).open()
+    except Exception:  # Not every exception survives pickling.
+        copy = RuntimeError(repr(error))
+    copy.add_note(note)
+    return Parcel.of(Reply(error=copy))
+
+
+def open_reply(parcel: Parcel) -> Reply:
+    reply = parcel.open()
+    if reply.error is not None:
+        raise reply.error
+    return reply
+
+
+def merge_replies(step: Step, replies: Sequence[Parcel], bytes_moved: int) -> Reply:
+    """One reply from several, which took `bytes_moved` to bring together."""
+    opened = [open_reply(reply) for reply in replies]
+    values = [reply.value for reply in opened]
+    value = step.merge(values) if len(values) > 1 else values[0]
+    return Reply(value, bytes_moved + sum(reply.bytes_moved for reply in opened))
+
+
+class Courier:
+    """Calls the workers of one fit from the client or a worker, whose pool keeps the connections open."""
+
+    def __init__(self, fit: str, node: Any, relay: Any = None) -> None:
+        """With a scheduler as `relay`, calls go through it, except to the workers in `direct`."""
+        self.fit, self.rpc, self._loop, self._relay = fit, node.rpc, node.loop.asyncio_loop, relay
+        self.direct: set[str] = set()
+
+    def reaches(self, address: str) -> bool:
+        return self._relay is None or address in self.direct
+
+    def start(self, coroutine: Coroutine) -> Future:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    async def call(self, address: str, method: str, *arguments: Any) -> Any:
+        """Run a method of the worker's `Host`."""
+        fields = {"fit": self.fit, "parcel": to_serialize(Parcel.of((method, arguments)))}
+        try:
+            if self.reaches(address):
+                reply = await getattr(self.rpc(address), CALL)(**fields)
+            else:
+                reply = await self._relay.proxy(worker=address, msg={"op": CALL, **fields})
+        except OSError as error:
+            raise WorkerLost.unreachable(address, error) from None
+        if reply is None:
+            raise WorkerLost.emptied(address)
+        return open_reply(reply["parcel"]).value
+
+
+def wait_for(future: Future, check: Callable[[], Any]) -> Any:
+    """The result of a coroutine on an event loop, which is cancelled if `check` raises meanwhile."""
+    try:
+        while wait([future], GLANCE_SECONDS).not_done and not future.cancelled():
+            check()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def all_of(function: Callable[[Any], Awaitable[Any]], items: Any) -> list[Any]:
+    """Await `function(item)` for all items at once. If one fails, the others are cancelled."""
+    tasks = [asyncio.ensure_future(function(item)) for item in items]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

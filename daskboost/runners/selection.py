@@ -1,0 +1,121 @@
+"""Finding the cluster, and choosing how to run steps on it."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from daskboost.data.dataset import Dataset
+from daskboost.data.inputs.execution import active_client, check_not_inherited
+from daskboost.options import Options
+from daskboost.runners.base import OnProgress, Runner, held_bytes
+from daskboost.runners.threads import ThreadRunner
+from daskboost.runtime.memory import Budget, current_worker
+from daskboost.runtime.threads import resolve_threads
+from daskboost.shards.shard import FitConfig
+
+logger = logging.getLogger("daskboost")
+
+# The costs that "auto" weighs, as docs/clusters.md explains.
+_SECONDS_PER_CODE = 0.25e-9  # For each byte of binned data, in one level, on one thread.
+_SECONDS_PER_EXCHANGE = 2e-3
+_FETCH_BYTES_PER_SECOND = 100e6
+_MAX_FETCH_BYTES = 256 * 2**20
+
+
+def find_client(options: Options, is_lazy: bool = True) -> Any:
+    """The `distributed.Client` that was passed or is active, or None.
+
+    A task that trains on data in its own memory is one of many on the cluster, and by default stays where it is.
+    """
+    client = options.client
+    stays_local = not is_lazy and options.runner in ("auto", "threads") and current_worker() is not None
+    if client is None and not stays_local:
+        client = active_client()
+    check_not_inherited(client)
+    if client is not None and client.status in ("closing", "closed"):
+        raise ValueError("The client is closed. Pass an open one, or none to train in this process.")
+    if client is not None and client.asynchronous:
+        raise ValueError("Training blocks, so it cannot use an asynchronous client. Pass a synchronous one.")
+    return client
+
+
+@contextmanager
+def watching(client: Any, options: Options) -> Iterator[None]:
+    """Have frozen workers dropped while the data is read, as a runner does once there is one."""
+    with ExitStack() as stack:
+        if client is not None:
+            from daskboost.runners.cluster.monitor import Watch
+
+            stack.callback(Watch(client, options.worker_timeout).close)
+        yield
+
+
+def open_runner(
+    datasets: Sequence[Dataset], config: FitConfig, options: Options, client: Any, on_progress: OnProgress | None = None
+) -> Runner:
+    """A runner with its shards loaded, to be used as a context manager. The first data set is for training."""
+    with ExitStack() as on_error:
+        if client is None or _stays_here(datasets, config, options):
+            runner = _local_runner(datasets, config, options)
+        else:
+            runner = _cluster_runner(datasets, config, options, client, on_error)
+        on_error.enter_context(runner)
+        logger.info("Training with the %s runner.", runner.name)
+        runner.load(on_progress or (lambda n_rows: None))
+        on_error.pop_all()
+    return runner
+
+
+def _stays_here(datasets: Sequence[Dataset], config: FitConfig, options: Options) -> bool:
+    """Whether the cluster would have no part, however many workers it has."""
+    if any(dataset.is_lazy for dataset in datasets) or options.parallelism == "voting":
+        return False
+    if options.runner == "auto":
+        in_task = options.client is None and current_worker() is not None
+        return in_task or _threads_are_quicker(datasets, config, options, math.inf)
+    return options.runner == "threads"
+
+
+def _local_runner(datasets: Sequence[Dataset], config: FitConfig, options: Options) -> Runner:
+    if options.runner == "resident":
+        raise ValueError("runner='resident' needs a cluster. Start a distributed.Client, or use runner='auto'.")
+    if options.runner == "graph":
+        from daskboost.runners.cluster.graph import LocalGraphRunner
+
+        return LocalGraphRunner(datasets, config, options)
+    return ThreadRunner(datasets, config, options)
+
+
+def _cluster_runner(
+    datasets: Sequence[Dataset], config: FitConfig, options: Options, client: Any, on_error: ExitStack
+) -> Runner:
+    # These import distributed, which a fit without a cluster should not wait for.
+    from daskboost.runners.cluster.fetching import FetchingRunner
+    from daskboost.runners.cluster.graph import GraphRunner
+    from daskboost.runners.cluster.monitor import Watch
+    from daskboost.runners.cluster.resident import ResidentRunner
+
+    watch = Watch(client, options.worker_timeout)
+    on_error.callback(watch.close)
+    cluster_threads = sum(watch.wait_for_workers().values())
+    name = options.runner
+    if name == "auto":
+        name = "threads" if _threads_are_quicker(datasets, config, options, cluster_threads) else "resident"
+    kinds: dict[str, Any] = {"threads": FetchingRunner, "graph": GraphRunner, "resident": ResidentRunner}
+    return kinds[name](datasets, config, options, watch)
+
+
+def _threads_are_quicker(
+    datasets: Sequence[Dataset], config: FitConfig, options: Options, cluster_threads: float
+) -> bool:
+    """Whether the binned data fits in this process, and a level costs less here than on the cluster."""
+    fetched = sum(dataset.binned_bytes for dataset in datasets if dataset.is_lazy)
+    fits = fetched <= _MAX_FETCH_BYTES and held_bytes(datasets, config) <= Budget.of(options.memory_limit).row_bytes
+    if not fits or options.parallelism != "data":
+        return False
+    work = datasets[0].binned_bytes * config.n_outputs * _SECONDS_PER_CODE
+    n_levels = options.n_estimators * ((options.max_depth or 8) + 1)
+    here = work / resolve_threads(options.n_jobs) + fetched / _FETCH_BYTES_PER_SECOND / n_levels
+    return here <= work / cluster_threads + _SECONDS_PER_EXCHANGE

@@ -1,0 +1,1 @@
+"""What all layers rest on: compiling kernels, threads, memory, random numbers and files."""

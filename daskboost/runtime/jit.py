@@ -1,0 +1,67 @@
+"""How kernels are compiled and cached, stated once.
+
+Kernels are serial and release the GIL: Numba's own thread pool can abort the process under Dask's threads.
+``fastmath`` stays off, since NaN means "missing" and results must have the same bits on every processor.
+No index is checked, unless the environment has ``NUMBA_BOUNDSCHECK=1``. Then a bad one raises IndexError.
+"""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+
+from daskboost.runtime.numba_internals import CALLED_FROM_KERNELS, CALLED_FROM_PYTHON, cache_on_disk
+
+_PACKAGE = Path(__file__).parent
+_OWN_IMPORT = re.compile(r"^from daskboost\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
+_njit: Any = numba.njit  # Its type stubs lack the flags that are passed here.
+_FLAGS = {"nogil": True, "error_model": "numpy"}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls and that creates no arrays. Views are fine."""
+    dispatcher = _njit(function, **_FLAGS, **CALLED_FROM_PYTHON)
+    cache_on_disk(dispatcher, _digest_with_imports(Path(function.__code__.co_filename)))
+    return dispatcher
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call, and inline it there."""
+    return _njit(function, forceinline=True, **_FLAGS, **CALLED_FROM_KERNELS)
+
+
+def subroutine(function: Any) -> Any:
+    """Like `helper`, but called rather than inlined. Given a kernel, it spares compiling that one's entry point."""
+    function = getattr(function, "py_func", function)  # Left unstated, `forceinline` would be inherited from a caller.
+    return _njit(function, forceinline=False, **_FLAGS, **CALLED_FROM_KERNELS)
+
+
+def as_writable_contiguous(array: np.ndarray) -> np.ndarray:
+    """Arrays off the wire may be read-only or unaligned, and each such kind would compile the kernels again."""
+    return array if array.flags.carray else array.copy()
+
+
+@functools.cache
+def _read(path: Path) -> tuple[bytes, list[Path]]:
+    """Return the digest of one source file, and the package's modules that it imports."""
+    text = path.read_text(encoding="utf-8")
+    modules = []
+    for origin, imported in _OWN_IMPORT.findall(text):
+        place = _PACKAGE / origin.replace(".", "/")
+        names = re.findall(r"\w+", imported) if place.is_dir() else ()
+        modules += [place.with_suffix(".py"), *(place / f"{name}.py" for name in names)]
+    return hashlib.sha256(text.encode()).digest(), [module for module in modules if module.exists()]
+
+
+@functools.cache
+def _digest_with_imports(path: Path) -> str:
+    """Return a digest of `path` and all it reaches by ``from daskboost.x import y``, where y is a name or a module."""
+    reached = [path]
+    for source in reached:
+        reached.extend(module for module in _read(source)[1] if module not in reached)
+    return hashlib.sha256(b"".join(_read(source)[0] for source in reached)).hexdigest()

@@ -1,0 +1,145 @@
+"""How much memory training may hold in this process.
+
+The memory limits that Linux control groups put on this process, as containers and batch systems set them.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from dask.utils import parse_bytes
+
+_LIBRARY_BYTES = 300 * 2**20  # The interpreter, the libraries and Numba's compiler, once all are loaded.
+_LEAST_BUDGET = 16 * 2**20
+_USABLE_SHARE = 0.65  # Dask workers start to spill at 70% of their limit.
+
+
+class Budget(NamedTuple):
+    """One fit's memory in one process, and its division."""
+
+    total: int
+    ceiling: int | None  # The size of the whole process past which no more rows stay in RAM. None: no such check.
+
+    @classmethod
+    def of(cls, memory_limit: int | str | None, worker: Any = None) -> "Budget":
+        """The stated limit, or else half of what the worker, job, container or machine has free.
+
+        The other half is for raw chunks on their way to be binned, and for other fits.
+        """
+        if memory_limit is not None:
+            return cls(parse_bytes(memory_limit), None)
+        used = _process_bytes()
+        ceiling = int(_USABLE_SHARE * _process_limit(worker or current_worker(), used))
+        return cls(max(_LEAST_BUDGET, (ceiling - max(used, _LIBRARY_BYTES)) // 2), ceiling)
+
+    @property
+    def row_bytes(self) -> int:
+        """For shards that stay in RAM."""
+        return 3 * self.total // 8
+
+    @property
+    def pool_bytes(self) -> int:
+        """For the histograms that the driver keeps."""
+        return self.total // 4
+
+    def shard_bytes(self, n_threads: int) -> int:
+        """The largest shard, given that each thread has one paged in."""
+        return self.total // (8 * n_threads)
+
+    def request_bytes(self, n_copies: int) -> int:
+        """The largest result of a step, of which `n_copies` exist at once."""
+        return self.total // (4 * n_copies)
+
+    def process_has_room(self, n_bytes: int) -> bool:
+        """Fits that start together count on the same free memory, so a default budget is checked as it is spent."""
+        return self.ceiling is None or _process_bytes() + n_bytes <= self.ceiling
+
+
+def memory_budget(memory_limit: int | str | None) -> int:
+    """The bytes that training may hold in this process."""
+    return Budget.of(memory_limit).total
+
+
+def stays_in_file_cache(n_bytes: int) -> bool:
+    """Whether the system can easily keep a file of this size in memory that no process is using."""
+    return 4 * n_bytes < _process_limit(None, _process_bytes())
+
+
+def _process_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def current_worker() -> Any:
+    """The Dask worker whose task is calling, or None. It imports nothing."""
+    module = sys.modules.get("distributed.worker")
+    return module.get_worker() if module and hasattr(module.thread_state, "execution_state") else None
+
+
+def _resource_limits() -> list[int]:
+    """The resident size at which each of `ulimit`'s -v, -d and -m would be reached, on Linux."""
+    if sys.platform != "linux":
+        return []
+    import resource
+
+    kinds = {"vms": resource.RLIMIT_AS, "data": resource.RLIMIT_DATA, "rss": resource.RLIMIT_RSS}
+    limits = {name: limit for name, kind in kinds.items() if (limit := resource.getrlimit(kind)[0]) > 0}
+    if not limits:
+        return []
+    size = psutil.Process().memory_info()
+    return [size.rss + limit - getattr(size, name) for name, limit in limits.items()]
+
+
+def _process_limit(worker: Any, used: int) -> int:
+    """The size to which this process, which now takes `used` bytes, may grow."""
+    # distributed.system knows some of these, but not a job's own cgroup, and takes longer to import than a small fit.
+    machine = psutil.virtual_memory()
+    limits = [used + machine.available, *_resource_limits()]
+    limits += [min(limit, used + limit - taken) for limit, taken in cgroup_limits(below=machine.total)]
+    if worker is not None and worker.memory_manager.memory_limit:
+        limits.append(worker.memory_manager.memory_limit)
+    return min(limits)
+
+
+_PROCESS = Path("/proc/self")
+# By the type of file system: cgroup v2, and then v1.
+_LIMIT_FILES = {"cgroup2": ("memory.max", "memory.high"), "cgroup": ("memory.limit_in_bytes",)}
+_TAKEN = "anon", "total_rss"  # The entry of memory.stat, in v2 or v1, that leaves out the file cache.
+
+
+def cgroup_limits(below: int) -> Iterator[tuple[int, int]]:
+    """Each limit under `below` bytes on this process's group or one around it, and what its processes have taken."""
+    for file in _limit_files(_PROCESS, _read(_PROCESS / "cgroup")):
+        stated = _read(file).strip()
+        if stated.isdecimal() and int(stated) < below:
+            counts = dict(line.split() for line in _read(file.with_name("memory.stat")).splitlines())
+            yield int(stated), max(int(counts.get(name, 0)) for name in _TAKEN)
+
+
+def _read(file: Path) -> str:
+    # Other systems have no such files, and a sandbox may hide them.
+    with contextlib.suppress(OSError), open(file, "rb", buffering=0) as opened:
+        return os.fsdecode(opened.read())
+    return ""
+
+
+@functools.lru_cache(1)
+def _limit_files(process: Path, memberships: str) -> list[Path]:
+    groups = {}
+    for line in memberships.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = Path(group)
+    files = []
+    for line in _read(process / "mountinfo").splitlines():
+        mount, _, filesystem = (part.split() for part in line.partition(" - "))
+        (root, folder), kind = mount[3:5], filesystem[0]
+        if kind in groups and (kind == "cgroup2" or "memory" in filesystem[-1].split(",")):
+            # A container mounts only the part of the hierarchy from `root` down.
+            own = groups[kind].relative_to(root) if groups[kind].is_relative_to(root) else Path()
+            files += [Path(folder, level, name) for level in (own, *own.parents) for name in _LIMIT_FILES[kind]]
+    return [file for file in files if _read(file)]
