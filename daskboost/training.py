@@ -13,7 +13,7 @@ from daskboost.boosting.progress import Display
 from daskboost.boosting.stopping import check_validation
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.map_rows import is_lazy
-from daskboost.growth.exact.data import gather_raw
+from daskboost.growth.exact.data import load_raw_dataset
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
 from daskboost.model.files import load
@@ -164,7 +164,7 @@ def as_dataset(
     display.begin("Reading", "row")
     arguments = {"options": options, "client": client, "reference": reference, "initial": initial}
     arguments |= {"sample_weight": sample_weight, "base_margin": base_margin, "qid": qid}
-    read = gather_raw if options.tree_method == "exact" else Dataset.streamed
+    read = load_raw_dataset if options.tree_method == "exact" else Dataset.streamed
     return read(X, y, **arguments, on_progress=display.advance)
 
 

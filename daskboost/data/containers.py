@@ -102,7 +102,7 @@ def _foreign_frame(X: Any) -> Any:
     return frame.to_arrow().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=False)
 
 
-def column_names(X: Any) -> tuple[str, ...] | None:
+def frame_column_names(X: Any) -> tuple[str, ...] | None:
     """A DataFrame's column names as text. Arrays have none, nor has a frame whose columns are just numbered."""
     if not is_frame(X):
         return None
@@ -123,7 +123,7 @@ def integer_labels(X: Any) -> tuple[int, ...]:
     """
     if not has_labels(X):
         return ()
-    if column_names(X) is None:
+    if frame_column_names(X) is None:
         return tuple(j for j, dtype in enumerate(X.dtypes) if dtype.name == "category")
     return tuple(j for j, label in enumerate(X.columns.tolist()) if is_integer(label))
 
@@ -155,7 +155,7 @@ def concatenate(chunks: list[Any], axis: int = 0) -> Any:
     return np.ma.concatenate(chunks, axis) if is_masked else np.concatenate(chunks, axis)
 
 
-def count_entries(X: Any) -> int:
+def count_stored_values(X: Any) -> int:
     return X.nnz if is_sparse(X) else X.shape[0] * X.shape[1]
 
 

@@ -14,32 +14,32 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from daskboost.data.binning.binner import Binning
 from daskboost.data.binning.cuts import count_bins
-from daskboost.data.binning.sketch import Questions, find_fingerprint, survey
+from daskboost.data.binning.sketch import SketchSpec, find_fingerprint, sketch_source
 from daskboost.data.block import MAX_BLOCK_ROWS, Block
-from daskboost.data.columns.inference import check_agreement, first_schema
+from daskboost.data.columns.inference import check_agreement, infer_schema
 from daskboost.data.columns.schema import Schema
 from daskboost.data.continuation import Continuation
-from daskboost.data.info import Description, binning_options
+from daskboost.data.info import DatasetInfo, binning_options
 from daskboost.data.inputs.chunks import new_name
 from daskboost.data.inputs.execution import Executor, active_client
 from daskboost.data.inputs.source import Source
 from daskboost.data.inputs.targets import Summary
 from daskboost.data.providers import (
     Binner,
+    BlockProvider,
     Part,
-    SourceSupply,
-    Supply,
+    StreamedBlocks,
     for_each_block,
-    keep_here,
-    keep_on_cluster,
     make_loads,
+    persist_locally,
+    persist_on_cluster,
 )
 from daskboost.data.ranges import part_edges
 from daskboost.options import FLAG, PATH, Options, check_argument, instance, is_default
 from daskboost.runtime.memory import Budget
 
 BIN_LIMITS = "max_bin", "max_categories"
-_KEPT_BLOCK_BYTES = 2**25  # Kept blocks are no larger, so that a fit with less memory can still read one.
+_PERSISTED_BLOCK_BYTES = 2**25  # Kept blocks are no larger, so that a fit with less memory can still read one.
 
 
 class Dataset:
@@ -68,8 +68,8 @@ class Dataset:
     (1000, 63)
     """
 
-    _about: Description
-    _supply: Supply
+    _info: DatasetInfo
+    _provider: BlockProvider
     _find_fingerprint: Callable[[], int]
     _changes: tuple[Callable[[Block], Block], ...] = ()  # made to each block as it is loaded
     _initial_outputs = 0
@@ -110,14 +110,14 @@ class Dataset:
             raise ValueError("overwrite=True would be ignored: it needs store=.")
         executor = Executor.of(options, client or active_client())
         source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
-        self._survey(source, options, executor, reference, hashes=True)
-        self._keep(target, overwrite, options, executor if source.is_lazy else executor._replace(client=None))
+        self._sketch(source, options, executor, reference, hashes=True)
+        self._persist(target, overwrite, options, executor if source.is_lazy else executor._replace(client=None))
 
     @classmethod
     def open(cls, path: str | os.PathLike) -> Self:
         """The Dataset that was written to `path`. Its source is not needed."""
         dataset = cls.__new__(cls)
-        dataset._about, fingerprint, dataset._supply = _store_at(path, "path").read()
+        dataset._info, fingerprint, dataset._provider = _store_at(path, "path").read()
         dataset._find_fingerprint = functools.partial(int, fingerprint)
         return dataset
 
@@ -143,10 +143,10 @@ class Dataset:
         """
         dataset, executor = cls.__new__(cls), Executor.of(options, client)
         source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
-        dataset._survey(source, options, executor, reference, source.is_lazy, initial, on_progress)
+        dataset._sketch(source, options, executor, reference, source.is_lazy, initial, on_progress)
         return dataset
 
-    def _survey(
+    def _sketch(
         self,
         source: Source,
         options: Options,
@@ -156,9 +156,9 @@ class Dataset:
         initial: Any = None,
         on_progress: Callable[[int], None] | None = None,
     ) -> None:
-        schema = first_schema(source.example, source.profiles, options, reference, initial)
+        schema = infer_schema(source.example, source.profiles, options, reference, initial)
         limits = (count_bins(options.max_bin), options.max_categories) if reference is None else (0, 0)
-        found = survey(source, Questions(schema, source.n_rows, *limits, hashes), executor, on_progress)
+        found = sketch_source(source, SketchSpec(schema, source.n_rows, *limits, hashes), executor, on_progress)
         if reference is None:
             assert found.cuts is not None
             binning = Binning.of(found.schema, found.cuts)
@@ -166,58 +166,58 @@ class Dataset:
         else:
             binning, settings = reference.binning, reference.binning_options
         size = source.n_rows, found.n_entries, found.is_sparse
-        self._about = Description(*size, found.schema, binning, settings, found.summary, source.query_starts)
-        self._supply = SourceSupply(
+        self._info = DatasetInfo(*size, found.schema, binning, settings, found.summary, source.query_starts)
+        self._provider = StreamedBlocks(
             source, Binner(found.schema, binning, found.is_sparse, initial, found.summary), found.checksums
         )
         self._find_fingerprint = find_fingerprint(source, found, executor)
         self._initial_outputs = getattr(initial, "n_outputs", 0)
 
-    def _keep(self, store: Any, overwrite: bool, options: Options, executor: Executor) -> None:
-        budget, queries = Budget.of(options.memory_limit), self._about.query_starts
+    def _persist(self, store: Any, overwrite: bool, options: Options, executor: Executor) -> None:
+        budget, queries = Budget.of(options.memory_limit), self._info.query_starts
         n_slots = max(sum(executor.client.nthreads().values()), 1) if executor.client else executor.n_threads
-        parts = self.parts(n_slots, min(budget.total // (8 * executor.n_threads), _KEPT_BLOCK_BYTES))
+        parts = self.parts(n_slots, min(budget.total // (8 * executor.n_threads), _PERSISTED_BLOCK_BYTES))
         if store is not None:
-            store.write(self._about, self.fingerprint, lambda write: for_each_block(parts, write, executor), overwrite)
-            self._supply = store.read()[2]
+            store.write(self._info, self.fingerprint, lambda write: for_each_block(parts, write, executor), overwrite)
+            self._provider = store.read()[2]
         elif executor.client:
-            self._supply = keep_on_cluster(parts, queries, executor)
+            self._provider = persist_on_cluster(parts, queries, executor)
         else:
-            self._supply = keep_here(parts, queries, executor, budget.row_bytes, options.cache_dir)
+            self._provider = persist_locally(parts, queries, executor, budget.row_bytes, options.cache_dir)
 
     @property
     def n_rows(self) -> int:
-        return self._about.n_rows
+        return self._info.n_rows
 
     @property
     def n_entries(self) -> int:
         """Rows times columns, or the stored entries if the rows are sparse."""
-        return self._about.n_entries
+        return self._info.n_entries
 
     @property
     def schema(self) -> Schema:
         """The columns: their number, names and categories."""
-        return self._about.schema
+        return self._info.schema
 
     @property
     def binning(self) -> Binning:
         """``binning.cuts[j]`` holds the boundaries between the bins of column j."""
-        return self._about.binning
+        return self._info.binning
 
     @property
     def binning_options(self) -> dict[str, Any]:
         """The options that made the bins. `categorical_features` lists the index of every categorical column."""
-        return self._about.binning_options
+        return self._info.binning_options
 
     @property
     def summary(self) -> Summary:
         """The range of the labels and of the weights."""
-        return self._about.summary
+        return self._info.summary
 
     @property
     def query_starts(self) -> np.ndarray | None:
         """The first row of each query, and then the number of rows; None without `qid`."""
-        return self._about.query_starts
+        return self._info.query_starts
 
     @functools.cached_property
     def fingerprint(self) -> int:
@@ -226,22 +226,22 @@ class Dataset:
 
     @property
     def is_sparse(self) -> bool:
-        return self._about.is_sparse
+        return self._info.is_sparse
 
     @property
     def is_lazy(self) -> bool:
         """Whether the rows are loaded by Dask tasks."""
-        return self._supply.graph is not None
+        return self._provider.graph is not None
 
     @property
     def client(self) -> Any:
         """The `distributed.Client` whose cluster keeps the rows, or None."""
-        return self._supply.client
+        return self._provider.client
 
     @property
     def binned_bytes(self) -> int:
         """About how much memory all blocks take."""
-        codes = self._about.n_entries * (4 if self.is_sparse else self.binning.dtype.itemsize)
+        codes = self._info.n_entries * (4 if self.is_sparse else self.binning.dtype.itemsize)
         n_margins = max(self.summary.base_margin_outputs, self._initial_outputs)
         return codes + 8 * self.n_rows * (1 + self.is_sparse + self.summary.has_weights + n_margins)
 
@@ -259,12 +259,12 @@ class Dataset:
 
     def parts(self, n_slots: int, max_block_bytes: int) -> list[Part]:
         """The rows in consecutive parts, enough to occupy `n_slots` threads or workers evenly."""
-        supply = self._supply
+        provider = self._provider
         max_rows = int(min(max(max_block_bytes * self.n_rows // self.binned_bytes, 1), MAX_BLOCK_ROWS))
-        part_rows = math.ceil(min(max_rows, supply.most_rows))
-        edges = part_edges(self.n_rows, n_slots, part_rows, supply.chunk_edges, supply.allowed_edges).tolist()
+        part_rows = math.ceil(min(max_rows, provider.most_rows))
+        edges = part_edges(self.n_rows, n_slots, part_rows, provider.chunk_edges, provider.allowed_edges).tolist()
         ranges = list(itertools.pairwise(edges))
-        tasks, graph = [supply.task(start, stop, max_rows) for start, stop in ranges], supply.graph
+        tasks, graph = [provider.task(start, stop, max_rows) for start, stop in ranges], provider.graph
         if self._changes:
             changes: Any = self._changes
             if graph is not None:
@@ -285,17 +285,17 @@ class Dataset:
         """The same rows, each block with the weights ``function(block)``, which are its own or zero."""
         return self._changed(functools.partial(_reweight, function), summary=self.summary._replace(has_weights=True))
 
-    def _changed(self, change: Callable[[Block], Block], **about: Any) -> Self:
+    def _changed(self, change: Callable[[Block], Block], **info: Any) -> Self:
         dataset = copy.copy(self)
-        dataset._changes, dataset._about = (*self._changes, change), self._about._replace(**about)
+        dataset._changes, dataset._info = (*self._changes, change), self._info._replace(**info)
         return dataset
 
 
 def _store_at(path: Any, argument: str) -> Any:
-    from daskboost.data.store import Store  # It imports zarr, which most fits do not need.
+    from daskboost.data.store import DatasetStore  # It imports zarr, which most fits do not need.
 
     check_argument(argument, path, PATH)
-    return Store(path)
+    return DatasetStore(path)
 
 
 def _change_blocks(changes: tuple[Callable[[Block], Block], ...], blocks: list[Block]) -> list[Block]:

@@ -9,7 +9,7 @@ from daskboost.data.columns.schema import Schema
 from daskboost.data.inputs.targets import Summary
 
 
-class Description(NamedTuple):
+class DatasetInfo(NamedTuple):
     n_rows: int
     n_entries: int  # the stored ones, if the data is sparse
     is_sparse: bool

@@ -11,8 +11,8 @@ from dask.task_spec import DataNode, Task, TaskRef
 from dask.utils import format_bytes
 
 from daskboost.data.binning.hashing import hash_rows
-from daskboost.data.binning.sketch import Questions, check_same_reading, find_fingerprint, survey
-from daskboost.data.columns.inference import first_schema
+from daskboost.data.binning.sketch import SketchSpec, check_same_reading, find_fingerprint, sketch_source
+from daskboost.data.columns.inference import infer_schema
 from daskboost.data.columns.schema import Schema
 from daskboost.data.containers import concatenate, is_sparse
 from daskboost.data.inputs.chunks import new_name
@@ -24,7 +24,7 @@ from daskboost.options import Options
 
 
 @dataclass(frozen=True)
-class Gathered:
+class InMemoryRows:
     schema: Schema
     values: Any  # as `Schema.encode` gives them; possibly the caller's own array, so never written to
     labels: np.ndarray  # this and the next three are as in `Block`
@@ -44,7 +44,7 @@ class Gathered:
         return self.find_fingerprint()
 
 
-def gather(
+def load_in_memory(
     X: Any,
     y: Any,
     *,
@@ -59,14 +59,14 @@ def gather(
     reference: Any = None,
     initial: Any = None,
     on_progress: Callable[[int], None] | None = None,
-) -> Gathered:
+) -> InMemoryRows:
     """Load all rows, unless they would take more than `max_bytes` at what the caller needs per entry and per row.
 
     `reference` is anything with a `schema` to reuse, and the last two are as in `Dataset.streamed`.
     """
     executor = Executor.of(options, client)
     source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
-    schema = first_schema(source.example, source.profiles, options, reference, initial)
+    schema = infer_schema(source.example, source.profiles, options, reference, initial)
 
     def check_size(n_entries: float) -> None:
         n_bytes = int(n_entries * bytes_per_entry + source.n_rows * bytes_per_row)
@@ -79,7 +79,9 @@ def gather(
 
     check_size(0 if source.is_lazy and is_sparse(source.example) else source.entries_per_row * source.n_rows)
     max_categories = options.max_categories if reference is None else 0
-    found = survey(source, Questions(schema, source.n_rows, 0, max_categories, source.is_lazy), executor, on_progress)
+    found = sketch_source(
+        source, SketchSpec(schema, source.n_rows, 0, max_categories, source.is_lazy), executor, on_progress
+    )
     check_size(found.n_entries)
     values, targets, checksums = zip(
         *_load(source, _Encoding(found.schema, found.summary, initial), executor), strict=True
@@ -92,7 +94,7 @@ def gather(
     ]
     labels, weights, margin = joined
     fingerprint = find_fingerprint(source, found, executor)
-    return Gathered(found.schema, matrix, labels, weights, margin, source.query_starts, found.summary, fingerprint)
+    return InMemoryRows(found.schema, matrix, labels, weights, margin, source.query_starts, found.summary, fingerprint)
 
 
 class _Encoding(NamedTuple):
@@ -121,4 +123,4 @@ def _load(source: Source, encoding: _Encoding, executor: Executor) -> list[tuple
     graph = source.graph | {shared: DataNode(shared, encoding)}
     ranges = itertools.pairwise(np.unique(source.edges["X"]).tolist())
     tasks = [Task(None, _Encoding.encode, TaskRef(shared), source.take(*ends), True) for ends in ranges]
-    return executor.compute_all(graph, "gather", tasks)
+    return executor.compute_all(graph, "load", tasks)

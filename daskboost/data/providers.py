@@ -35,7 +35,7 @@ from daskboost.runtime.threads import run_in_threads
 _JOINED_ENTRIES = 2**23  # The most raw values that are gathered from several chunks for one task.
 
 
-class Supply(ABC):
+class BlockProvider(ABC):
     graph: Graph | None  # what tasks refer to; None if they can simply be called
     chunk_edges: np.ndarray | None = None  # ranges of rows that are best read whole
     allowed_edges: np.ndarray | None  # where a task's rows may begin and end; None: anywhere
@@ -104,7 +104,7 @@ def add_margins(base_margin: np.ndarray | None, predicted: np.ndarray) -> np.nda
     return margins if base_margin is None else margins + base_margin
 
 
-class SourceSupply(Supply):
+class StreamedBlocks(BlockProvider):
     """Bins the source each time, and keeps nothing."""
 
     def __init__(self, source: Source, binner: Binner, checksums: Checksums | None) -> None:
@@ -126,10 +126,10 @@ class SourceSupply(Supply):
 
 
 @dataclass
-class KeptSupply(Supply):
+class CachedBlocks(BlockProvider):
     """Blocks that exist already: in memory, in files, or on a cluster."""
 
-    holdings: Sequence[Any]  # for each range of rows, a list of blocks or a task argument that gives one
+    sources: Sequence[Any]  # for each range of rows, a list of blocks or a task argument that gives one
     edges: np.ndarray  # of those ranges
     allowed_edges: np.ndarray | None
     graph: Graph | None
@@ -142,7 +142,7 @@ class KeptSupply(Supply):
         return getattr(next(iter(self.graph.values())), "client", None) if self.graph else None
 
     def task(self, start: int, stop: int, max_rows: int) -> Task:
-        held = [self.holdings[index] for index, _, _ in overlaps(self.edges, start, stop)]
+        held = [self.sources[index] for index, _, _ in overlaps(self.edges, start, stop)]
         if self.graph is None:  # The task may be sent elsewhere, and should carry no other rows.
             held = [_trim(blocks, start, stop) if isinstance(blocks, list) else blocks for blocks in held]
         return Task(None, _recut, start, stop, max_rows, *held)
@@ -204,7 +204,7 @@ def for_each_block(parts: Sequence[Part], function: Callable[[Block], Any], exec
         tasks = [Task(None, _each, function, TaskRef(part.load.key)) for part in parts]
         # After an error Dask leaves its other tasks running. Closing the pool waits, so none writes after a clean-up.
         with ThreadPoolExecutor(executor.n_threads, "daskboost") as pool:
-            results = executor._replace(pool=pool).compute_all(_merged_graph(parts), "keep", tasks)
+            results = executor._replace(pool=pool).compute_all(_merged_graph(parts), "persist", tasks)
     else:
         results = run_in_threads(lambda part: _each(function, part.load()), parts, executor.n_threads)
     return [result for of_part in results for result in of_part]
@@ -214,7 +214,7 @@ def _each(function: Callable[[Block], Any], blocks: list[Block]) -> list[Any]:
     return [function(block) for block in blocks]
 
 
-def keep_on_cluster(parts: Sequence[Part], query_starts: np.ndarray | None, executor: Executor) -> KeptSupply:
+def persist_on_cluster(parts: Sequence[Part], query_starts: np.ndarray | None, executor: Executor) -> CachedBlocks:
     """The scheduler remembers how each part was made, and makes it again if its worker is lost."""
     futures = executor.client.get(_merged_graph(parts), [part.load.key for part in parts], sync=False)
     try:
@@ -223,12 +223,12 @@ def keep_on_cluster(parts: Sequence[Part], query_starts: np.ndarray | None, exec
         executor.client.cancel(futures)
         raise
     edges = np.cumsum([0, *(part.n_rows for part in parts)])
-    return KeptSupply([TaskRef(f.key) for f in futures], edges, query_starts, {f.key: f for f in futures})
+    return CachedBlocks([TaskRef(f.key) for f in futures], edges, query_starts, {f.key: f for f in futures})
 
 
-def keep_here(
+def persist_locally(
     parts: Sequence[Part], query_starts: np.ndarray | None, executor: Executor, ram_bytes: int, cache_dir: Any
-) -> KeptSupply:
+) -> CachedBlocks:
     """Blocks stay in memory up to `ram_bytes`, and go to a scratch file after that."""
     lock, file = threading.Lock(), None
 
@@ -242,9 +242,9 @@ def keep_here(
         return block.n_rows, SpilledBlock(block, file)
 
     try:
-        lengths, holdings = zip(*for_each_block(parts, keep, executor._replace(client=None)), strict=True)
+        lengths, sources = zip(*for_each_block(parts, keep, executor._replace(client=None)), strict=True)
     except BaseException:
         if file:
             file.close()
         raise
-    return KeptSupply(holdings, np.cumsum([0, *lengths]), query_starts, None)
+    return CachedBlocks(sources, np.cumsum([0, *lengths]), query_starts, None)

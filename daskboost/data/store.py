@@ -20,10 +20,10 @@ from daskboost.data.binning.binner import Binning
 from daskboost.data.block import MAX_BLOCK_ROWS, Block, SparseCodes, slice_queries
 from daskboost.data.columns.levels import MAX_LEVELS
 from daskboost.data.columns.schema import Schema
-from daskboost.data.info import Description, binning_options
+from daskboost.data.info import DatasetInfo, binning_options
 from daskboost.data.inputs.chunks import new_name
 from daskboost.data.inputs.targets import Summary, Targets
-from daskboost.data.providers import KeptSupply
+from daskboost.data.providers import CachedBlocks
 from daskboost.data.ragged import Ragged
 from daskboost.data.zarr_groups import METADATA, read_arrays, read_attributes, write_arrays, write_attributes
 from daskboost.runtime.locations import DRAFT_NAME, PathLike, locate
@@ -40,7 +40,7 @@ _MUST_BE_SHARED = (
 )
 
 
-class Entry(NamedTuple):
+class BlockEntry(NamedTuple):
     """One block, as the store lists it."""
 
     n_rows: int
@@ -48,7 +48,9 @@ class Entry(NamedTuple):
     checksum: int
 
 
-WriteBlocks = Callable[[Callable[[Block], Entry]], list[Entry]]  # It calls a function on every block, in row order.
+WriteBlocks = Callable[
+    [Callable[[Block], BlockEntry]], list[BlockEntry]
+]  # It calls a function on every block, in row order.
 
 
 def _block_name(first_row: int, checksum: int, version: int = VERSION) -> str:
@@ -64,17 +66,17 @@ def _groups_of(attributes: Mapping[str, Any]) -> set[str]:
     if "contents" not in attributes:
         return set()
     contents, version = attributes["contents"], attributes["version"]
-    entries = [Entry(*entry) for entry in contents["blocks"]]
+    entries = [BlockEntry(*entry) for entry in contents["blocks"]]
     blocks = zip(_edges_of(entries).tolist(), entries, strict=False)
     bins = set(contents["lengths"]) if version == 1 else {_bins_name(attributes["checksum"])}
     return bins | {f"blocks/{_block_name(first_row, entry.checksum, version)}" for first_row, entry in blocks}
 
 
-def _edges_of(entries: list[Entry]) -> np.ndarray:
+def _edges_of(entries: list[BlockEntry]) -> np.ndarray:
     return np.cumsum([0, *(entry.n_rows for entry in entries)])
 
 
-class Store:
+class DatasetStore:
     def __init__(self, path: PathLike) -> None:
         self.root = locate(path)
 
@@ -97,7 +99,7 @@ class Store:
             "Choose another path, or remove it."
         )
 
-    def write(self, about: Description, fingerprint: int, write_blocks: WriteBlocks, overwrite: bool) -> None:
+    def write(self, info: DatasetInfo, fingerprint: int, write_blocks: WriteBlocks, overwrite: bool) -> None:
         """Write a Dataset. Whatever stops that, the store holds the earlier one or this one, whole."""
         earlier = self.check_replaceable()
         if earlier is None:
@@ -109,28 +111,28 @@ class Store:
             )
         try:
             write_attributes(self.root / "blocks", {})
-            self._commit(about, fingerprint, write_blocks(self._write_block))
+            self._commit(info, fingerprint, write_blocks(self._write_block))
         finally:
             # The root says which Dataset is there now. What cannot be removed goes after the next write.
             with contextlib.suppress(OSError, LookupError, TypeError):
                 self._remove_unused()
 
-    def _write_block(self, block: Block) -> Entry:
+    def _write_block(self, block: Block) -> BlockEntry:
         self._check_visible()
         checksum = block.checksum
         write_arrays(self.root / "blocks" / _block_name(block.first_row, checksum), block.to_arrays())
         n_entries = len(block.codes.bins) if isinstance(block.codes, SparseCodes) else block.codes.size
-        return Entry(block.n_rows, n_entries, checksum)
+        return BlockEntry(block.n_rows, n_entries, checksum)
 
-    def _commit(self, about: Description, fingerprint: int, entries: list[Entry]) -> None:
-        arrays = {"cuts": about.binning.cuts.values, "cut_starts": about.binning.cuts.starts}
-        arrays |= {} if about.query_starts is None else {"query_starts": about.query_starts}
+    def _commit(self, info: DatasetInfo, fingerprint: int, entries: list[BlockEntry]) -> None:
+        arrays = {"cuts": info.binning.cuts.values, "cut_starts": info.binning.cuts.starts}
+        arrays |= {} if info.query_starts is None else {"query_starts": info.query_starts}
         contents = {
-            "schema": about.schema.to_json(),
-            "max_bin": about.binning_options["max_bin"],
-            "max_categories": about.binning_options["max_categories"],
-            "summary": about.summary._asdict(),
-            "is_sparse": about.is_sparse,
+            "schema": info.schema.to_json(),
+            "max_bin": info.binning_options["max_bin"],
+            "max_categories": info.binning_options["max_categories"],
+            "summary": info.summary._asdict(),
+            "is_sparse": info.is_sparse,
             "fingerprint": fingerprint,
             "lengths": {name: len(array) for name, array in arrays.items()},
             "blocks": list(map(list, entries)),
@@ -164,7 +166,7 @@ class Store:
                 f"with that process, or has been moved or removed. {_MUST_BE_SHARED}"
             )
 
-    def read(self) -> tuple[Description, int, KeptSupply]:
+    def read(self) -> tuple[DatasetInfo, int, CachedBlocks]:
         """The description, the fingerprint and the blocks. The blocks themselves are read by tasks."""
         attributes = self._attributes()
         if attributes is None:
@@ -185,27 +187,29 @@ class Store:
                 self.root if version == 1 else self.root / _bins_name(attributes["checksum"]), expected
             )
             _require(_checksum(contents, arrays) == checksum, "the checksum differs")
-            entries = [Entry(*map(int, entry)) for entry in contents["blocks"]]
-            about, edges = _describe(contents, arrays, entries), _edges_of(entries)
-            _require(about.query_starts is None or np.isin(edges, about.query_starts).all(), "a block splits a query")
+            entries = [BlockEntry(*map(int, entry)) for entry in contents["blocks"]]
+            info, edges = _read_info(contents, arrays, entries), _edges_of(entries)
+            _require(info.query_starts is None or np.isin(edges, info.query_starts).all(), "a block splits a query")
             fingerprint = int(contents["fingerprint"])
-        key = new_name("description")
+        key = new_name("info")
         reads = [
             Task(None, self._read_block, TaskRef(key), first_row, entry, version, checksum)
             for first_row, entry in zip(edges.tolist(), entries, strict=False)
         ]
-        return about, fingerprint, KeptSupply(reads, edges, about.query_starts, {key: DataNode(key, about)})
+        return info, fingerprint, CachedBlocks(reads, edges, info.query_starts, {key: DataNode(key, info)})
 
-    def _read_block(self, about: Description, first_row: int, entry: Entry, version: int, opened: int) -> list[Block]:
+    def _read_block(
+        self, info: DatasetInfo, first_row: int, entry: BlockEntry, version: int, opened: int
+    ) -> list[Block]:
         with self._refusing_damage(f"the block at row {first_row:,}", opened):
-            queries = slice_queries(about.query_starts, first_row, first_row + entry.n_rows)
+            queries = slice_queries(info.query_starts, first_row, first_row + entry.n_rows)
             group = self.root / "blocks" / _block_name(first_row, entry.checksum, version)
-            arrays = read_arrays(group, _expected_arrays(about, entry, queries))
+            arrays = read_arrays(group, _expected_arrays(info, entry, queries))
             block = Block.from_arrays(first_row, arrays)
             _require(block.checksum == entry.checksum, "the checksum differs")
             _require(queries is None or np.array_equal(queries, arrays["query_starts"]), "the queries differ")
-            _check_codes(block.codes, about.binning)
-            _check_targets(Targets(block.labels, block.weights, block.base_margin), about.summary)
+            _check_codes(block.codes, info.binning)
+            _check_targets(Targets(block.labels, block.weights, block.base_margin), info.summary)
         return [block]
 
     @contextlib.contextmanager
@@ -249,7 +253,7 @@ def _are_starts(starts: np.ndarray, total: int, least_step: int) -> bool:
     return starts[0] == 0 and starts[-1] == total and starts.min() >= 0 and bool((np.diff(starts) >= least_step).all())
 
 
-def _describe(contents: dict[str, Any], arrays: dict[str, np.ndarray], entries: list[Entry]) -> Description:
+def _read_info(contents: dict[str, Any], arrays: dict[str, np.ndarray], entries: list[BlockEntry]) -> DatasetInfo:
     schema = Schema.from_json(contents["schema"])
     cuts, queries = Ragged(arrays["cut_starts"], arrays["cuts"]), arrays.get("query_starts")
     n_rows = sum(entry.n_rows for entry in entries)
@@ -264,7 +268,7 @@ def _describe(contents: dict[str, Any], arrays: dict[str, np.ndarray], entries: 
     _require(binning.most_cuts <= MAX_LEVELS, "a column has too many bins")
     options = binning_options(schema, int(contents["max_bin"]), int(contents["max_categories"]))
     n_entries = sum(entry.n_entries for entry in entries)
-    return Description(n_rows, n_entries, bool(contents["is_sparse"]), schema, binning, options, summary, queries)
+    return DatasetInfo(n_rows, n_entries, bool(contents["is_sparse"]), schema, binning, options, summary, queries)
 
 
 def _ascend_within(values: np.ndarray, starts: np.ndarray) -> bool:
@@ -273,12 +277,12 @@ def _ascend_within(values: np.ndarray, starts: np.ndarray) -> bool:
     return bool(is_fine.all())
 
 
-def _expected_arrays(about: Description, entry: Entry, queries: np.ndarray | None) -> dict[str, Any]:
-    n_rows, summary = entry.n_rows, about.summary
+def _expected_arrays(info: DatasetInfo, entry: BlockEntry, queries: np.ndarray | None) -> dict[str, Any]:
+    n_rows, summary = entry.n_rows, info.summary
     arrays = [
-        ("codes", not about.is_sparse, (n_rows, about.schema.n_columns), about.binning.dtype),
-        ("starts", about.is_sparse, (n_rows + 1,), np.int64),
-        ("bins", about.is_sparse, (entry.n_entries,), np.uint32),
+        ("codes", not info.is_sparse, (n_rows, info.schema.n_columns), info.binning.dtype),
+        ("starts", info.is_sparse, (n_rows + 1,), np.int64),
+        ("bins", info.is_sparse, (entry.n_entries,), np.uint32),
         ("labels", True, (n_rows,), np.float64),
         ("weights", summary.has_weights, (n_rows,), np.float64),
         ("base_margin", summary.base_margin_outputs, (summary.base_margin_outputs, n_rows), np.float64),

@@ -18,7 +18,7 @@ from daskboost.data.dataset import BIN_LIMITS, Dataset
 from daskboost.data.inputs.execution import Executor, active_client
 from daskboost.data.inputs.map_rows import is_lazy
 from daskboost.data.inputs.targets import EncodedLabels
-from daskboost.estimators.labels import Census, ClassEncoder, class_weights
+from daskboost.estimators.labels import ClassCounts, ClassEncoder, class_weights
 from daskboost.estimators.scoring import accuracy, ndcg, r_squared
 from daskboost.losses.links import Link
 from daskboost.model.model import Model
@@ -289,7 +289,7 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         if isinstance(self.class_weight, str):
             raise ValueError("partial_fit needs class_weight as a dict, since one batch cannot tell what is balanced.")
         arguments = self._arguments(X, y, sample_weight, base_margin=base_margin)
-        listed = None if classes is None else Census.of(classes).classes
+        listed = None if classes is None else ClassCounts.of(classes).classes
         return self._fit(arguments, hasattr(self, "model_"), listed)
 
     def _fit(self, arguments: Arguments, continues: bool, classes: np.ndarray | None = None) -> Self:
@@ -298,19 +298,19 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
             if classes is not None and classes.tolist() != self.classes_.tolist():
                 raise ValueError(f"classes={classes!r} is not the same as on the first call, {self.classes_!r}.")
             classes = self.classes_
-        census = self._take_census(arguments)
-        classes = census.classes if classes is None else classes
-        arguments = arguments | self._objective_for(len(classes)) | self._encoded(arguments, classes, census)
+        counts = self._count_classes(arguments)
+        classes = counts.classes if classes is None else classes
+        arguments = arguments | self._objective_for(len(classes)) | self._encoded(arguments, classes, counts)
         needs_metric = callable(self.objective) and self.eval_metric is None and arguments["eval_set"]
         if needs_metric and not has_checkpoint(self.checkpoint_dir):  # A resumed fit keeps the metric that it recorded.
             arguments["eval_metric"] = "mlogloss" if arguments["num_class"] else "logloss"  # The margins are log odds.
-        if not continues and self.base_score is None and len(census.classes) < len(classes):
+        if not continues and self.base_score is None and len(counts.classes) < len(classes):
             arguments["base_score"] = 0.5  # A class that started as all but impossible could hardly be learnt later.
         super()._fit(arguments, continues)
         self.classes_ = classes
         return self
 
-    def _take_census(self, arguments: Arguments) -> Census:
+    def _count_classes(self, arguments: Arguments) -> ClassCounts:
         """The classes in y. Options are checked first, as far as they can be, so that a typo costs no reading."""
         if self.objective is not None and not callable(self.objective):
             check_argument("A classifier's objective", self.objective, _CLASSIFYING)
@@ -321,12 +321,12 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
             if self.class_weight is not None:
                 raise ValueError("class_weight cannot reweight a Dataset. Pass sample_weight to Dataset(...) instead.")
             check_argument("The Dataset's largest label", int(X.summary.label_max), integer(0, 9_999))
-            return Census.of(np.arange(int(X.summary.label_max) + 1))
+            return ClassCounts.of(np.arange(int(X.summary.label_max) + 1))
         if y is None:
             raise ValueError("DaskBoostClassifier requires y to be passed, but the target y is None.")
         client = find_client(options, is_lazy(y) or is_lazy(arguments["sample_weight"]))
         with watching(client, options):
-            return Census.take(y, arguments["sample_weight"], Executor.of(options, client))
+            return ClassCounts.take(y, arguments["sample_weight"], Executor.of(options, client))
 
     def _objective_for(self, n_classes: int) -> Arguments:
         if n_classes < 2:
@@ -339,7 +339,7 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         objective = self.objective or (_MULTICLASS if is_multiclass else _BINARY)
         return {"objective": objective, "num_class": n_classes if is_multiclass else None}
 
-    def _encoded(self, arguments: Arguments, classes: np.ndarray, census: Census) -> Arguments:
+    def _encoded(self, arguments: Arguments, classes: np.ndarray, counts: ClassCounts) -> Arguments:
         """The arguments that change: labels are read as positions in `classes`, and bring their class's weight."""
 
         def encoded(X: Any, y: Any, weights: np.ndarray | None = None) -> Any:
@@ -351,7 +351,7 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         for X, labels, *_ in evaluation_sets(arguments.get("eval_set"), {}):
             positions = encoded(X, labels)
             eval_set.append(X if isinstance(X, Dataset) else (X, positions))
-        weights = None if self.class_weight is None else class_weights(self.class_weight, classes, census)
+        weights = None if self.class_weight is None else class_weights(self.class_weight, classes, counts)
         return {"y": encoded(arguments["X"], arguments["y"], weights), "eval_set": eval_set}
 
     def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:

@@ -10,13 +10,13 @@ import pandas as pd
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.inputs.map_rows import is_lazy, summarise_rows
 from daskboost.data.inputs.order import has_index
-from daskboost.data.inputs.targets import as_column, counted_rows, read_numbers
+from daskboost.data.inputs.targets import as_column, counted_rows, read_target
 from daskboost.options import NON_NEGATIVE, Options, check_argument
 
 _CLASS_COUNTS = Options.__dataclass_fields__["num_class"].metadata["range"]
 
 
-class Census(NamedTuple):
+class ClassCounts(NamedTuple):
     """The classes that occur in rows of positive weight, in ascending order, and the number of such rows in each."""
 
     classes: np.ndarray
@@ -26,21 +26,21 @@ class Census(NamedTuple):
     def take(cls, y: Any, sample_weight: Any, executor: Executor) -> Self:
         if has_index(sample_weight) and not is_lazy(y) and not is_lazy(sample_weight):
             sample_weight = sample_weight.to_numpy()  # Training compares the indexes, and has X to judge them by.
-        censuses = summarise_rows(executor, _census_of_chunk, None, {"y": y, "sample_weight": sample_weight})
-        census = cls.merge(censuses or [cls.of([])])
-        if censuses and not len(census.classes):
+        parts = summarise_rows(executor, _count_chunk, None, {"y": y, "sample_weight": sample_weight})
+        counts = cls.merge(parts or [cls.of([])])
+        if parts and not len(counts.classes):
             raise ValueError("sample_weight is zero in every row. At least one weight must be positive.")
-        return census
+        return counts
 
     @classmethod
     def of(cls, labels: Any) -> Self:
-        codes, distinct = factorize(as_column(labels, "y"))
+        codes, distinct = factorize_labels(as_column(labels, "y"))
         _check_labels(codes, distinct, "y")
         return cls.merge([cls(distinct, np.bincount(codes, minlength=len(distinct)))])
 
     @classmethod
-    def merge(cls, censuses: list[Self]) -> Self:
-        filled = [census for census in censuses if len(census.classes)] or censuses  # Empty chunks have any dtype.
+    def merge(cls, parts: list[Self]) -> Self:
+        filled = [counts for counts in parts if len(counts.classes)] or parts  # Empty chunks have any dtype.
         try:
             classes, positions = np.unique(np.concatenate([c.classes for c in filled]), return_inverse=True)
         except TypeError as error:
@@ -50,12 +50,12 @@ class Census(NamedTuple):
         return cls(classes, np.bincount(positions, np.concatenate([c.counts for c in filled])))
 
 
-def _census_of_chunk(_: None, y: Any, sample_weight: Any = None) -> Census:
-    counted = None if sample_weight is None else counted_rows(read_numbers(sample_weight, "sample_weight", 0))
-    return Census.of(y if counted is None else y[counted])
+def _count_chunk(_: None, y: Any, sample_weight: Any = None) -> ClassCounts:
+    counted = None if sample_weight is None else counted_rows(read_target(sample_weight, "sample_weight", 0))
+    return ClassCounts.of(y if counted is None else y[counted])
 
 
-def factorize(column: Any) -> tuple[np.ndarray, np.ndarray]:
+def factorize_labels(column: Any) -> tuple[np.ndarray, np.ndarray]:
     """Each row's position among the distinct labels, or -1 if it has none; and those labels, in a NumPy type."""
     if isinstance(column.dtype, np.dtype) and not column.dtype.isnative:  # pandas cannot hash these.
         column = column.astype(column.dtype.newbyteorder("="))
@@ -102,12 +102,12 @@ class ClassEncoder(NamedTuple):
             # pandas would make a Python string of every row, which takes several times as long.
             positions = self.classes[:-1].searchsorted(column)
             return np.where(self.classes.take(positions) == column, positions, -1)
-        codes, distinct = factorize(column)
+        codes, distinct = factorize_labels(column)
         known = {label: position for position, label in enumerate(self.classes.tolist())}
         return np.array([*(known.get(label, -1) for label in distinct.tolist()), -1]).take(codes)
 
     def _check_unknown(self, column: Any) -> None:
-        codes, distinct = factorize(column)
+        codes, distinct = factorize_labels(column)
         _check_labels(codes, distinct, "y")
         classes, labels = self.classes.tolist(), distinct.tolist()
         if strangers := [label for label in labels if _type_of(label) is not _type_of(classes[0])]:
@@ -127,12 +127,12 @@ def _type_of(label: Any) -> type:
     return numbers.Number if isinstance(label, numbers.Number | np.bool_) else type(label)
 
 
-def class_weights(class_weight: Any, classes: np.ndarray, census: Census) -> np.ndarray:
+def class_weights(class_weight: Any, classes: np.ndarray, counts: ClassCounts) -> np.ndarray:
     """The weight of each of `classes` that the option `class_weight` asks for."""
     labels = classes.tolist()
     if isinstance(class_weight, str) and class_weight == "balanced":
-        weights = census.counts.sum() / (len(census.counts) * census.counts)
-        class_weight = dict(zip(census.classes.tolist(), weights.tolist(), strict=True))
+        weights = counts.counts.sum() / (len(counts.counts) * counts.counts)
+        class_weight = dict(zip(counts.classes.tolist(), weights.tolist(), strict=True))
     elif not isinstance(class_weight, Mapping):
         raise ValueError(f"class_weight must be None, 'balanced' or a dict by label, but is {class_weight!r}.")
     # As in scikit-learn, a spare key is fine once every class has one: a fold may lack a rare class.

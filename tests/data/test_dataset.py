@@ -19,8 +19,8 @@ from distributed import Client, LocalCluster
 
 from daskboost.data.columns.schema import Schema
 from daskboost.data.dataset import Dataset
-from daskboost.data.load_in_memory import gather
-from daskboost.data.store import Store
+from daskboost.data.load_in_memory import load_in_memory
+from daskboost.data.store import DatasetStore
 from daskboost.options import Options
 from tests.data.helpers import assert_same, awkward_table, blocks_of, rows_of, streamed
 
@@ -161,10 +161,10 @@ def test_an_edited_description_is_refused(store):
 
 @pytest.mark.parametrize("array", ["codes", "labels"])
 def test_values_out_of_range_are_refused_even_with_right_checksums(store, array):
-    about, fingerprint, _ = Store(store).read()
+    info, fingerprint, _ = DatasetStore(store).read()
     blocks = blocks_of(Dataset.open(store))
     getattr(blocks[0], array)[0] = 200
-    Store(store).write(about, fingerprint, lambda write: list(map(write, blocks)), overwrite=True)
+    DatasetStore(store).write(info, fingerprint, lambda write: list(map(write, blocks)), overwrite=True)
     with pytest.raises(ValueError, match="out of range"):
         blocks_of(Dataset.open(store))
 
@@ -204,7 +204,7 @@ def test_continuing_on_bins_equals_scoring_the_raw_rows(form):
 def test_gathering_gives_the_encoded_rows(form):
     options = {"options": Options(categorical_features=[3]), "client": None}
     rows, dataset = (
-        gather(FORMS[form], y, **OTHERS, **options, max_bytes=2**30),
+        load_in_memory(FORMS[form], y, **OTHERS, **options, max_bytes=2**30),
         streamed(X, y, **OTHERS, categorical_features=[3]),
     )
     assert (rows.schema, rows.summary, rows.fingerprint) == (dataset.schema, dataset.summary, dataset.fingerprint)
@@ -215,7 +215,7 @@ def test_gathering_gives_the_encoded_rows(form):
 
 def test_gathering_refuses_what_would_not_fit_before_reading_it():
     with pytest.raises(MemoryError, match=r"7\.\d+ TiB.*tree_method='hist'"):
-        gather(
+        load_in_memory(
             da.zeros((10**10, 100), chunks=(10**8, -1)),
             da.zeros(10**10),
             options=Options(),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.data.binning.distinct import Distinct
+from daskboost.data.binning.distinct import DistinctValues
 from daskboost.data.columns.tables import read_only
 from daskboost.data.containers import concatenate, is_sparse
 from daskboost.data.ragged import Ragged, starts_of
@@ -54,7 +54,7 @@ def take_sample(values: Any, rows: np.ndarray) -> Any:
 
 def find_cuts(
     samples: list[Any],
-    distinct: Distinct | None,
+    distinct: DistinctValues | None,
     numeric: np.ndarray,
     n_bins: int,
     absent_is_zero: bool,
@@ -86,7 +86,7 @@ def _stored_values(samples: list[Any]) -> Ragged:
     return Ragged(by_column.indptr.astype(np.int64), by_column.data)
 
 
-def _extra_values(distinct: Distinct, n_bins: int) -> Ragged:
+def _extra_values(distinct: DistinctValues, n_bins: int) -> Ragged:
     """The lists with their zeros, sorted. A full list may have been ended before its zero, so it never gets one."""
     has_zero = distinct.has_zero & (distinct.nonzero.lengths <= n_bins)
     return _sort_lists(Ragged.interleave([distinct.nonzero, Ragged(starts_of(has_zero), np.zeros(has_zero.sum()))]))

@@ -18,7 +18,7 @@ _VACANT = -(2**63)  # The bits of -0.0, which is never looked up.
 _GROUP, _TILE = 16, 512  # Columns and rows that are scanned together, while their cache lines are at hand.
 
 
-class Distinct(NamedTuple):
+class DistinctValues(NamedTuple):
     """Zero is kept apart, since a sparse matrix does not store it in its place."""
 
     nonzero: Ragged

@@ -15,12 +15,12 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from daskboost.data.binning.cuts import find_cuts, sample_size, sampled_rows, take_sample
-from daskboost.data.binning.distinct import Distinct
+from daskboost.data.binning.distinct import DistinctValues
 from daskboost.data.binning.hashing import hash_rows
-from daskboost.data.columns.levels import LevelCensus
+from daskboost.data.columns.levels import LevelCounts
 from daskboost.data.columns.schema import Schema
 from daskboost.data.columns.tables import Table
-from daskboost.data.containers import count_entries, is_sparse
+from daskboost.data.containers import count_stored_values, is_sparse
 from daskboost.data.inputs.chunks import KEEP_TOGETHER, new_name
 from daskboost.data.inputs.execution import FAN_IN, Executor, add_tasks, reduce_in_tree
 from daskboost.data.inputs.source import RawRows, Source
@@ -31,10 +31,10 @@ from daskboost.runtime.threads import run_in_threads
 
 _TASK_ENTRIES = 2**22  # Smaller chunks are surveyed together.
 _THREAD_ENTRIES = 2**18  # Less is not worth another thread.
-_STRETCHES_PER_TASK = 32
+_CHECKSUMS_PER_TASK = 32
 
 
-class Questions(NamedTuple):
+class SketchSpec(NamedTuple):
     """What a survey is to find out."""
 
     schema: Schema  # with the levels that are known beforehand
@@ -77,7 +77,7 @@ def check_same_reading(checksum: int, expected: int, first_row: int, n_rows: int
         )
 
 
-class Survey(NamedTuple):
+class Sketch(NamedTuple):
     schema: Schema
     cuts: Ragged | None
     summary: Summary
@@ -86,19 +86,19 @@ class Survey(NamedTuple):
     checksums: Checksums | None
 
 
-class Findings(NamedTuple):
+class PartialSketch(NamedTuple):
     """What some consecutive rows have shown."""
 
     summary: Summary
     n_entries: int
     is_sparse: bool
     samples: list[Any]
-    distinct: Distinct | None
-    levels: dict[int, LevelCensus]
+    distinct: DistinctValues | None
+    levels: dict[int, LevelCounts]
     sums: list[np.ndarray]
 
     @classmethod
-    def merge(cls, parts: list[Self], questions: Questions) -> Self:
+    def merge(cls, parts: list[Self], spec: SketchSpec) -> Self:
         if len(parts) == 1:
             return parts[0]
         distinct = [part.distinct for part in parts if part.distinct]
@@ -107,119 +107,123 @@ class Findings(NamedTuple):
             sum(part.n_entries for part in parts),
             any(part.is_sparse for part in parts),
             [sample for part in parts for sample in part.samples],
-            Distinct.merge(distinct, questions.n_bins + 1) if distinct else None,
-            {j: LevelCensus.merge([p.levels[j] for p in parts], questions.max_categories) for j in parts[0].levels},
+            DistinctValues.merge(distinct, spec.n_bins + 1) if distinct else None,
+            {j: LevelCounts.merge([p.levels[j] for p in parts], spec.max_categories) for j in parts[0].levels},
             [sums for part in parts for sums in part.sums],
         )
 
 
-def survey(
-    source: Source, questions: Questions, executor: Executor, on_progress: Callable[[int], None] | None = None
-) -> Survey:
+def sketch_source(
+    source: Source, spec: SketchSpec, executor: Executor, on_progress: Callable[[int], None] | None = None
+) -> Sketch:
     """Answer the questions. `on_progress` is given the number of rows in each step."""
-    run = _survey_lazy if source.is_lazy else _survey_in_memory
-    result = run(source, questions, executor, on_progress)
+    run = _sketch_lazy if source.is_lazy else _sketch_in_memory
+    result = run(source, spec, executor, on_progress)
     if result.summary.max_weight == 0:
         raise ValueError("sample_weight is zero in every row. At least one weight must be positive.")
     return result
 
 
-def _survey_in_memory(
-    source: Source, questions: Questions, executor: Executor, on_progress: Callable[[int], None] | None
-) -> Survey:
+def _sketch_in_memory(
+    source: Source, spec: SketchSpec, executor: Executor, on_progress: Callable[[int], None] | None
+) -> Sketch:
     n_entries = source.entries_per_row * source.n_rows
     edges = even_edges(source.n_rows, min(executor.n_threads, int(n_entries // _THREAD_ENTRIES)))
 
-    def survey_range(ends: tuple[int, int]) -> Findings:
-        return _survey_rows(source.take(*ends), np.array(ends), questions, on_progress)
+    def sketch_range(ends: tuple[int, int]) -> PartialSketch:
+        return _sketch_rows(source.take(*ends), np.array(ends), spec, on_progress)
 
-    parts = run_in_threads(survey_range, list(itertools.pairwise(edges.tolist())), executor.n_threads)
-    return _conclude(Findings.merge(parts, questions), edges, questions, executor.n_threads)
+    parts = run_in_threads(sketch_range, list(itertools.pairwise(edges.tolist())), executor.n_threads)
+    return _finish(PartialSketch.merge(parts, spec), edges, spec, executor.n_threads)
 
 
-def _survey_lazy(
-    source: Source, questions: Questions, executor: Executor, on_progress: Callable[[int], None] | None
-) -> Survey:
+def _sketch_lazy(
+    source: Source, spec: SketchSpec, executor: Executor, on_progress: Callable[[int], None] | None
+) -> Sketch:
     share = source.entries_per_row * source.n_rows / _TASK_ENTRIES
     n_tasks = max(math.ceil(share), min(int(4 * share), FAN_IN))  # Smaller tasks, if there would be only a few.
     edges = snap(snap(even_edges(source.n_rows, n_tasks), source.edges["X"]), source.query_starts)
     ranges = list(itertools.pairwise(edges.tolist()))
-    inner = [start + even_edges(stop - start, _STRETCHES_PER_TASK) for start, stop in ranges]
-    stretches = snap(np.unique(np.concatenate([source.edges["X"], *inner])), source.query_starts)
-    asked = new_name("questions")
-    graph = source.graph | {asked: DataNode(asked, questions)}
+    inner = [start + even_edges(stop - start, _CHECKSUMS_PER_TASK) for start, stop in ranges]
+    checksum_edges = snap(np.unique(np.concatenate([source.edges["X"], *inner])), source.query_starts)
+    spec_key = new_name("spec")
+    graph = source.graph | {spec_key: DataNode(spec_key, spec)}
     tasks = []
     for start, stop in ranges:
-        own = stretches[stretches.searchsorted(start) : stretches.searchsorted(stop, "right")]
-        tasks.append(Task(None, _survey_rows, source.take(start, stop), own, TaskRef(asked)))
-    keys = add_tasks(graph, "survey", tasks)
-    root = reduce_in_tree(graph, keys, Findings.merge, TaskRef(asked))
+        own = checksum_edges[checksum_edges.searchsorted(start) : checksum_edges.searchsorted(stop, "right")]
+        tasks.append(Task(None, _sketch_rows, source.take(start, stop), own, TaskRef(spec_key)))
+    keys = add_tasks(graph, "sketch", tasks)
+    root = reduce_in_tree(graph, keys, PartialSketch.merge, TaskRef(spec_key))
     n_threads = 1 if executor.client else executor.n_threads
-    (key,) = add_tasks(graph, "cuts", [Task(None, _conclude, TaskRef(root), stretches, TaskRef(asked), n_threads)])
+    (key,) = add_tasks(
+        graph, "cuts", [Task(None, _finish, TaskRef(root), checksum_edges, TaskRef(spec_key), n_threads)]
+    )
     return executor.compute(graph, key, dict(zip(keys, np.diff(edges).tolist(), strict=True)), on_progress)
 
 
-def _survey_rows(
-    rows: RawRows, stretches: np.ndarray, questions: Questions, on_piece: Callable[[int], None] | None = None
-) -> Findings:
-    parts: list[Findings] = []
-    sums = np.zeros(len(stretches) - 1, np.uint64)
-    unfilled = questions.numeric
+def _sketch_rows(
+    rows: RawRows, checksum_edges: np.ndarray, spec: SketchSpec, on_piece: Callable[[int], None] | None = None
+) -> PartialSketch:
+    parts: list[PartialSketch] = []
+    sums = np.zeros(len(checksum_edges) - 1, np.uint64)
+    unfilled = spec.numeric
     for piece in rows.pieces():
-        table, targets = questions.schema.read(piece.X), piece.targets()
-        if questions.hashes:
-            hashes = hash_rows(piece.first_row, table, targets, questions.schema.absent)
+        table, targets = spec.schema.read(piece.X), piece.targets()
+        if spec.hashes:
+            hashes = hash_rows(piece.first_row, table, targets, spec.schema.absent)
             running = np.append(np.uint64(0), np.cumsum(hashes))
-            sums += np.diff(running[(stretches - piece.first_row).clip(0, piece.n_rows)])
+            sums += np.diff(running[(checksum_edges - piece.first_row).clip(0, piece.n_rows)])
         counted = counted_rows(targets.weights)
-        samples, distinct, levels = _survey_table(table, piece.first_row, counted, unfilled, questions)
+        samples, distinct, levels = _sketch_table(table, piece.first_row, counted, unfilled, spec)
         if distinct:
-            unfilled = unfilled & (distinct.nonzero.lengths <= questions.n_bins)
+            unfilled = unfilled & (distinct.nonzero.lengths <= spec.n_bins)
         summary, values = Summary.of(targets, rows.query_starts is not None), table.values
-        parts.append(Findings(summary, count_entries(values), is_sparse(values), samples, distinct, levels, []))
+        parts.append(
+            PartialSketch(summary, count_stored_values(values), is_sparse(values), samples, distinct, levels, [])
+        )
         if len(parts) == FAN_IN:
-            parts = [Findings.merge(parts, questions)]
+            parts = [PartialSketch.merge(parts, spec)]
         if on_piece:
             on_piece(piece.n_rows)
-    return Findings.merge(parts, questions)._replace(sums=[sums])
+    return PartialSketch.merge(parts, spec)._replace(sums=[sums])
 
 
-def _survey_table(
-    table: Table, first_row: int, counted: np.ndarray | None, unfilled: np.ndarray, questions: Questions
-) -> tuple[list[Any], Distinct | None, dict[int, LevelCensus]]:
+def _sketch_table(
+    table: Table, first_row: int, counted: np.ndarray | None, unfilled: np.ndarray, spec: SketchSpec
+) -> tuple[list[Any], DistinctValues | None, dict[int, LevelCounts]]:
     """The sample, distinct values and levels of one piece. Rows of weight zero are not `counted`."""
-    values, takes_all = table.values, questions.n_sampled == questions.n_rows
+    values, takes_all = table.values, spec.n_sampled == spec.n_rows
     every = slice(None) if counted is None else np.flatnonzero(counted)
     sampled: Any = every
     if not takes_all:
-        sampled = sampled_rows(questions.n_rows, questions.n_sampled, first_row, first_row + values.shape[0])
+        sampled = sampled_rows(spec.n_rows, spec.n_sampled, first_row, first_row + values.shape[0])
         sampled = sampled if counted is None else sampled[counted[sampled]]
     levels = {}
-    for j, column in table.categories.items() if questions.max_categories else ():
+    for j, column in table.categories.items() if spec.max_categories else ():
         present = set(column.levels if counted is None else column.tally(every))
-        is_bounded = len(present) <= questions.max_categories
-        levels[j] = LevelCensus(present if is_bounded else None, Counter(column.tally(sampled)))
-    if not questions.n_bins:
+        is_bounded = len(present) <= spec.max_categories
+        levels[j] = LevelCounts(present if is_bounded else None, Counter(column.tally(sampled)))
+    if not spec.n_bins:
         return [], None, levels
     distinct = None
     if not takes_all and unfilled.any() and (counted is None or counted.any()):
         scanned = values if counted is None else values[every]
-        distinct = Distinct.of(scanned, unfilled, questions.n_bins + 1, questions.schema.absent == 0)
+        distinct = DistinctValues.of(scanned, unfilled, spec.n_bins + 1, spec.schema.absent == 0)
     return [values if isinstance(sampled, slice) else take_sample(values, sampled)], distinct, levels
 
 
-def _conclude(found: Findings, stretches: np.ndarray, questions: Questions, n_threads: int) -> Survey:
-    levels = {j: census.by_frequency() for j, census in found.levels.items()}
-    schema = questions.schema.extended(levels, questions.max_categories)
+def _finish(found: PartialSketch, checksum_edges: np.ndarray, spec: SketchSpec, n_threads: int) -> Sketch:
+    levels = {j: counts.by_frequency() for j, counts in found.levels.items()}
+    schema = spec.schema.extended(levels, spec.max_categories)
     cuts = None
-    if questions.n_bins:
+    if spec.n_bins:
         is_zero = schema.absent == 0
-        cuts = find_cuts(found.samples, found.distinct, questions.numeric, questions.n_bins, is_zero, n_threads)
-    checksums = Checksums(stretches, np.concatenate(found.sums)) if questions.hashes else None
-    return Survey(schema, cuts, found.summary, found.n_entries, found.is_sparse, checksums)
+        cuts = find_cuts(found.samples, found.distinct, spec.numeric, spec.n_bins, is_zero, n_threads)
+    checksums = Checksums(checksum_edges, np.concatenate(found.sums)) if spec.hashes else None
+    return Sketch(schema, cuts, found.summary, found.n_entries, found.is_sparse, checksums)
 
 
-def find_fingerprint(source: Source, found: Survey, executor: Executor) -> Callable[[], int]:
+def find_fingerprint(source: Source, found: Sketch, executor: Executor) -> Callable[[], int]:
     """A function that gives the fingerprint. It hashes the rows only when called, if the survey has not."""
     if found.checksums is not None:
         return functools.partial(int, found.checksums.fingerprint(source.query_starts))
@@ -227,5 +231,5 @@ def find_fingerprint(source: Source, found: Survey, executor: Executor) -> Calla
 
 
 def _hash_source(source: Source, schema: Schema, executor: Executor) -> int:
-    found = survey(source, Questions(schema, source.n_rows, 0, 0, hashes=True), executor)
+    found = sketch_source(source, SketchSpec(schema, source.n_rows, 0, 0, hashes=True), executor)
     return find_fingerprint(source, found, executor)()

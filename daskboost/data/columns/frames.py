@@ -20,7 +20,7 @@ from daskboost.data.columns.kinds import (
     ColumnTypes,
     other_kind,
 )
-from daskboost.data.columns.levels import Factors, Level, level_of
+from daskboost.data.columns.levels import Factorized, Level, level_of
 from daskboost.data.columns.notation import as_texts, read_texts, seconds, trimmed
 from daskboost.data.containers import NUMERIC_KINDS, as_floats, float_type
 
@@ -90,7 +90,7 @@ def _kind_of_class(cls: type) -> str:
 
 def read_frame(
     frame: pd.DataFrame, categorical: tuple[int, ...], missing: float, types: ColumnTypes, label: Callable[[int], str]
-) -> tuple[np.ndarray, dict[int, Factors]]:
+) -> tuple[np.ndarray, dict[int, Factorized]]:
     """The numeric columns in a matrix that has room for all, and the categorical ones apart."""
     dtypes = frame.dtypes.tolist()
     if not categorical and not types.others and len(set(dtypes)) == 1 and is_plain(dtypes[0]):
@@ -150,7 +150,7 @@ def is_arrow_text(dtype: Any) -> bool:
     return isinstance(dtype, pd.StringDtype) and dtype.storage != "python"
 
 
-def factorize(column: Any, missing: float, subject: str) -> Factors:
+def factorize(column: Any, missing: float, subject: str) -> Factorized:
     """The levels that occur in a Series or a 1-D array, and each row's."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         codes, uniques = _used_categories(column.array)
@@ -162,10 +162,10 @@ def factorize(column: Any, missing: float, subject: str) -> Factors:
         except TypeError as error:
             raise _unusable(subject, f"values that are not single ones ({error})") from error
     if isinstance(uniques.dtype, pd.StringDtype):
-        return Factors(codes, uniques.to_numpy(object).tolist(), True)
+        return Factorized(codes, uniques.to_numpy(object).tolist(), True)
     levels = list(map(level_of, uniques.tolist()))
     is_kept = np.array([level == level and level != missing for level in levels], bool)
-    return Factors(_renumber(codes, is_kept), list(itertools.compress(levels, is_kept)), TEXT in _kinds_of(uniques))
+    return Factorized(_renumber(codes, is_kept), list(itertools.compress(levels, is_kept)), TEXT in _kinds_of(uniques))
 
 
 def _renumber(codes: np.ndarray, is_kept: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from daskboost.data.columns.kinds import EMPTY, NUMBER, ColumnType, ColumnTypes
 from daskboost.data.columns.schema import Schema
-from daskboost.data.containers import column_names, integer_labels, is_frame
+from daskboost.data.containers import frame_column_names, integer_labels, is_frame
 from daskboost.options import Options
 
 Profiles = dict[int, Any]  # A `Profile` for each column that holds anything but numbers.
@@ -34,13 +34,13 @@ def merge_profiles(parts: Sequence[Profiles]) -> Profiles:
     return {j: Profile.merge([part.get(j, NUMBERS) for part in parts]) for j in sorted(set().union(*parts))}
 
 
-def first_schema(example: Any, profiles: Profiles, options: Options, reference: Any, initial: Any) -> Schema:
+def infer_schema(example: Any, profiles: Profiles, options: Options, reference: Any, initial: Any) -> Schema:
     """The columns of X, with no new levels yet. `example` is X or an empty chunk of it.
 
     `reference`, a training set, or else `initial`, a model, brings a schema with which X and the options must agree.
     """
     if reference is None and initial is None:
-        schema = Schema.of(example.shape[1], column_names(example), None, options.missing)
+        schema = Schema.of(example.shape[1], frame_column_names(example), None, options.missing)
         schema = replace(schema, types=ColumnTypes(ColumnType(NUMBER), {}), integer_labels=integer_labels(example))
         return _with_types(schema, profiles, _marked_columns(schema, options), options)
     known: Schema = (initial if reference is None else reference).schema

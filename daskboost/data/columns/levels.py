@@ -37,7 +37,7 @@ def extend_levels(known: Sequence[Level], found: Iterable[Level], limit: int = M
     return (*known, *in_order(new[: max(limit - len(known), 0)]))
 
 
-class Factors(NamedTuple):
+class Factorized(NamedTuple):
     """One categorical column of some rows."""
 
     codes: np.ndarray  # integers (n_rows,): positions in `levels`, or -1 for missing
@@ -53,19 +53,19 @@ class Factors(NamedTuple):
         return {level: count for level, count in zip(self.levels, counts, strict=True) if count}
 
 
-class LevelCensus(NamedTuple):
+class LevelCounts(NamedTuple):
     """What is known of a column's levels. Its size is bounded, and it does not depend on how rows are divided."""
 
     levels: set[Level] | None  # None once there are too many
     sampled: Counter[Level]  # counts in the sample of rows
 
     @classmethod
-    def merge(cls, censuses: Sequence[Self], limit: int) -> Self:
+    def merge(cls, parts: Sequence[Self], limit: int) -> Self:
         levels: set[Level] | None = set()
         sampled: Counter[Level] = Counter()
-        for census in censuses:
-            sampled.update(census.sampled)
-            levels = None if levels is None or census.levels is None else levels | census.levels
+        for counts in parts:
+            sampled.update(counts.sampled)
+            levels = None if levels is None or counts.levels is None else levels | counts.levels
         return cls(None if levels is None or len(levels) > limit else levels, sampled)
 
     def by_frequency(self) -> dict[Level, int]:

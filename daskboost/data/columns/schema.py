@@ -12,9 +12,9 @@ from typing import Any, Self
 import numpy as np
 
 from daskboost.data.columns.kinds import CODE, KIND_NAMES, NOTATIONS, NUMBER, TEXT, UNRECORDED, ColumnType, ColumnTypes
-from daskboost.data.columns.levels import UNSEEN, Factors, Level, extend_levels, level_of
+from daskboost.data.columns.levels import UNSEEN, Factorized, Level, extend_levels, level_of
 from daskboost.data.columns.tables import Table, read_table
-from daskboost.data.containers import as_container, column_names, has_labels, is_integer, is_sparse
+from daskboost.data.containers import as_container, frame_column_names, has_labels, is_integer, is_sparse
 
 MAX_COLUMNS = 2**24
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
@@ -255,7 +255,7 @@ class Schema:
 
     def locate(self, X: Any) -> list[int] | None:
         """Where this schema's columns are in a container: by label if both have labels. None if they are in order."""
-        if has_labels(X) and (given := column_names(X)) != self.names:
+        if has_labels(X) and (given := frame_column_names(X)) != self.names:
             if self.names is not None:
                 return _find(self.names, given or list(map(str, X.columns)), X.columns)
             if given and set(given) == set(numbered := list(map(str, range(self.n_columns)))):
@@ -277,7 +277,7 @@ class Schema:
         _write_columns(values, self.categorical, positions)
         return values
 
-    def _encode_column(self, column: int, factors: Factors, dtype: Any) -> np.ndarray:
+    def _encode_column(self, column: int, factors: Factorized, dtype: Any) -> np.ndarray:
         return factors.translate(self.find_levels(column, factors.levels, factors.is_text), np.nan, dtype)
 
     def find_levels(self, column: int, levels: Sequence[Level], is_text: bool) -> list[float]:

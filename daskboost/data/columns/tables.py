@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.columns.kinds import DURATION, INSTANT, NUMBER, ColumnTypes, other_kind
-from daskboost.data.columns.levels import Factors
+from daskboost.data.columns.levels import Factorized
 from daskboost.data.containers import as_floats, is_frame, is_sparse
 
 
@@ -14,7 +14,7 @@ class Table(NamedTuple):
     """Numbers and categories. If there are categories, `values` is a private copy that may be written to."""
 
     values: Any  # float32 or float64, dense or canonical CSR, NaN for missing; undefined in categorical columns
-    categories: dict[int, Factors]
+    categories: dict[int, Factorized]
 
 
 def read_table(

@@ -14,9 +14,9 @@ from daskboost.data.columns.inference import Profiles, merge_profiles, profile_c
 from daskboost.data.containers import (
     NUMERIC_KINDS,
     check_matrix,
-    column_names,
     concatenate,
-    count_entries,
+    count_stored_values,
+    frame_column_names,
     is_frame,
     is_sparse,
     slice_rows,
@@ -63,7 +63,9 @@ class RawRows:
     def pieces(self) -> Iterator[Self]:
         """Stretches of bounded size, whose X is in one container."""
         for start, X in zip(_edges_of(self.segments["X"]).tolist(), self.segments["X"], strict=False):
-            n_pieces = min(count_entries(X) // _PIECE_ENTRIES, X.shape[0] // (1 if is_sparse(X) else _PIECE_ROWS)) + 1
+            n_pieces = (
+                min(count_stored_values(X) // _PIECE_ENTRIES, X.shape[0] // (1 if is_sparse(X) else _PIECE_ROWS)) + 1
+            )
             for low, high in itertools.pairwise(even_edges(X.shape[0], n_pieces).tolist()):
                 yield self if high - low == self.n_rows else self.take(start + low, start + high)
 
@@ -114,7 +116,7 @@ class Source:
         lengths = {name: rows.shape[0] for name, rows in held.items()}
         lengths |= {name: sum(lazy.lengths or ()) for name, lazy in chunks.items()}
         _check_shape(lengths, example.shape[1])
-        column_names(example)
+        frame_column_names(example)
         held.pop("qid", None)
         chunks.pop("qid", None)
         edges = {name: lazy.edges() for name, lazy in chunks.items()}
@@ -128,7 +130,7 @@ class Source:
     @property
     def entries_per_row(self) -> float:
         if not self.is_lazy:
-            return count_entries(self.example) / self.n_rows
+            return count_stored_values(self.example) / self.n_rows
         return min(self.example.shape[1], _GUESSED_SPARSE_ROW if is_sparse(self.example) else math.inf)
 
     def take(self, start: int, stop: int) -> Any:

@@ -125,12 +125,12 @@ def read_targets(columns: Mapping[str, Any], first_row: int, encoder: LabelEncod
     """Read y, sample_weight and base_margin from what `as_column` gave. At weight zero, the others may hold NaN."""
     weights, margin = columns.get("sample_weight"), columns.get("base_margin")
     if weights is not None:
-        weights = read_numbers(weights, "sample_weight", first_row)
+        weights = read_target(weights, "sample_weight", first_row)
     counted = counted_rows(weights)
     if margin is not None:
-        margin = np.atleast_2d(read_numbers(margin, "base_margin", first_row, counted))
+        margin = np.atleast_2d(read_target(margin, "base_margin", first_row, counted))
     if encoder is None:
-        return Targets(read_numbers(columns["y"], "y", first_row, counted), weights, margin)
+        return Targets(read_target(columns["y"], "y", first_row, counted), weights, margin)
     return Targets(*encoder(columns["y"], weights), margin)
 
 
@@ -146,7 +146,7 @@ def _as_numbers(column: Any, argument: str) -> np.ndarray:
     return np.array(as_floats(column).T, np.float64, order="C")
 
 
-def read_numbers(column: Any, argument: str, first_row: int, counted: np.ndarray | None = None) -> np.ndarray:
+def read_target(column: Any, argument: str, first_row: int, counted: np.ndarray | None = None) -> np.ndarray:
     """What `as_column` gave as a new array of float64, rows last. It is finite in the rows that are `counted`."""
     try:
         values = _as_numbers(column, argument)

@@ -8,9 +8,9 @@ from daskboost.data.binning.binner import Binning
 from daskboost.data.block import Block
 from daskboost.data.columns.schema import Schema
 from daskboost.data.dataset import Dataset
-from daskboost.data.info import Description, binning_options
-from daskboost.data.load_in_memory import Gathered, gather
-from daskboost.data.providers import KeptSupply
+from daskboost.data.info import DatasetInfo, binning_options
+from daskboost.data.load_in_memory import InMemoryRows, load_in_memory
+from daskboost.data.providers import CachedBlocks
 from daskboost.data.ragged import Ragged
 from daskboost.growth.exact.columns import MAX_ROWS, SortedColumns, sort_columns
 from daskboost.options import Options
@@ -26,15 +26,13 @@ class RawDataset(Dataset):
 
     columns: SortedColumns  # of a training set only
 
-    def __init__(self, rows: Gathered, options: Options) -> None:
+    def __init__(self, rows: InMemoryRows, options: Options) -> None:
         settings = binning_options(rows.schema, options.max_bin, options.max_categories)
         no_bins = Binning.of(Schema.of(1), Ragged.empty(1))
-        self._about = Description(
-            rows.n_rows, 0, False, rows.schema, no_bins, settings, rows.summary, rows.query_starts
-        )
+        self._info = DatasetInfo(rows.n_rows, 0, False, rows.schema, no_bins, settings, rows.summary, rows.query_starts)
         no_codes = np.empty((rows.n_rows, 0), np.uint8)
         block = Block(0, no_codes, rows.labels, rows.weights, rows.base_margin, rows.query_starts)
-        self._supply = KeptSupply([[block]], np.array([0, rows.n_rows]), rows.query_starts, None)
+        self._provider = CachedBlocks([[block]], np.array([0, rows.n_rows]), rows.query_starts, None)
         self._find_fingerprint = rows.find_fingerprint
         self._values = rows.values
         self._slices: dict[tuple[int, int], Any] = {}
@@ -46,9 +44,9 @@ class RawDataset(Dataset):
         return self._slices[first_row, n_rows]
 
 
-def gather_raw(X: Any, y: Any, *, options: Options, reference: Dataset | None, **arguments: Any) -> RawDataset:
-    """Load a training set and sort it, or with that as `reference`, load an evaluation set. See `gather`."""
-    rows = gather(
+def load_raw_dataset(X: Any, y: Any, *, options: Options, reference: Dataset | None, **arguments: Any) -> RawDataset:
+    """Load a training set and sort it, or with that as `reference`, load an evaluation set. See `load_in_memory`."""
+    rows = load_in_memory(
         X,
         y,
         options=options,
