@@ -14,9 +14,8 @@ from daskboost.boosting.stopping import (
 from daskboost.cross_validation import cv
 from daskboost.data.dataset import Dataset
 from daskboost.losses.custom import maximize, minimize
-from daskboost.model.files import load
 from daskboost.model.io.xgboost_import import from_xgboost
-from daskboost.model.model import Model
+from daskboost.model.model import Model, load
 from daskboost.runners.base import TrainingInterrupted
 from daskboost.training import train
 

@@ -21,10 +21,9 @@ from daskboost.data.block import Block
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.providers import for_each_block
-from daskboost.losses.metric import Metric
+from daskboost.losses.base import Metric, Rows
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective
-from daskboost.losses.rows import Rows
 from daskboost.options import FLAG, LEAST_MEMORY_LIMIT, Options, check_argument, integer
 from daskboost.runners.base import Runner
 from daskboost.runners.selection import watching

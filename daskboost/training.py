@@ -16,8 +16,7 @@ from daskboost.data.inputs.map_rows import is_lazy
 from daskboost.growth.exact.data import load_raw_dataset
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
-from daskboost.model.files import load
-from daskboost.model.model import Model
+from daskboost.model.model import Model, load
 from daskboost.options import Options
 from daskboost.runners.selection import find_client, watching
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from daskboost.data.dataset import Dataset
 from daskboost.growth.constraints import interaction_groups, monotone_directions
+from daskboost.losses.base import Reduce, Rows
 from daskboost.losses.links import Link
 from daskboost.losses.objectives import Objective, Poisson, PseudoHuber, QuantileError, Tweedie
-from daskboost.losses.rows import Reduce, Rows
 from daskboost.losses.score_histogram import label_quantile
-from daskboost.losses.sums import add_totals, ratio, to_float, weighted_totals
+from daskboost.losses.sums import add_totals, ratio, total_to_float, weighted_totals
 from daskboost.options import Options
 
 # XGBoost's. They keep a fit whose trees the user has shaped free of anything that was not asked for.
@@ -77,7 +77,7 @@ def resolve_from_weights(options: Options, reduce: Reduce) -> Options:
 
     limit = label_quantile(reduce_weights, _TYPICAL_WEIGHTS)
     squares, total = reduce_weights(partial(_relative_totals, limit), add_totals)
-    n_effective = round(to_float(total) * ratio(total, squares))
+    n_effective = round(total_to_float(total) * ratio(total, squares))
     return _filled(options, {"max_leaves": _leaves_for(n_effective), "reg_lambda": limit * ratio(squares, total)})
 
 

@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any, Self
 
 from daskboost.boosting.stopping import stopping_rules
-from daskboost.losses.metric import Metric
+from daskboost.losses.base import Metric, Reduce, Rows
 from daskboost.losses.metrics import make_metrics
-from daskboost.losses.rows import Reduce, Rows
 from daskboost.options import Options
 from daskboost.runners.base import Runner
 from daskboost.shards.journal import RoundStart

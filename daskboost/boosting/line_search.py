@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from daskboost.losses.metric import OnePassMetric
+from daskboost.losses.base import OnePassMetric
 from daskboost.options import Options
 from daskboost.runners.base import Runner
 from daskboost.shards.journal import FinishedRound

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.losses.metric import OnePassMetric
+from daskboost.losses.base import OnePassMetric
 from daskboost.losses.sums import ratio
 from daskboost.model.tree import Multipliers, Round
 from daskboost.options import Options

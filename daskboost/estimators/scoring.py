@@ -18,9 +18,9 @@ from daskboost.data.inputs.targets import (
     read_targets,
 )
 from daskboost.estimators.labels import ClassEncoder
+from daskboost.losses.base import Rows
 from daskboost.losses.metrics import metric_named
 from daskboost.losses.objectives import Objective, objective_from
-from daskboost.losses.rows import Rows
 
 Predict = Callable[[Any], np.ndarray]  # of rows in memory. It is sent to the workers.
 Arguments = dict[str, Any]  # X, y, sample_weight and qid

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskboost.losses.metric import Metric
+from daskboost.losses.base import Metric, Reduce, Rows
 from daskboost.losses.row_losses import log_normalisers
-from daskboost.losses.rows import Reduce, Rows
-from daskboost.losses.score_histogram import MOST_SPLIT, Distribution, resolve
-from daskboost.losses.sums import exact_sum, to_float
+from daskboost.losses.score_histogram import MOST_SPLIT, Distribution, refine_distributions
+from daskboost.losses.sums import exact_sum, total_to_float
 
 _TOLERANCE = 9.9e-5
 _CLASSES_AT_ONCE = 8  # Bounds the size of a message.
@@ -52,11 +51,13 @@ class CurveArea(Metric):
         areas, weights = [], []
         for first in range(0, self.n_outputs, _CLASSES_AT_ONCE):
             classes = range(first, min(first + _CLASSES_AT_ONCE, self.n_outputs))
-            for distribution in resolve(reduce, functools.partial(self._scores, classes), self._doubtful_bins):
+            for distribution in refine_distributions(
+                reduce, functools.partial(self._scores, classes), self._doubtful_bins
+            ):
                 if np.isnan(distribution.bins.lows[0]):
                     return math.nan
                 if distribution.positive_weight:
-                    areas.append(to_float(exact_sum(self.terms(distribution)[0])))
+                    areas.append(total_to_float(exact_sum(self.terms(distribution)[0])))
                     weights.append(distribution.positive_weight)
         if not areas:
             return math.nan
@@ -75,7 +76,7 @@ class CurveArea(Metric):
     def _doubtful_bins(self, distribution: Distribution) -> np.ndarray:
         """None if the error is within tolerance; else the worst bins, until the others hold half the tolerance."""
         errors = self.terms(distribution)[1]
-        if to_float(exact_sum(errors)) <= _TOLERANCE:
+        if total_to_float(exact_sum(errors)) <= _TOLERANCE:
             return np.empty(0, np.intp)
         ascending = np.sort(errors)
         n_tolerated = int(np.searchsorted(np.cumsum(ascending), _TOLERANCE / 2))

@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from daskboost.losses.base import Metric, Reduce, Rows
 from daskboost.losses.links import Link
-from daskboost.losses.metric import Metric
-from daskboost.losses.rows import Reduce, Rows
 
 _DOUBT = 1e-3  # Trial probabilities and means stay this far inside their range, where a user's logarithm is finite.
 _NUDGE = 1e-9  # Trial predictions miss the labels by this share of their range, so that ties decide nothing.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from daskboost.losses.auc import CurveArea, precision_terms, roc_terms
+from daskboost.losses.base import MeanLoss, Metric
 from daskboost.losses.custom import CustomMetric
 from daskboost.losses.links import (
     ANY_LABELS,
@@ -18,7 +19,6 @@ from daskboost.losses.links import (
     Link,
     indices,
 )
-from daskboost.losses.metric import MeanLoss, Metric
 from daskboost.losses.ranking import DEFAULT_GAINS, Ndcg
 from daskboost.options import POSITIVE, Options, Range, integer, interval
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from daskboost.losses.base import MeanLoss, Metric, OnePassMetric, Reduce, Rows
 from daskboost.losses.custom import custom_gradients
 from daskboost.losses.gradients import (
     CORNER,
@@ -32,10 +33,8 @@ from daskboost.losses.links import (
     indices,
     logarithms,
 )
-from daskboost.losses.metric import MeanLoss, Metric, OnePassMetric
 from daskboost.losses.metrics import make_metrics, metric_named
 from daskboost.losses.ranking import DEFAULT_GAINS, lambda_gradients
-from daskboost.losses.rows import Reduce, Rows
 from daskboost.losses.score_histogram import label_quantile
 from daskboost.losses.sums import ONE, add_totals, exact_sum, ratio, weighted_totals
 from daskboost.options import NON_NEGATIVE, Options

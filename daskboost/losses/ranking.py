@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from daskboost.losses.base import OnePassMetric, Rows
 from daskboost.losses.gradients import store
 from daskboost.losses.links import logarithms
-from daskboost.losses.metric import OnePassMetric
-from daskboost.losses.rows import Rows
 from daskboost.losses.sums import weighted_totals
 from daskboost.runtime.jit import helper, kernel, subroutine
 from daskboost.runtime.math import exp32, log

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.losses.rows import Reduce, Rows
-from daskboost.losses.sums import add_totals, to_float, weighted_totals
+from daskboost.losses.base import Reduce, Rows
+from daskboost.losses.sums import add_totals, total_to_float, weighted_totals
 from daskboost.runtime.jit import kernel
 
 _MOST_BINS = 2**14  # For one distribution in one pass: half a megabyte, and enough for most AUCs to need no more.
@@ -58,7 +58,9 @@ class _Request(NamedTuple):
     negative_unit: float
 
 
-def resolve(reduce: Reduce, scorer: Scorer, choose: Callable[[Distribution], np.ndarray]) -> list[Distribution]:
+def refine_distributions(
+    reduce: Reduce, scorer: Scorer, choose: Callable[[Distribution], np.ndarray]
+) -> list[Distribution]:
     """Split the bins that `choose` names, one exchange at a time, until it names none.
 
     It gives ascending indices, at most MOST_SPLIT, of bins that are not ties. It is not asked about a distribution
@@ -86,7 +88,7 @@ def label_quantile(reduce: Reduce, level: float) -> float:
         index = position(distribution.bins)
         return np.array([] if distribution.bins.are_ties[index] else [index], np.intp)
 
-    bins = resolve(reduce, _labels_as_scores, choose)[0].bins
+    bins = refine_distributions(reduce, _labels_as_scores, choose)[0].bins
     return float(bins.lows[position(bins)])
 
 
@@ -114,7 +116,7 @@ def _join_extent(a: _Extent, b: _Extent) -> _Extent:
 
 
 def _whole(extent: _Extent) -> Distribution:
-    positive, negative = to_float(extent.totals[0]), to_float(extent.totals[1] - extent.totals[0])
+    positive, negative = total_to_float(extent.totals[0]), total_to_float(extent.totals[1] - extent.totals[0])
     ends = (extent.low, extent.high) if np.isfinite(float(extent.high) - float(extent.low)) else (np.nan, np.nan)
     return Distribution(Bins(*np.array([*ends, positive > 0, negative > 0])[:, None]), positive, negative)
 

@@ -52,7 +52,7 @@ def ratio(numerator: int, denominator: int) -> float:
         return math.inf if (numerator > 0) == (denominator > 0) else -math.inf
 
 
-def to_float(total: int) -> float:
+def total_to_float(total: int) -> float:
     return ratio(total, ONE)
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from daskboost.model.model import Model
 
 
-def column_names(schema: Schema) -> list[Any]:
+def display_names(schema: Schema) -> list[Any]:
     """The columns' own names, or "f0", "f1", ... for an array."""
     return list(schema.names) if schema.names is not None else [f"f{j}" for j in range(schema.n_columns)]
 
@@ -33,7 +33,7 @@ def node_frame(model: "Model") -> "pd.DataFrame":
     forest = Forest.scaled(model.rounds)
     nodes, trees = forest.nodes, forest.tree_of_node
     is_split = nodes["feature"] >= 0
-    names = np.fromiter([*column_names(model.schema), None], object)  # A leaf's feature, -1, picks None.
+    names = np.fromiter([*display_names(model.schema), None], object)  # A leaf's feature, -1, picks None.
 
     def at_splits(values: np.ndarray) -> Any:
         return pd.Series(pd.array(values)).where(is_split)

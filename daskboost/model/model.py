@@ -1,6 +1,7 @@
 """The fitted model."""
 
 import hashlib
+import os
 import threading
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,7 +13,7 @@ from daskboost.data.columns.schema import Encoded, Schema
 from daskboost.data.containers import as_container
 from daskboost.data.inputs.map_rows import is_lazy, map_rows, rows_beside
 from daskboost.losses.objectives import objective_from
-from daskboost.model.atomic import PathLike, write_atomically
+from daskboost.model.atomic import PathLike, read_bytes, write_atomically
 from daskboost.model.forest import Forest, count_levels
 from daskboost.model.inspection import feature_importance, node_frame, summary
 from daskboost.model.io.json_format import decode, encode
@@ -217,6 +218,14 @@ class Model:
 
     def __repr__(self) -> str:
         return summary(self)
+
+
+def load(path: PathLike) -> Model:
+    """Read the model that `Model.save` wrote at a local path or an fsspec URL.
+
+    No code is run. A file that is truncated, inconsistent or from a newer release raises ValueError.
+    """
+    return Model(**decode(read_bytes(path), f"The model file {os.fspath(path)}"))
 
 
 class _Request(NamedTuple):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from daskboost.data.columns.schema import Schema
-from daskboost.model.inspection import column_names, level_values
+from daskboost.model.inspection import display_names, level_values
 from daskboost.model.tree import LEAF, Tree, round_multipliers
 from daskboost.options import check_argument, integer, one_of
 
@@ -21,7 +21,7 @@ _SPLIT_COLOUR, _LEAF_COLOUR, _CUT_COLOUR = "#e3edf7", "#e5f3e0", "#eeeeee"
 
 def plot_importance(model: "Model", kind: str, max_features: int, ax: Any) -> Any:
     check_argument("max_features", max_features, integer(1))
-    importance, names = model.feature_importance(kind), column_names(model.schema)
+    importance, names = model.feature_importance(kind), display_names(model.schema)
     leading = np.argsort(-importance, kind="stable")[:max_features][::-1]
     ax = ax or _new_axes(7, 1 + 0.28 * len(leading))
     ax.barh(range(len(leading)), importance[leading])
@@ -100,7 +100,7 @@ def _lay_out(tree: Tree, max_depth: int) -> dict[int, tuple[int, float]]:
 
 
 def _question(schema: Schema, tree: Tree, node: Any) -> str:
-    name = _shorten(column_names(schema)[node["feature"]], 24)
+    name = _shorten(display_names(schema)[node["feature"]], 24)
     if not node["is_categorical"]:
         return f"{name} is present" if node["threshold"] == np.inf else f"{name}\n≤ {node['threshold']:.7g}"
     values = level_values(schema, node, tree.categories)

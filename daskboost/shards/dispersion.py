@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from daskboost.losses.base import Reduce, Rows
 from daskboost.losses.objectives import Objective
-from daskboost.losses.rows import Reduce, Rows
 from daskboost.losses.scratch import scratch
 from daskboost.losses.sums import N_PLACES, ONE, TILE, add_to_places, add_totals, ratio, total_of
 from daskboost.runtime.jit import kernel, subroutine

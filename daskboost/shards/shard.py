@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from daskboost.data.block import BinLayout, Block
+from daskboost.losses.base import Rows
 from daskboost.losses.objectives import Objective
-from daskboost.losses.rows import Rows
 from daskboost.runtime.randomness import ROW_SAMPLE, stream, uniforms
 from daskboost.runtime.threads import run_in_threads
 from daskboost.shards.journal import BundleColumns, FinishedRound, InitialMargins, Journal, RoundStart

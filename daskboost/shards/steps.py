@@ -9,8 +9,7 @@ import numpy as np
 
 from daskboost.histograms.fixed_point import FixedPoint, row_sums, to_fixed
 from daskboost.histograms.shard_view import node_rows, view_at
-from daskboost.losses.metric import OnePassMetric
-from daskboost.losses.rows import Rows
+from daskboost.losses.base import OnePassMetric, Rows
 from daskboost.losses.sums import add_totals, exact_sum
 from daskboost.runtime.jit import kernel
 from daskboost.runtime.randomness import NOISE_SAMPLE, stream

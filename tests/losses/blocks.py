@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from daskboost.losses.base import Rows
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import make_objective
-from daskboost.losses.rows import Rows
 from daskboost.options import Options
 
 

@@ -10,7 +10,7 @@ import pytest
 from scipy.special import expit, softmax
 
 from daskboost.losses.links import Link, logarithms
-from daskboost.losses.sums import ONE, exact_sum, ratio, to_float
+from daskboost.losses.sums import ONE, exact_sum, ratio, total_to_float
 
 
 @pytest.mark.parametrize("exponents", [(0, 1), (-40, 40), (-1074, -1000), (-1074, 1000)])
@@ -19,7 +19,7 @@ def test_sums_have_no_rounding(exponents):
     values = np.ldexp(rng.normal(size=2500), rng.integers(*exponents, size=2500))
     assert Fraction(exact_sum(values), ONE) == sum(map(Fraction, values))
     assert sum(map(exact_sum, np.array_split(values, 7))) == exact_sum(values)
-    assert to_float(exact_sum(values)) == math.fsum(values)
+    assert total_to_float(exact_sum(values)) == math.fsum(values)
 
 
 def test_the_largest_digits_do_not_overflow():
@@ -31,8 +31,8 @@ def test_the_largest_digits_do_not_overflow():
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_non_finite_value_spoils_a_sum_unless_it_has_no_weight(bad):
     values = np.array([1.5, bad, -4])
-    assert math.isnan(to_float(exact_sum(values) + exact_sum(np.array([-1e300]))))
-    assert to_float(exact_sum(values, np.array([2.0, 0, 1]))) == -1
+    assert math.isnan(total_to_float(exact_sum(values) + exact_sum(np.array([-1e300]))))
+    assert total_to_float(exact_sum(values, np.array([2.0, 0, 1]))) == -1
     assert math.isnan(ratio(ONE, 0))
 
 

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
-from daskboost.model.files import load
-from daskboost.model.model import Model
+from daskboost.model.model import Model, load
 
 
 @pytest.fixture

@@ -8,15 +8,15 @@ from daskboost.data.columns.tables import read_only
 from daskboost.growth.builder import RoundTrees, split_params_of, split_params_of_round
 from daskboost.growth.column_sampling import ColumnSampler
 from daskboost.growth.exact.data import RawDataset
-from daskboost.growth.exact.rows import CollectPairs, RawRouting, Router
+from daskboost.growth.exact.rows import CollectGradients, RawRouting, Router
 from daskboost.growth.exact.scan import MOST_ENTRY_BITS
-from daskboost.growth.exact.search import Level, LevelSearch
+from daskboost.growth.exact.search import Layer, LayerSearch
 from daskboost.growth.exact.segments import follow_splits
-from daskboost.growth.exact.thresholds import thresholds_between
 from daskboost.growth.finalize import Thresholds, finalize_trees
 from daskboost.growth.frontier import UNLIMITED, Frontier, GrowthPolicy
 from daskboost.growth.precision import factor, row_bits
 from daskboost.histograms.fixed_point import WIDE, FixedPoint
+from daskboost.model.thresholds import thresholds_between
 from daskboost.model.tree import NODE, Round, Tree
 from daskboost.options import Options
 from daskboost.runners.base import Runner
@@ -43,10 +43,10 @@ class ExactBuilder:
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
         self._sampler = ColumnSampler(options, n_columns)
         self._frontier = Frontier(1, GrowthPolicy(False, min(options.max_depth, UNLIMITED), UNLIMITED, 1.0))
-        self._search = LevelSearch(data.columns, data.n_rows, options, runner.n_threads)
+        self._search = LayerSearch(data.columns, data.n_rows, options, runner.n_threads)
         self._router = Router(datasets, runner.config.n_outputs)
-        self._features, self._shares = np.empty(0, np.int64), self._search.deal(np.empty(0, np.int64))
-        self._pairs = np.empty(2 * data.n_rows, np.float32)
+        self._features, self._shares = np.empty(0, np.int64), self._search.share_columns(np.empty(0, np.int64))
+        self._gradients = np.empty(2 * data.n_rows, np.float32)
         self._row_nodes, self._goes_right = np.empty(data.n_rows, np.uint32), np.empty(data.n_rows, np.uint8)
         self._is_listed = np.zeros(self._search.n_codes, np.bool_)
         # With these, `finalize_trees` takes a split's cut for a place in one list of thresholds for all columns.
@@ -58,7 +58,7 @@ class ExactBuilder:
         criteria = SplitCriteria(split_params_of_round(self._params, stats), scale, self._monotone, np.empty(0), True)
         features = self._sampler.of_round(start.number)
         if features is not self._features:
-            self._features, self._shares = features, self._search.deal(features)
+            self._features, self._shares = features, self._search.share_columns(features)
         self._router.known_round = start.number
         grown = [self._grow_tree(start, output, criteria) for output in range(self._runner.config.n_outputs)]
         nodes = np.concatenate([tree.nodes for tree in grown], dtype=NODE)
@@ -72,30 +72,30 @@ class ExactBuilder:
     def _grow_tree(self, start: RoundStart, output: int, criteria: SplitCriteria) -> Tree:
         frontier, entries = self._frontier, self._columns.entries
         self._init_root(start, output, criteria.scale)
-        level_nodes = np.zeros(1, np.int32)
+        layer_nodes = np.zeros(1, np.int32)
         leaves_rows_out = bool(frontier.nodes["count"][0] < len(self._row_nodes))
         if leaves_rows_out:  # Those have no entries to follow.
             self._router.known_round = -1
         next_ranks = []
         while True:
-            first, nodes = int(level_nodes[0]), frontier.nodes[: frontier.n_nodes]
-            is_allowed = self._sampler.of_nodes(start.number, self._features, nodes, level_nodes)
-            level = Level(
-                nodes, first, is_allowed, entries, self._pairs, self._goes_right, self._least_gain, leaves_rows_out
+            first, nodes = int(layer_nodes[0]), frontier.nodes[: frontier.n_nodes]
+            is_allowed = self._sampler.of_nodes(start.number, self._features, nodes, layer_nodes)
+            layer = Layer(
+                nodes, first, is_allowed, entries, self._gradients, self._goes_right, self._least_gain, leaves_rows_out
             )
-            frontier.accept(self._search(level, level_nodes, self._shares, criteria))
+            frontier.accept(self._search(layer, layer_nodes, self._shares, criteria))
             frontier.expand(criteria)
             if first or leaves_rows_out:  # A root with all rows is searched where the entries were sorted.
                 entries = self._search.grouped.entries
             next_ranks.append(self._follow_splits(entries, first, len(nodes)))
             if not len(frontier.siblings):
                 return self._finalize(np.concatenate(next_ranks), criteria, self._router.leaves[output])
-            level_nodes = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32)
+            layer_nodes = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32)
 
     def _init_root(self, start: RoundStart, output: int, scale: FixedPoint) -> None:
         self._frontier.init_roots(stream(self._options.seed, NODE_COLUMNS, start.number))
         root = self._frontier.nodes[0]
-        sums = self._runner.run(CollectPairs(start, output, scale, self._pairs, self._goes_right))
+        sums = self._runner.run(CollectGradients(start, output, scale, self._gradients, self._goes_right))
         root["gradient"], root["hessian"], root["count"] = sums
         self._row_nodes[:] = 0
 

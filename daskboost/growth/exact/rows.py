@@ -19,7 +19,7 @@ from daskboost.shards.steps import ShardStep
 
 
 @dataclass
-class CollectPairs(ShardStep):
+class CollectGradients(ShardStep):
     """Write one output's gradients in whole units, for the rows that its tree learns from. Returns their sums.
 
     A float32 times a power of two, rounded to an integer, is still a float32: half the bytes for a search to gather.

@@ -42,27 +42,27 @@ BLOCK = np.dtype(
 
 
 @helper
-def _floats_of(entry: int, pairs: np.ndarray) -> tuple[float, float]:
+def _floats_of(entry: int, gradients: np.ndarray) -> tuple[float, float]:
     place = row_of(entry) * uint64(2)
-    return np.float64(pairs[place]), np.float64(pairs[place + uint64(1)])
+    return np.float64(gradients[place]), np.float64(gradients[place + uint64(1)])
 
 
 @helper
-def pair_of(entry: int, pairs: np.ndarray) -> tuple[int, int]:
+def int_gradients_of(entry: int, gradients: np.ndarray) -> tuple[int, int]:
     """The gradient and hessian of an entry's row, in units."""
-    gradient, hessian = _floats_of(entry, pairs)
+    gradient, hessian = _floats_of(entry, gradients)
     return int(gradient), int(hessian)
 
 
 @helper
-def _sum_block(entries: np.ndarray, start: int, stop: int, pairs: np.ndarray) -> tuple[int, int, int, int]:
+def _sum_block(entries: np.ndarray, start: int, stop: int, gradients: np.ndarray) -> tuple[int, int, int, int]:
     """The sums, and the extremes of the running gradient. Two entries at a time halve the chain of additions."""
     gradient, hessian, least, greatest = 0.0, 0.0, np.inf, -np.inf
     if (stop - start) & 1:
-        gradient, hessian = _floats_of(entries[uint64(start)], pairs)
+        gradient, hessian = _floats_of(entries[uint64(start)], gradients)
         least, greatest, start = gradient, gradient, start + 1
     while start < stop:
-        first, second = _floats_of(entries[uint64(start)], pairs), _floats_of(entries[uint64(start + 1)], pairs)
+        first, second = _floats_of(entries[uint64(start)], gradients), _floats_of(entries[uint64(start + 1)], gradients)
         between, gradient = gradient + first[0], gradient + (first[0] + second[0])
         hessian, start = hessian + (first[1] + second[1]), start + 2
         low, high = between if between < gradient else gradient, between if between > gradient else gradient
@@ -72,7 +72,7 @@ def _sum_block(entries: np.ndarray, start: int, stop: int, pairs: np.ndarray) ->
 
 @subroutine
 def _sum_blocks(
-    entries: np.ndarray, pairs: np.ndarray, implicit: int, node: Any, blocks: np.ndarray
+    entries: np.ndarray, gradients: np.ndarray, implicit: int, node: Any, blocks: np.ndarray
 ) -> tuple[int, int]:
     """Fill `blocks` in order of rank. Returns how many hold missing values, which come first, and how many in all."""
     size = _LONG_BLOCK if len(entries) >= _LONG_SEGMENT else LEAST_BLOCK
@@ -82,7 +82,7 @@ def _sum_blocks(
     for stretch in range(3):
         while start < ends[stretch]:
             stop = min(start + size, ends[stretch])
-            gradient, hessian, least, greatest = _sum_block(entries, start, stop, pairs)
+            gradient, hessian, least, greatest = _sum_block(entries, start, stop, gradients)
             block = blocks[uint64(n_blocks)]
             block.start, block.stop, block.count = start, stop, stop - start
             block.gradient, block.hessian, block.least, block.greatest = gradient, hessian, least, greatest
@@ -149,7 +149,7 @@ def _gain_of(
 @helper
 def search_numeric(
     entries: np.ndarray,
-    pairs: np.ndarray,
+    gradients: np.ndarray,
     column: tuple[int, int, int, int],
     node: Any,
     parent_score: float,
@@ -163,7 +163,7 @@ def search_numeric(
     `column` is the feature, its implicit rank, the sides for its missing values and its monotone direction.
     """
     feature, implicit, sides, direction = column
-    n_missing, n_blocks = _sum_blocks(entries, pairs, implicit, node, space)
+    n_missing, n_blocks = _sum_blocks(entries, gradients, implicit, node, space)
     for missing_left in range(2):
         if not sides & (MISSING_LEFT if missing_left else MISSING_RIGHT):
             continue
@@ -182,7 +182,7 @@ def search_numeric(
             gradient, hessian, count = block.gradient_before, block.hessian_before, block.count_before
             for i in range(block.start, max(block.stop, 1)):
                 if block.stop:
-                    pair, cut = pair_of(entries[uint64(i)], pairs), rank_of(entries[uint64(i)])
+                    pair, cut = int_gradients_of(entries[uint64(i)], gradients), rank_of(entries[uint64(i)])
                     gradient, hessian, count = gradient + pair[0], hessian + pair[1], count + 1
                     if i + 1 < len(entries) and rank_of(entries[uint64(i + 1)]) == cut:
                         continue

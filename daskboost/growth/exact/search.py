@@ -11,10 +11,10 @@ from daskboost.growth.exact.scan import (
     MISSING_ALONE,
     MISSING_LEFT,
     MISSING_RIGHT,
-    pair_of,
+    int_gradients_of,
     search_numeric,
 )
-from daskboost.growth.exact.segments import COUNT, FIRST, SEGMENT, Grouped, divide, list_of, regroup
+from daskboost.growth.exact.segments import COUNT, FIRST, SEGMENT, NodeEntries, divide, list_of, regroup
 from daskboost.histograms.fixed_point import WIDE, FixedPoint, add_to_bin, minus, plus
 from daskboost.options import Options
 from daskboost.runtime.jit import helper, kernel
@@ -27,14 +27,14 @@ from daskboost.splitting.records import CANDIDATE, SplitCriteria, clear_candidat
 _LEAST_SHARE = 10_000  # Fewer entries are searched before another thread has woken.
 
 
-class Level(NamedTuple):
+class Layer(NamedTuple):
     """One level of one tree."""
 
     nodes: np.ndarray  # GROWING_NODE: the whole tree so far
     first_node: int
     is_allowed: np.ndarray  # bool (the level's nodes, n_columns), or of no columns for all
     source: np.ndarray  # the entries as the level above left them
-    pairs: np.ndarray  # float32 (2 * n_rows,): gradient and hessian, in whole units
+    gradients: np.ndarray  # float32 (2 * n_rows,): gradient and hessian, in whole units
     goes_right: np.ndarray  # uint8 (n_rows,): each row's side of its last split; at the root, whether it is left out
     least_gain: float
     leaves_rows_out: bool
@@ -50,13 +50,13 @@ class _Workspace(NamedTuple):
     categorical: CategoricalWorkspace
 
 
-class LevelSearch:
+class LayerSearch:
     """Owns the entries as they are grouped for the growing tree, and each thread's workspace."""
 
     def __init__(self, columns: SortedColumns, n_rows: int, options: Options, n_threads: int) -> None:
         table = self._table = columns.table
         most_nodes, longest = min(2 ** min(options.max_depth - 1, 31), n_rows), int(table["n_entries"].max())
-        self.grouped = Grouped.of(table, len(columns.entries), most_nodes)
+        self.grouped = NodeEntries.of(table, len(columns.entries), most_nodes)
         self.n_codes = int(table["n_ranks"].max(where=table["is_categorical"], initial=0))
         self._sides = _sides_of(columns, n_rows, options)
         self._spaces = [
@@ -71,7 +71,7 @@ class LevelSearch:
         ]
         self._most_right_codes = self._spaces[0].categorical.most_right_codes()
 
-    def deal(self, columns: np.ndarray) -> list[np.ndarray]:
+    def share_columns(self, columns: np.ndarray) -> list[np.ndarray]:
         """The columns that each thread takes. They are dealt back and forth from the longest, to even out the work."""
         lengths, n_shares = self._table["n_entries"][columns], len(self._spaces)
         longest_first = columns[np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]]
@@ -79,18 +79,18 @@ class LevelSearch:
         return [longest_first[np.minimum(places, 2 * n_shares - 1 - places) == share] for share in range(n_shares)]
 
     def __call__(
-        self, level: Level, level_nodes: np.ndarray, shares: list[np.ndarray], criteria: SplitCriteria
+        self, layer: Layer, layer_nodes: np.ndarray, shares: list[np.ndarray], criteria: SplitCriteria
     ) -> SplitCandidates:
         """Regroup the entries for this level, and search its nodes."""
-        splits = np.zeros((len(shares), len(level_nodes)), CANDIDATE)
+        splits = np.zeros((len(shares), len(layer_nodes)), CANDIDATE)
         right_codes = np.empty((*splits.shape, self._most_right_codes), np.uint16)
 
         def search(share: int) -> None:
             space, own, own_codes = self._spaces[share], splits[share], right_codes[share]
-            _search(shares[share], self._table, self._sides, self.grouped, level, criteria, space, own, own_codes)
+            _search(shares[share], self._table, self._sides, self.grouped, layer, criteria, space, own, own_codes)
 
         run_in_threads(search, range(len(shares)), len(shares))
-        return SplitCandidates(level_nodes, splits, right_codes)
+        return SplitCandidates(layer_nodes, splits, right_codes)
 
 
 def _sides_of(columns: SortedColumns, n_rows: int, options: Options) -> np.ndarray:
@@ -106,16 +106,16 @@ def _sides_of(columns: SortedColumns, n_rows: int, options: Options) -> np.ndarr
 
 
 @helper
-def _group(column: Any, feature: int, grouped: Grouped, level: Level, space: _Workspace) -> None:
+def _group(column: Any, feature: int, grouped: NodeEntries, layer: Layer, space: _Workspace) -> None:
     """Bring one column's entries and segments to this level. A root with all rows needs no copy of the entries."""
-    source, target = level.source[column.start : column.start + column.n_entries], grouped.entries[column.start :]
+    source, target = layer.source[column.start : column.start + column.n_entries], grouped.entries[column.start :]
     segments = grouped.segments[grouped.lists[feature, FIRST] :]
-    if level.first_node == 0:
-        n_entries = divide(source, level.goes_right, target, space.entries) if level.leaves_rows_out else len(source)
+    if layer.first_node == 0:
+        n_entries = divide(source, layer.goes_right, target, space.entries) if layer.leaves_rows_out else len(source)
         segments[0].node, segments[0].stop, grouped.lists[feature, COUNT] = 0, n_entries, n_entries > 0
         return
     above = grouped.segments[list_of(grouped, feature)]
-    n_segments = regroup(source, target, above, level.nodes, level.goes_right, space.entries, space.segments)
+    n_segments = regroup(source, target, above, layer.nodes, layer.goes_right, space.entries, space.segments)
     for i in range(n_segments):
         segments[i] = space.segments[i]
     grouped.lists[feature, COUNT] = n_segments
@@ -123,14 +123,14 @@ def _group(column: Any, feature: int, grouped: Grouped, level: Level, space: _Wo
 
 @helper
 def _sum_categories(
-    entries: np.ndarray, pairs: np.ndarray, implicit: int, node: Any, scale: FixedPoint, histogram: np.ndarray
+    entries: np.ndarray, gradients: np.ndarray, implicit: int, node: Any, scale: FixedPoint, histogram: np.ndarray
 ) -> None:
     for i in range(len(histogram)):
         histogram[i] = 0
     rest = int_sums_of(node)
     sums = nothing = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
     for i in range(len(entries)):
-        gradient, hessian = pair_of(entries[i], pairs)
+        gradient, hessian = int_gradients_of(entries[i], gradients)
         sums = plus(sums, (gradient, hessian, np.int64(1), np.int64(0)))
         if i + 1 == len(entries) or rank_of(entries[np.uint64(i + 1)]) != rank_of(entries[i]):
             add_to_bin(histogram, rank_of(entries[i]), sums, scale)
@@ -143,39 +143,39 @@ def _search(
     features: np.ndarray,
     table: np.ndarray,
     sides: np.ndarray,
-    grouped: Grouped,
-    level: Level,
+    grouped: NodeEntries,
+    layer: Layer,
     criteria: SplitCriteria,
     space: _Workspace,
     candidates: np.ndarray,
     right_codes: np.ndarray,
 ) -> None:
     """One thread's share. A column is searched right after it is regrouped, while it is in cache."""
-    params, scale, nodes = criteria.params, criteria.scale, level.nodes[level.first_node :]
-    all_entries = grouped.entries if level.first_node or level.leaves_rows_out else level.source
+    params, scale, nodes = criteria.params, criteria.scale, layer.nodes[layer.first_node :]
+    all_entries = grouped.entries if layer.first_node or layer.leaves_rows_out else layer.source
     for slot in range(len(candidates)):
         clear_candidate(candidates[slot])
     for feature in features:
         column, start = table[feature], 0
-        _group(column, feature, grouped, level, space)
+        _group(column, feature, grouped, layer, space)
         for segment in grouped.segments[list_of(grouped, feature)]:
             entries, start = all_entries[column.start + start : column.start + segment.stop], segment.stop
-            slot = segment.node - level.first_node
-            if level.is_allowed.shape[1] and not level.is_allowed[slot, feature]:
+            slot = segment.node - layer.first_node
+            if layer.is_allowed.shape[1] and not layer.is_allowed[slot, feature]:
                 continue
             node, best = nodes[slot], candidates[slot]
             parent_score = score(real_sums(int_sums_of(node), scale, params), (node.lower, node.upper), params)
             if best.feature < 0:
-                best.gain = max(level.least_gain, ROUNDING * abs(parent_score))
+                best.gain = max(layer.least_gain, ROUNDING * abs(parent_score))
             if not column.is_categorical:
                 about = feature, column.implicit, np.int64(sides[feature]), np.int64(criteria.monotone[feature])
-                search_numeric(entries, level.pairs, about, node, parent_score, params, scale, space.blocks, best)
+                search_numeric(entries, layer.gradients, about, node, parent_score, params, scale, space.blocks, best)
             else:
                 histogram, (shrunk, by_order, _) = (
                     space.histogram[: column.n_ranks * len(scale.lanes)],
                     space.categorical,
                 )
-                _sum_categories(entries, level.pairs, column.implicit, node, scale, histogram)
+                _sum_categories(entries, layer.gradients, column.implicit, node, scale, histogram)
                 found = categorical_gain(histogram, node, 0.0, params, scale, shrunk, by_order)
                 if found.gain > best.gain or (found.gain == best.gain and feature < best.feature):
                     best.gain, best.rank, best.feature = found.gain, found.gain, feature

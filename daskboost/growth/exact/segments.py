@@ -16,7 +16,7 @@ SEGMENT = np.dtype([("node", np.int32), ("stop", np.int32)])  # It starts where 
 FIRST, COUNT = range(2)
 
 
-class Grouped(NamedTuple):
+class NodeEntries(NamedTuple):
     """The entries of the growing tree's open nodes. A column's start where they do in `SortedColumns`."""
 
     entries: np.ndarray  # int64
@@ -24,14 +24,14 @@ class Grouped(NamedTuple):
     lists: np.ndarray  # int64 (n_columns, 2): the FIRST of each column's segments, and their COUNT
 
     @classmethod
-    def of(cls, table: np.ndarray, n_entries: int, most_nodes: int) -> "Grouped":
+    def of(cls, table: np.ndarray, n_entries: int, most_nodes: int) -> "NodeEntries":
         room = np.clip(table["n_entries"], 1, most_nodes)
         lists = np.stack([np.cumsum(room) - room, np.zeros_like(room)], axis=1)
         return cls(np.empty(n_entries, np.int64), np.empty(room.sum(), SEGMENT), lists)
 
 
 @helper
-def list_of(grouped: Grouped, column: int) -> slice:
+def list_of(grouped: NodeEntries, column: int) -> slice:
     """Where a column's segments are."""
     first = grouped.lists[column, FIRST]
     return slice(first, first + grouped.lists[column, COUNT])
@@ -113,7 +113,7 @@ def _sends_right(split: Any, rank: int, is_listed: np.ndarray) -> bool:
 def follow_splits(
     table: np.ndarray,
     entries: np.ndarray,
-    grouped: Grouped,
+    grouped: NodeEntries,
     nodes: np.ndarray,
     best: np.ndarray,
     right_codes: np.ndarray,

@@ -15,8 +15,8 @@ from daskboost.data.columns.kinds import UNRECORDED
 from daskboost.data.columns.schema import Schema
 from daskboost.data.ragged import starts_of
 from daskboost.losses.objectives import objective_from
-from daskboost.model.float32 import to_float32
 from daskboost.model.forest import Forest, count_levels, require
+from daskboost.model.thresholds import to_float32
 from daskboost.model.tree import LEAF, NODE, Round
 
 if TYPE_CHECKING:

@@ -13,7 +13,6 @@ from daskboost.data.columns.schema import Schema
 from daskboost.data.ragged import starts_of
 from daskboost.losses.objectives import objective_from
 from daskboost.model.atomic import PathLike, write_atomically
-from daskboost.model.float32 import to_float32
 from daskboost.model.forest import Forest
 from daskboost.model.io.xgboost_terms import (
     Coding,
@@ -24,6 +23,7 @@ from daskboost.model.io.xgboost_terms import (
     write_categories,
     write_objective,
 )
+from daskboost.model.thresholds import to_float32
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 
 if TYPE_CHECKING:

@@ -14,17 +14,17 @@ from daskboost.data.columns.schema import Schema
 from daskboost.data.ragged import starts_of
 from daskboost.losses.objectives import objective_from
 from daskboost.model.atomic import PathLike, read_bytes
-from daskboost.model.float32 import largest_below, to_float32
 from daskboost.model.forest import Forest, count_levels, require
 from daskboost.model.io.xgboost_terms import (
     categories_like,
     margin_of,
     read_categories,
-    read_numbers,
     read_objective,
+    read_parameter,
     type_of_categories,
 )
 from daskboost.model.model import Model
+from daskboost.model.thresholds import largest_below, to_float32
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 
 _SAVE = "Write the model with booster.save_model('model.json')."
@@ -59,7 +59,7 @@ def _read_model(learner: dict[str, Any], missing: float, like: Any) -> Model:
     n_targets = int(parameters.get("num_target", 1))
     require(n_targets == 1, f"it has several targets or quantiles (num_target={n_targets}), and daskboost has one")
     objective = objective_from(read_objective(learner["objective"]))
-    base_margin = margin_of(read_numbers(parameters["base_score"]), objective.link)
+    base_margin = margin_of(read_parameter(parameters["base_score"]), objective.link)
     require(np.isfinite(base_margin), "its base_score is outside the objective's range")
     booster, multipliers = _unwrap_booster(learner["gradient_booster"])
     schema = _read_schema(learner, booster, missing, like)

@@ -21,7 +21,7 @@ from daskboost.data.containers import is_frame
 from daskboost.data.ragged import starts_of
 from daskboost.losses.links import Link
 from daskboost.losses.objectives import OBJECTIVES, objective_from
-from daskboost.model.float32 import to_float32
+from daskboost.model.thresholds import to_float32
 
 # For each objective: the object that holds its parameter, the parameter, and the value written if we have none.
 _LOSS = ("reg_loss_param", "scale_pos_weight", 1)
@@ -64,14 +64,14 @@ def read_objective(stored: dict[str, Any]) -> dict[str, Any]:
     description = OBJECTIVES[name]().describe()
     if (entry := _PARAMETERS[name]) and entry[1] in description and entry[0] in stored:
         group, parameter, _ = entry
-        (value,) = read_numbers(stored[group][parameter])
+        (value,) = read_parameter(stored[group][parameter])
         description[parameter] = int(value) if parameter == "num_class" else float(str(value))
     if name == "reg:logistic":  # Here that name takes no weight for positive rows, and the other predicts alike.
         description["name"] = name if description["scale_pos_weight"] == 1 else "binary:logistic"
     return objective_from(description).describe()
 
 
-def read_numbers(text: str) -> np.ndarray:
+def read_parameter(text: str) -> np.ndarray:
     """XGBoost writes a parameter as a string that holds a float32, or a bracketed list of them."""
     return to_float32(np.array(json.loads(text), np.float64, ndmin=1))
 

@@ -15,11 +15,10 @@ import numpy as np
 
 from daskboost.data.columns.tables import flatten
 from daskboost.data.ragged import starts_of
-from daskboost.model.float32 import round_down
 from daskboost.model.forest import Forest
-from daskboost.model.predict.packed_nodes import Rules, table_entry
+from daskboost.model.predict.packed_nodes import PackedNodes, table_entry
 from daskboost.model.predict.simd import (
-    BLOCK,
+    BLOCK_ROWS,
     FAN_OUT,
     FIRST_LEAF,
     LIMIT,
@@ -30,6 +29,7 @@ from daskboost.model.predict.simd import (
     count_below,
     route_block,
 )
+from daskboost.model.thresholds import round_down
 from daskboost.runtime.jit import helper, kernel
 
 _RANKS_PER_PLANE = 255
@@ -81,7 +81,7 @@ class Planes:
 
     def arguments(self, dtype: np.dtype) -> tuple[Any, ...]:
         """What `fill_planes` needs for rows of this type, fresh scratch included."""
-        scratch = np.empty(BLOCK, dtype), np.empty(BLOCK, np.int32)
+        scratch = np.empty(BLOCK_ROWS, dtype), np.empty(BLOCK_ROWS, np.int32)
         return self._columns, self._plane_table, self._tier_starts, self._keys[dtype], *scratch
 
 
@@ -93,14 +93,14 @@ def _search_tiers(keys: np.ndarray) -> list[np.ndarray]:
 
 @helper
 def _rank(values: Any, tier_starts: Any, keys: Any, ranks: Any) -> None:
-    for i in range(BLOCK):
+    for i in range(BLOCK_ROWS):
         ranks[i] = 0
     for tier in range(len(tier_starts)):
         start = tier_starts[tier]
-        for i in range(BLOCK):
+        for i in range(BLOCK_ROWS):
             group = FAN_OUT * ranks[i]
             ranks[i] = group + count_below(keys, start + group, values[i])
-    for i in range(BLOCK):
+    for i in range(BLOCK_ROWS):
         ranks[i] |= _MISSING_RANK * np.int32(values[i] != values[i])  # A conditional store would be far slower.
 
 
@@ -119,7 +119,7 @@ def fill_planes(X: Any, first_row: int, n_rows: int, tables: Any, arguments: Any
             for i in range(n_rows):
                 ranks[i] = table_entry(values[i])
             for plane in range(first_plane, stop_plane):
-                table, out = tables[plane_table[plane, 0] :], planes[plane * BLOCK :]
+                table, out = tables[plane_table[plane, 0] :], planes[plane * BLOCK_ROWS :]
                 for i in range(n_rows):
                     out[i] = table[np.uint32(ranks[i])] ^ 0x80
             continue
@@ -128,9 +128,9 @@ def fill_planes(X: Any, first_row: int, n_rows: int, tables: Any, arguments: Any
             shift, missing, out = (
                 np.int32(_LOWEST - plane_table[plane, 0]),
                 np.int8(plane_table[plane, 1]),
-                planes[plane * BLOCK :],
+                planes[plane * BLOCK_ROWS :],
             )
-            for i in range(BLOCK):
+            for i in range(BLOCK_ROWS):
                 code = min(max(np.int32(ranks[i] + shift), np.int32(_LOWEST)), np.int32(_HIGHEST))
                 out[i] = missing if ranks[i] == _MISSING_RANK else np.int8(code)
 
@@ -146,7 +146,7 @@ _FIRST_STEP, _STOP_STEP, _FIRST_TIP, _OUTPUT, _N_RUNGS, _ROOT = range(6)
 _RUNG = np.dtype([("plane", np.uint32), ("left", np.uint16), ("mask", np.int8), ("limit", np.int8)])
 
 
-def sweep_cycles(forest: Forest) -> float:
+def block_cycles(forest: Forest) -> float:
     """Roughly the processor cycles that a row takes to sweep; infinite if the forest cannot be swept."""
     if not len(forest.splits) or forest.n_leaves.max() > 2**15:
         return np.inf
@@ -155,10 +155,10 @@ def sweep_cycles(forest: Forest) -> float:
     return 8.0 * n_columns + float(np.sum(1.2 + 0.05 * n_tips + 3.0 * _count_rungs(forest)))
 
 
-class Sweeper:
-    """Adds up trees, with the same bits as `Walker`."""
+class BlockPredictor:
+    """Adds up trees, with the same bits as `RowPredictor`."""
 
-    def __init__(self, forest: Forest, rules: Rules) -> None:
+    def __init__(self, forest: Forest, rules: PackedNodes) -> None:
         self._tables = rules.tables
         self._planes = Planes(rules.nodes[forest.splits])
         n_rungs = _count_rungs(forest)
@@ -179,7 +179,7 @@ class Sweeper:
     def add_margins(self, X: np.ndarray, out: np.ndarray) -> None:
         """Add to `out` (n_rows, n_outputs)."""
         planes, arguments = _aligned_planes(self._planes.n_planes), self._planes.arguments(X.dtype)
-        scratch = np.empty((_GROUP, BLOCK), np.uint8), np.empty(BLOCK, np.uint32)
+        scratch = np.empty((_GROUP, BLOCK_ROWS), np.uint8), np.empty(BLOCK_ROWS, np.uint32)
         self._kernel(flatten(X), self._tables, arguments, planes, self._steps, self._trees, self._ends, scratch, out)
 
 
@@ -209,7 +209,7 @@ def _make_steps(forest: Forest, planes: Planes, first_tips: np.ndarray) -> np.nd
     steps[:, MASK], steps[:, LIMIT] = planes.masks, planes.limits
     steps[:, FIRST_LEAF], steps[:, RIGHT_LEAF] = first_tips[forest.splits], first_tips[forest.children + 1]
     words = steps * np.uint32(0x01010101)
-    words[:, PLANE] = planes.of_split * BLOCK
+    words[:, PLANE] = planes.of_split * BLOCK_ROWS
     return words
 
 
@@ -217,7 +217,7 @@ def _make_rungs(forest: Forest, planes: Planes) -> np.ndarray:
     rungs = np.zeros(len(forest.nodes), _RUNG)
     rungs["left"] = np.arange(len(rungs)) - forest.node_starts[forest.tree_of_node]
     rungs["limit"] = np.iinfo(np.int8).max
-    rungs["plane"][forest.splits] = planes.of_split * BLOCK
+    rungs["plane"][forest.splits] = planes.of_split * BLOCK_ROWS
     rungs["left"][forest.splits] = forest.nodes["left"][forest.splits]
     rungs["mask"][forest.splits], rungs["limit"][forest.splits] = planes.masks, planes.limits
     return rungs
@@ -234,8 +234,8 @@ def _group_by_output(trees: np.ndarray, blank_tip: int) -> np.ndarray:
 
 
 def _aligned_planes(n_planes: int) -> np.ndarray:
-    memory = np.empty(n_planes * BLOCK + 64, np.int8)
-    return memory[-memory.ctypes.data % 64 :][: n_planes * BLOCK]
+    memory = np.empty(n_planes * BLOCK_ROWS + 64, np.int8)
+    return memory[-memory.ctypes.data % 64 :][: n_planes * BLOCK_ROWS]
 
 
 @kernel
@@ -243,8 +243,8 @@ def _sweep(
     X: Any, tables: Any, arguments: Any, planes: Any, steps: Any, trees: Any, values: Any, scratch: Any, out: Any
 ) -> None:
     tips = scratch[0]
-    for first_row in range(0, len(out), BLOCK):
-        block = out[first_row : first_row + BLOCK]
+    for first_row in range(0, len(out), BLOCK_ROWS):
+        block = out[first_row : first_row + BLOCK_ROWS]
         fill_planes(X, first_row, len(block), tables, arguments, planes)
         for first in range(0, len(trees), _GROUP):
             for member in range(_GROUP):
@@ -262,14 +262,14 @@ def _sweep_and_climb(
     X: Any, tables: Any, arguments: Any, planes: Any, steps: Any, trees: Any, ends: Any, scratch: Any, out: Any
 ) -> None:
     tips, positions = scratch[0][0], scratch[1]
-    for first_row in range(0, len(out), BLOCK):
-        block = out[first_row : first_row + BLOCK]
+    for first_row in range(0, len(out), BLOCK_ROWS):
+        block = out[first_row : first_row + BLOCK_ROWS]
         fill_planes(X, first_row, len(block), tables, arguments, planes)
         for index in range(len(trees)):
             tree = trees[index]
             places, rungs, values = ends[0][tree[_FIRST_TIP] :], ends[1][tree[_ROOT] :], ends[2][tree[_ROOT] :]
             route_block(planes, steps[tree[_FIRST_STEP] : tree[_STOP_STEP]], tables, tips)
-            for i in range(BLOCK):
+            for i in range(BLOCK_ROWS):
                 positions[i] = places[tips[i]]
             for _ in range(tree[_N_RUNGS]):
                 _climb(planes, rungs, tables, positions)
@@ -280,7 +280,7 @@ def _sweep_and_climb(
 
 @helper
 def _climb(planes: Any, rungs: Any, tables: Any, positions: Any) -> None:
-    for i in range(BLOCK):
+    for i in range(BLOCK_ROWS):
         rung = rungs[positions[i]]
         code = planes[np.uint64(rung.plane + i)]
         if tables is not None:

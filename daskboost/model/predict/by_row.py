@@ -6,7 +6,7 @@ import numpy as np
 
 from daskboost.data.columns.tables import flatten
 from daskboost.model.forest import Forest
-from daskboost.model.predict.packed_nodes import Rules, goes_right
+from daskboost.model.predict.packed_nodes import PackedNodes, goes_right
 from daskboost.runtime.intrinsics import prefetch
 from daskboost.runtime.jit import helper, kernel
 
@@ -18,13 +18,13 @@ _LINES_PER_VISIT = 32  # Of a row to a group. Fetching more ahead would cost mor
 _NO_LINES = np.empty(0, np.int64)
 
 
-def walk_cycles(forest: Forest) -> float:
+def row_cycles(forest: Forest) -> float:
     """Roughly the processor cycles that a row takes to walk."""
     return 5.0 * float(np.sum(np.log2(forest.n_leaves) + 1))
 
 
-class Walker:
-    def __init__(self, forest: Forest, rules: Rules) -> None:
+class RowPredictor:
+    def __init__(self, forest: Forest, rules: PackedNodes) -> None:
         # The last group is filled up with the last tree, whose repeats are walked and then ignored.
         members = np.minimum(np.arange(forest.n_trees + -forest.n_trees % _GROUP), forest.n_trees - 1)
         members = members.reshape(-1, _GROUP)

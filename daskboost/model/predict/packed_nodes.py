@@ -8,7 +8,7 @@ from daskboost.data.ragged import starts_of
 from daskboost.model.forest import Forest
 from daskboost.runtime.jit import helper
 
-RULE = np.dtype(
+PACKED_NODE = np.dtype(
     [
         ("threshold", np.float64),
         ("feature", np.uint32),
@@ -26,22 +26,22 @@ LEVEL_SHIFT = 2
 _NODES_PER_TABLE = 8
 
 
-class Rules(NamedTuple):
+class PackedNodes(NamedTuple):
     nodes: np.ndarray  # RULE, one per node of the forest
     # uint8. Eight splits on one column share a table, in which a set bit means "go right". None if there are none.
     tables: np.ndarray | None
 
 
-def make_rules(forest: Forest, n_levels: np.ndarray) -> Rules:
+def pack_nodes(forest: Forest, n_levels: np.ndarray) -> PackedNodes:
     splits = forest.splits
-    rules = np.zeros(len(forest.nodes), RULE)
+    rules = np.zeros(len(forest.nodes), PACKED_NODE)
     rules["threshold"], rules["left"] = np.inf, np.arange(len(rules))
     rules["is_split"][splits], rules["left"][splits] = True, forest.children
     rules["feature"][splits] = forest.nodes["feature"][splits]
     rules["threshold"][splits] = forest.nodes["threshold"][splits]
     rules["missing_right"][splits] = ~forest.nodes["missing_left"][splits]
     tables = _make_tables(forest, n_levels, rules)
-    return Rules(rules, tables if len(tables) else None)
+    return PackedNodes(rules, tables if len(tables) else None)
 
 
 def _make_tables(forest: Forest, n_levels: np.ndarray, rules: np.ndarray) -> np.ndarray:

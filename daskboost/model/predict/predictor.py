@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from daskboost.model.forest import Forest
-from daskboost.model.predict.by_block import Sweeper, sweep_cycles
-from daskboost.model.predict.by_row import Walker, walk_cycles
-from daskboost.model.predict.packed_nodes import Rules, make_rules
+from daskboost.model.predict.by_block import BlockPredictor, block_cycles
+from daskboost.model.predict.by_row import RowPredictor, row_cycles
+from daskboost.model.predict.packed_nodes import PackedNodes, pack_nodes
 from daskboost.model.predict.shap import Explainer
-from daskboost.model.predict.simd import BLOCK
+from daskboost.model.predict.simd import BLOCK_ROWS
 from daskboost.runtime.jit import kernel
 from daskboost.runtime.threads import resolve_threads, run_in_threads
 
@@ -29,23 +29,23 @@ class Predictor:
     def __init__(self, forest: Forest, n_levels: np.ndarray, absent_values: np.ndarray, n_outputs: int) -> None:
         self._forest, self._n_levels, self._absent_values, self._n_outputs = forest, n_levels, absent_values, n_outputs
         # The kernels give the same bits, so the choice between them is a matter of speed alone.
-        self._walk_cycles, self._full_sweep_cycles = walk_cycles(forest), sweep_cycles(forest)
+        self._row_cycles, self._full_block_cycles = row_cycles(forest), block_cycles(forest)
 
     def add_margins(self, X: Any, out: np.ndarray, n_jobs: int | None) -> None:
         """Add every tree's value to `out` (n_rows, n_outputs)."""
         if not isinstance(X, np.ndarray):
-            self._run(self._narrow._add_dense_margins, X, out, self._walk_cycles, n_jobs)
+            self._run(self._narrow._add_dense_margins, X, out, self._row_cycles, n_jobs)
         elif len(X) == 1:
-            self._walker.add_margins(X, out)
+            self._by_row.add_margins(X, out)
         else:
-            cycles = min(self._sweep_cycles(len(X)), self._walk_cycles)
+            cycles = min(self._block_cycles(len(X)), self._row_cycles)
             self._run(self._add_dense_margins, X, out, cycles, n_jobs)
 
     def leaves(self, X: Any, n_jobs: int | None) -> np.ndarray:
         """The node that each row reaches in each tree."""
         out = np.empty((X.shape[0], self._forest.n_trees), np.int32)
-        walker = self._walker if isinstance(X, np.ndarray) else self._narrow._walker
-        self._run(walker.write_leaves, X, out, self._walk_cycles, n_jobs)
+        by_row = self._by_row if isinstance(X, np.ndarray) else self._narrow._by_row
+        self._run(by_row.write_leaves, X, out, self._row_cycles, n_jobs)
         return out
 
     def contributions(self, X: Any, n_jobs: int | None) -> np.ndarray:
@@ -64,12 +64,12 @@ class Predictor:
         return out
 
     def _add_dense_margins(self, X: np.ndarray, out: np.ndarray) -> None:
-        sweeps = self._sweep_cycles(len(X)) < self._walk_cycles
-        (self._sweeper if sweeps else self._walker).add_margins(X, out)
+        uses_blocks = self._block_cycles(len(X)) < self._row_cycles
+        (self._by_block if uses_blocks else self._by_row).add_margins(X, out)
 
-    def _sweep_cycles(self, n_rows: int) -> float:
+    def _block_cycles(self, n_rows: int) -> float:
         """A sweep costs the same for a few rows as for a whole block."""
-        return self._full_sweep_cycles * max(BLOCK / max(n_rows, 1), 1.0)
+        return self._full_block_cycles * max(BLOCK_ROWS / max(n_rows, 1), 1.0)
 
     def _run(
         self, write: Callable[[Any, Any], None], X: Any, out: np.ndarray, cycles_per_row: float, n_jobs: int | None
@@ -78,8 +78,8 @@ class Predictor:
         n_rows, cycles = len(out), max(cycles_per_row, 1.0)
         n_threads = max(min(resolve_threads(n_jobs), int(n_rows * cycles / _THREAD_CYCLES)), 1)
         size = max(min(-(-n_rows // n_threads), int(_TASK_CYCLES / cycles)), 1)
-        if n_rows > BLOCK:
-            size += -size % BLOCK
+        if n_rows > BLOCK_ROWS:
+            size += -size % BLOCK_ROWS
 
         def work(start: int) -> None:
             for first, rows in self._dense_rows(X, start, min(start + size, n_rows)):
@@ -94,16 +94,16 @@ class Predictor:
             yield from dense_blocks(X, start, stop, self._places, self._narrow._absent_values)
 
     @cached_property
-    def _rules(self) -> Rules:
-        return make_rules(self._forest, self._n_levels)
+    def _rules(self) -> PackedNodes:
+        return pack_nodes(self._forest, self._n_levels)
 
     @cached_property
-    def _walker(self) -> Walker:
-        return Walker(self._forest, self._rules)
+    def _by_row(self) -> RowPredictor:
+        return RowPredictor(self._forest, self._rules)
 
     @cached_property
-    def _sweeper(self) -> Sweeper:
-        return Sweeper(self._forest, self._rules)
+    def _by_block(self) -> BlockPredictor:
+        return BlockPredictor(self._forest, self._rules)
 
     @cached_property
     def _explainer(self) -> Explainer:
@@ -138,7 +138,7 @@ def dense_blocks(
     Column j of X becomes column ``places[j]``, or is left out if that is -1.
     """
     n_rows = _WINDOW_BYTES // (X.dtype.itemsize * max(len(absent_values), 1))
-    n_rows = n_rows - n_rows % BLOCK or max(n_rows, 8)
+    n_rows = n_rows - n_rows % BLOCK_ROWS or max(n_rows, 8)
     window = np.empty((min(n_rows, stop - start), len(absent_values)), X.dtype)
     window[:] = absent_values
     for first in range(start, stop, n_rows):

@@ -16,7 +16,7 @@ import numpy as np
 
 from daskboost.data.ragged import starts_of
 from daskboost.model.forest import Forest
-from daskboost.model.predict.packed_nodes import Rules, goes_right
+from daskboost.model.predict.packed_nodes import PackedNodes, goes_right
 from daskboost.runtime.jit import helper, kernel
 
 _BLOCK = 64
@@ -34,7 +34,7 @@ _EDGE = np.dtype(
 
 
 class Explainer:
-    def __init__(self, forest: Forest, rules: Rules, n_outputs: int) -> None:
+    def __init__(self, forest: Forest, rules: PackedNodes, n_outputs: int) -> None:
         self._rules, self._tables = rules
         self._node_starts, self._outputs = forest.node_starts, forest.outputs
         self._splits = forest.splits - forest.node_starts[forest.tree_of_node[forest.splits]]

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-BLOCK = 256  # rows routed at once: eight AVX2 registers
+BLOCK_ROWS = 256  # rows routed at once: eight AVX2 registers
 FAN_OUT = 16  # keys compared at once
 
 # The columns of one step. All but PLANE hold one byte four times, so that spreading it over a vector is a plain load.
@@ -58,7 +58,7 @@ def _route_block(_: Any, planes: Any, steps: Any, tables: Any, leaves: Any) -> A
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         plane_data, step_data, leaf_data = (_data(context, builder, signature, arguments, i) for i in (0, 1, 3))
         n_steps = builder.extract_value(context.make_array(steps)(context, builder, arguments[1]).shape, 0)
-        starts = [_INT64(start) for start in range(0, BLOCK, _LANES)]
+        starts = [_INT64(start) for start in range(0, BLOCK_ROWS, _LANES)]
         states = [cgutils.alloca_once_value(builder, ir.Constant(_BYTES, None)) for _ in starts]
         with cgutils.for_range(builder, n_steps) as loop:
             step = builder.gep(step_data, [builder.mul(loop.index, _INT64(STEP_WIDTH))])
