@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from daskboost.data.columns.constraints import interaction_groups, monotone_directions
 from daskboost.data.dataset import Dataset
-from daskboost.growth.constraints import interaction_groups, monotone_directions
 from daskboost.losses.base import Reduce, Rows
 from daskboost.losses.links import Link
 from daskboost.losses.objectives import Objective, Poisson, PseudoHuber, QuantileError, Tweedie

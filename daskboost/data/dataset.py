@@ -206,7 +206,7 @@ class Dataset:
 
     @property
     def binning_options(self) -> dict[str, Any]:
-        """The options that made the bins. `categorical_features` lists the index of every categorical column."""
+        """The options that made the bins. `categorical_features` lists every categorical column."""
         return self._info.binning_options
 
     @property

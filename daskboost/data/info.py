@@ -24,6 +24,6 @@ def binning_options(schema: Schema, max_bin: int, max_categories: int) -> dict[s
     return {
         "max_bin": max_bin,
         "missing": schema.missing,
-        "categorical_features": list(schema.categorical) or None,
+        "categorical_features": list(map(schema.column_key, schema.categorical)) or None,
         "max_categories": max_categories,
     }

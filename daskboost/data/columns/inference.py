@@ -1,13 +1,13 @@
 """The schema that training starts from: decided from the data and the options, or an earlier one, checked."""
 
-import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from daskboost.data.columns.constraints import given_directions
 from daskboost.data.columns.kinds import EMPTY, NUMBER, ColumnType, ColumnTypes
 from daskboost.data.columns.schema import Schema
 from daskboost.data.containers import frame_column_names, integer_labels, is_frame
@@ -105,30 +105,3 @@ def _marked_columns(schema: Schema, options: Options) -> set[int]:
     if len(marked) == schema.n_columns and all(isinstance(flag, bool | np.bool_) for flag in marked):
         return set(np.flatnonzero(marked).tolist())
     return {schema.column_index(column, "categorical_features") for column in marked}
-
-
-def given_directions(given: Any, schema: Schema) -> dict[int, Any]:
-    """The entries of `monotone_constraints`, by the position of their column."""
-    if given is None:
-        return {}
-    if isinstance(given, Mapping):
-        by_index = {schema.column_index(name, "monotone_constraints"): value for name, value in given.items()}
-    else:
-        by_index = dict(enumerate(parse_constraints(given, "monotone_constraints")))
-        if len(by_index) != schema.n_columns:
-            raise ValueError(
-                f"monotone_constraints has {len(by_index)} entries, but X has {schema.n_columns} columns. "
-                "Give one for each column, or a dict of the constrained ones."
-            )
-    for direction in by_index.values():
-        if not np.isscalar(direction) or direction not in (-1, 0, 1):
-            raise ValueError(f"monotone_constraints must hold 1, 0 or -1, but holds {direction!r}.")
-    return by_index
-
-
-def parse_constraints(given: Any, argument: str) -> list[Any]:
-    """XGBoost also takes constraints as text, such as "(1,0,-1)"."""
-    try:
-        return list(json.loads(given.replace("(", "[").replace(")", "]")) if isinstance(given, str) else given)
-    except (ValueError, TypeError):
-        raise ValueError(f"{argument} must be a list, but is {given!r}.") from None

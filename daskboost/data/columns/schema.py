@@ -222,6 +222,25 @@ class Schema:
             )
         return int(label)
 
+    def column_key(self, column: int) -> int | str:
+        """Return what `column_index` reads as this column: its position, or its name where labels are integers too."""
+        if self.names is None or not (self.integer_labels or self.types == UNRECORDED):
+            return column
+        name = self.names[column]
+        is_confusable = str(column) in self._indices or (name.isdecimal() and int(name) < self.n_columns)
+        return name if is_confusable and name != str(column) else column
+
+    def with_column_keys(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return recorded options, in which integers are positions, as `train` must be given them to mean the same."""
+
+        def keyed(entry: Any) -> Any:
+            if isinstance(entry, list):
+                return list(map(keyed, entry))
+            return self.column_key(entry) if is_integer(entry) and 0 <= entry < self.n_columns else entry
+
+        groups = options.get("interaction_constraints")
+        return options | {"interaction_constraints": keyed(groups)} if groups else options
+
     def label(self, column: int) -> str:
         """How messages refer to a column."""
         return repr(self.names[column]) if self.names else str(column)

@@ -1,10 +1,11 @@
 """Reading the monotone and interaction constraints that a user gives, by column name or index."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from daskboost.data.columns.inference import given_directions, parse_constraints
 from daskboost.data.columns.schema import Schema
 
 
@@ -25,9 +26,36 @@ def monotone_directions(given: Any, schema: Schema) -> np.ndarray:
 def interaction_groups(given: Any, schema: Schema) -> list[list[int]] | None:
     if given is None:
         return None
-    groups = parse_constraints(given, "interaction_constraints")
+    groups = _as_list(given, "interaction_constraints")
     if any(isinstance(group, str) or not np.iterable(group) for group in groups):
         raise ValueError(f"interaction_constraints must be a list of lists of columns, but is {given!r}.")
     return [
         sorted({schema.column_index(name, "interaction_constraints") for name in group}) for group in groups
     ] or None
+
+
+def given_directions(given: Any, schema: Schema) -> dict[int, Any]:
+    """The entries of `monotone_constraints`, by the position of their column."""
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        by_index = {schema.column_index(name, "monotone_constraints"): value for name, value in given.items()}
+    else:
+        by_index = dict(enumerate(_as_list(given, "monotone_constraints")))
+        if len(by_index) != schema.n_columns:
+            raise ValueError(
+                f"monotone_constraints has {len(by_index)} entries, but X has {schema.n_columns} columns. "
+                "Give one for each column, or a dict of the constrained ones."
+            )
+    for direction in by_index.values():
+        if not np.isscalar(direction) or direction not in (-1, 0, 1):
+            raise ValueError(f"monotone_constraints must hold 1, 0 or -1, but holds {direction!r}.")
+    return by_index
+
+
+def _as_list(given: Any, argument: str) -> list[Any]:
+    """XGBoost also takes constraints as text, such as "(1,0,-1)"."""
+    try:
+        return list(json.loads(given.replace("(", "[").replace(")", "]")) if isinstance(given, str) else given)
+    except (ValueError, TypeError):
+        raise ValueError(f"{argument} must be a list, but is {given!r}.") from None
