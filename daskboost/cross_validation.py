@@ -25,7 +25,6 @@ from daskboost.losses.base import Metric, Rows
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective
 from daskboost.options import FLAG, LEAST_MEMORY_LIMIT, Options, check_argument, integer
-from daskboost.runners.base import Runner
 from daskboost.runners.selection import watching
 from daskboost.runtime.memory import Budget
 from daskboost.runtime.randomness import FOLDS, stream, uniforms
@@ -186,7 +185,7 @@ def cv(
         for fold in range(n_folds):
             datasets = _datasets_of(data, folds, fold)
             booster = open_folds.enter_context(open_booster(datasets, objective, checked, client, None, display))
-            booster.evaluation = _fold_evaluation(booster.runner, metrics, with_training)
+            booster.evaluation = _fold_evaluation(booster, metrics, with_training)
             boosters.append(booster)
         return _table(_chosen_rounds(boosters, n_at_once, display))
 
@@ -237,9 +236,9 @@ def _datasets_of(data: Dataset, folds: Folds, fold: int) -> list[Dataset]:
     return [data.reweighted(functools.partial(mask, fold)) for mask in masks]
 
 
-def _fold_evaluation(runner: Runner, metrics: list[Metric], with_training: bool) -> Evaluation:
+def _fold_evaluation(booster: Booster, metrics: list[Metric], with_training: bool) -> Evaluation:
     """Measures the held-out rows of one fold, in the last of its data sets."""
-    last = len(runner.datasets) - 1
+    runner, last = booster.runner, len(booster.context.datasets) - 1
     reduce = reducer(runner, last)
 
     def held_out(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:

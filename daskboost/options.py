@@ -344,6 +344,37 @@ class Options:
         return self.random_state or 0
 
 
+class ResolvedOptions(Options):
+    """Options whose defaults have been chosen for one fit's data. Boosting and growth take only these.
+
+    The options below are never None. Constraints are lists by column index, or None if there are none.
+    """
+
+    learning_rate: float
+    grow_policy: str
+    max_depth: int
+    max_leaves: int
+    min_child_weight: float
+    min_child_samples: int
+    reg_lambda: float
+    split_shrinkage: float
+    max_delta_step: float
+    colsample_bynode: float
+    cat_split: str
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        if unset := [name for name in ResolvedOptions.__annotations__ if getattr(self, name) is None]:
+            raise TypeError(f"These options have not been resolved: {', '.join(unset)}.")
+
+    def for_search(self, n_columns: int) -> dict[str, Any]:
+        """Return the few arguments from which a worker rebuilds the options that its split search reads."""
+        resolved = {name: getattr(self, name) for name in ResolvedOptions.__annotations__}
+        learning = self.learning_options(n_columns)
+        del learning["monotone_constraints"]  # A search's criteria hold them.
+        return resolved | {name: value for name, value in learning.items() if not is_default(name, value)}
+
+
 def _plain(value: Any) -> Any:
     """A number as the same JSON whatever its type, and a function or a rule as its name."""
     if value is None or isinstance(value, bool | str):

@@ -13,8 +13,9 @@ from daskboost.boosting.optimizers import Optimizer
 from daskboost.growth.builder import Builder
 from daskboost.model.model import Model
 from daskboost.model.tree import Round, has_split
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
+from daskboost.runners.context import FitContext
 from daskboost.shards.dispersion import stride_for, variance_before_trees
 from daskboost.shards.journal import FinishedRound, InitialMargins, RoundStart
 from daskboost.shards.row_state import TRAINING_SET
@@ -31,30 +32,36 @@ class Record(NamedTuple):
 
 
 class Booster:
-    """The driver of one fit. It holds no rows: those are with the runner, and follow its journal."""
+    """The driver of one fit. It holds no rows: those are with the runner, and follow the journal."""
 
     def __init__(
-        self, runner: Runner, builder: Builder, optimizer: Optimizer, options: Options, initial: Model | None
+        self,
+        context: FitContext,
+        runner: Runner,
+        builder: Builder,
+        optimizer: Optimizer,
+        options: ResolvedOptions,
+        initial: Model | None,
     ) -> None:
-        self.runner, self.options, self.initial = runner, options, initial
-        self.evaluation = Evaluation.of_fit(runner, options)
+        self.context, self.runner, self.options, self.initial = context, runner, options, initial
+        self.evaluation = Evaluation.of_fit(context, runner, options)
         self.records: list[Record] = []
-        self._builder, self._optimizer, self._objective = builder, optimizer, runner.config.objective
+        self._builder, self._optimizer, self._objective = builder, optimizer, context.config.objective
         self._rounds: list[Round] = []
-        shrinks = options.split_shrinkage or (options.cat_split == "shrunk" and runner.datasets[0].schema.categorical)
-        self._stride = stride_for(runner.datasets[0].summary.n_weighted_rows) if shrinks else 0
+        shrinks = options.split_shrinkage or (options.cat_split == "shrunk" and context.training_set.schema.categorical)
+        self._stride = stride_for(context.training_set.summary.n_weighted_rows) if shrinks else 0
         self._first_variance = 0.0
         if options.split_shrinkage:
             self._first_variance = variance_before_trees(self._objective, reducer(runner, TRAINING_SET))
         self._base_margin = self._find_base_margin()
         # A given base_margin takes the place of the model's own, which rows scored by an initial model already have.
-        is_given = np.array([[data.summary.base_margin_outputs > 0] for data in runner.datasets])
-        runner.journal.append(InitialMargins((~is_given * 1.0 - (initial is not None)) * self._base_margin))
+        is_given = np.array([[data.summary.base_margin_outputs > 0] for data in context.datasets])
+        context.journal.append(InitialMargins((~is_given * 1.0 - (initial is not None)) * self._base_margin))
 
     def _find_base_margin(self) -> np.ndarray:
         if self.initial:
             return self.initial.base_margin
-        if self.options.base_score is None and self.runner.datasets[0].summary.base_margin_outputs:
+        if self.options.base_score is None and self.context.training_set.summary.base_margin_outputs:
             return np.zeros(self._objective.n_outputs)
         return self._objective.base_margin(reducer(self.runner, TRAINING_SET), self.options.base_score)
 
@@ -75,8 +82,9 @@ class Booster:
         step_size = options.learning_rate
         if options.searches_line:
             trial = FinishedRound(start, grown.routing, grown.nodes["value"].copy())
-            step_size = search_line(runner, trial, self.records[-1].step_size if self.records else None, options)
-        runner.journal.append(FinishedRound(start, grown.routing, finish_leaves(grown, step_size, options)))
+            previous = self.records[-1].step_size if self.records else None
+            step_size = search_line(runner, self._objective, trial, previous, options)
+        self.context.journal.append(FinishedRound(start, grown.routing, finish_leaves(grown, step_size, options)))
         dropped = tuple(number for number, _ in start.dropped)
         self._keep(Record(Round(grown.trees, start.momentum, dropped), start, step_size, self.evaluation.measure()))
         return self.records[-1].measured
@@ -95,7 +103,7 @@ class Booster:
     def restore(self, record: Record) -> None:
         """Take a round from a checkpoint as if it had just been boosted."""
         values = np.concatenate([np.empty(0), *(tree.nodes["value"] for tree in record.round.trees)])
-        self.runner.journal.append(FinishedRound(record.start, self._builder.resume(record.round), values))
+        self.context.journal.append(FinishedRound(record.start, self._builder.resume(record.round), values))
         self._keep(record)
 
     def _keep(self, record: Record) -> None:
@@ -114,11 +122,11 @@ class Booster:
             for finished in self._rounds[:n_rounds]
         ]
         return Model(
-            schema=self.runner.datasets[0].schema,
+            schema=self.context.training_set.schema,
             objective=self._objective.describe(),
             base_margin=self._base_margin,
             rounds=earlier + own,
-            options=self.options.learning_options(self.runner.datasets[0].schema.n_columns),
+            options=self.options.learning_options(self.context.training_set.schema.n_columns),
             history=history_of(self.measured),
             best_iteration=None if best_round is None else len(earlier) + best_round,
         )

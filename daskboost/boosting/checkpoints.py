@@ -224,7 +224,7 @@ class Checkpoint:
         began, records = time.monotonic(), booster.records
         if len(records) <= self._n_saved or (only_if_due and began < self._next_save):
             return
-        objective = booster.runner.config.objective
+        objective = booster.context.config.objective
         own = Model(
             schema=self._schema,
             objective=objective.describe(),
@@ -239,7 +239,7 @@ class Checkpoint:
             "format": FORMAT,
             "version": VERSION,
             "identity": self._identity,
-            "n_voters": booster.runner.n_voters,
+            "n_voters": booster.context.n_voters,
             "rounds": rounds,
         }
         self._file.write(orjson.dumps(document | {"sha256": _digest(model, document), "model": orjson.Fragment(model)}))

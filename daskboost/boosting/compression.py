@@ -51,7 +51,7 @@ def compress(model: Model, booster: Booster) -> Model:
     options, n_earlier = booster.options, booster.initial.n_rounds if booster.initial else 0
     earlier, own = model.rounds[:n_earlier], model.rounds[n_earlier:]
     n_sampled = min(_ROWS_PER_TREE * len(own), _MOST_VALUES // (len(own) * model.n_outputs))
-    fraction = n_sampled / booster.runner.datasets[0].summary.n_weighted_rows
+    fraction = n_sampled / booster.context.training_set.summary.n_weighted_rows
     step = TreeOutputs(len(own), stream(options.seed, COMPRESSION, 0), fraction)
     pieces = sorted(booster.runner.run(step), key=lambda piece: piece[0])
     multipliers = round_multipliers(model.rounds)[n_earlier:]

@@ -14,7 +14,7 @@ from daskboost.losses.links import Link
 from daskboost.losses.objectives import Objective, Poisson, PseudoHuber, QuantileError, Tweedie
 from daskboost.losses.score_histogram import label_quantile
 from daskboost.losses.sums import add_totals, ratio, total_to_float, weighted_totals
-from daskboost.options import Options
+from daskboost.options import Options, ResolvedOptions
 
 # XGBoost's. They keep a fit whose trees the user has shaped free of anything that was not asked for.
 _PLAIN = {
@@ -42,10 +42,10 @@ _WIDEST_EXACT_HUBER = 100  # In slopes. Over labels that span more, the exact he
 _TYPICAL_WEIGHTS = 0.999  # Weights are clipped at this quantile, so that a few rows cannot set the defaults.
 
 
-def resolve(options: Options, data: Dataset, objective: Objective) -> Options:
-    """Options with every learning default filled in, the data's own binning, and constraints as lists by index.
+def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Options:
+    """Return `options` with their defaults filled in, the data's own binning, and constraints as lists by index.
 
-    Under unequal weights, automatic `max_leaves` and `reg_lambda` may stay None for `resolve_from_weights`.
+    Under unequal weights, automatic `max_leaves` and `reg_lambda` may stay None until `resolve`.
     """
     defaults: dict[str, Any] = {"max_delta_step": objective.default_max_delta_step, "random_state": 0}
     if isinstance(objective, PseudoHuber):
@@ -62,11 +62,16 @@ def resolve(options: Options, data: Dataset, objective: Objective) -> Options:
 
 
 def awaits_weights(options: Options) -> bool:
-    """Whether `resolve` has left defaults for `resolve_from_weights`."""
+    """Return whether `fill_defaults` has left some that take a look at the loaded rows."""
     return options.max_leaves is None or options.reg_lambda is None
 
 
-def resolve_from_weights(options: Options, reduce: Reduce) -> Options:
+def resolve(options: Options, reduce: Reduce) -> ResolvedOptions:
+    """Finish what `fill_defaults` began, now that `reduce` can reach the training rows."""
+    return ResolvedOptions(**vars(_fill_from_weights(options, reduce) if awaits_weights(options) else options))
+
+
+def _fill_from_weights(options: Options, reduce: Reduce) -> Options:
     """Fill in the defaults that unequal weights bear on, which takes a few passes over the loaded rows.
 
     Such rows hold only as much evidence as (Σ w)² / Σ w² rows would that all had the weight Σ w² / Σ w.

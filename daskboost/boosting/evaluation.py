@@ -9,6 +9,7 @@ from daskboost.losses.base import Metric, Reduce, Rows
 from daskboost.losses.metrics import make_metrics
 from daskboost.options import Options
 from daskboost.runners.base import Runner
+from daskboost.runners.context import FitContext
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.steps import ReduceRows
@@ -51,12 +52,12 @@ class Evaluation:
         self._deciding = next((name for name in reversed(sets) if name != TRAIN), None)
 
     @classmethod
-    def of_fit(cls, runner: Runner, options: Options) -> Self:
+    def of_fit(cls, context: FitContext, runner: Runner, options: Options) -> Self:
         training = reducer(runner, TRAINING_SET)
-        valid = {f"valid_{i - 1}": reducer(runner, i) for i in range(1, len(runner.datasets))}
+        valid = {f"valid_{i - 1}": reducer(runner, i) for i in range(1, len(context.datasets))}
         wants_training = stops_on_training(options) or (options.eval_metric and not valid)
         sets = ({TRAIN: training} if wants_training else {}) | valid
-        return cls(make_metrics(options.eval_metric, runner.config.objective), sets, training)
+        return cls(make_metrics(options.eval_metric, context.config.objective), sets, training)
 
     def measure(self) -> Measured:
         """What the history records of the finished rounds."""

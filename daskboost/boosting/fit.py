@@ -11,7 +11,7 @@ import numpy as np
 from daskboost.boosting.booster import Booster
 from daskboost.boosting.checkpoints import Checkpoint
 from daskboost.boosting.compression import compress
-from daskboost.boosting.defaults import awaits_weights, resolve, resolve_from_weights
+from daskboost.boosting.defaults import awaits_weights, fill_defaults, resolve
 from daskboost.boosting.evaluation import Measured, reducer
 from daskboost.boosting.optimizers import make_optimizer
 from daskboost.boosting.progress import Display
@@ -55,7 +55,7 @@ def fit(datasets: Sequence[Dataset], options: Options, client: Any, initial: Mod
 
 
 def prepare(datasets: Sequence[Dataset], options: Options, initial: Model | None) -> tuple[Objective, Options]:
-    """The objective and the resolved options, once the data and the initial model are seen to suit them."""
+    """Check that the data and the initial model suit the options. Return the objective and the filled-in options."""
     if initial and initial.n_outputs > 1 and options.num_class is None:
         options = replace(options, num_class=initial.n_outputs)
     objective = make_objective(options, datasets[0].summary)
@@ -74,7 +74,7 @@ def prepare(datasets: Sequence[Dataset], options: Options, initial: Model | None
             )
     if initial:
         _check_continues(initial, objective, options)
-    options = resolve(options, datasets[0], objective)
+    options = fill_defaults(options, datasets[0], objective)
     return make_objective(options, datasets[0].summary), options  # The objective reads some of the defaults.
 
 
@@ -103,7 +103,7 @@ def open_booster(
     if earlier:  # Draws are keyed on the round within a fit, so under one seed each continuation would repeat them.
         seed = np.random.SeedSequence([options.seed, len(earlier)]).generate_state(1).item()
         options = replace(options, random_state=seed)
-    optimizer, data = make_optimizer(options), datasets[0]
+    optimizer, data = make_optimizer(options, objective), datasets[0]
     config = FitConfig(
         data.binning.layout,
         data.is_sparse,
@@ -115,12 +115,11 @@ def open_booster(
     )
     is_exact = options.tree_method == "exact"  # Its rows have been gathered, and the cluster has no further part.
     with open_runner(datasets, config, options, None if is_exact else client, display.advance) as runner:
-        if awaits_weights(options):
-            options = resolve_from_weights(options, reducer(runner, TRAINING_SET))
+        context, resolved = runner.context, resolve(options, reducer(runner, TRAINING_SET))
         if options.parallelism == "voting":
-            options = replace(options, n_voters=runner.n_voters)
-        builder = ExactBuilder(runner, options) if is_exact else Grower(runner, options, earlier)
-        yield Booster(runner, builder, optimizer, replace(options, random_state=users_seed), initial)
+            resolved = replace(resolved, n_voters=context.n_voters)
+        builder = ExactBuilder(context, runner, resolved) if is_exact else Grower(context, runner, resolved, earlier)
+        yield Booster(context, runner, builder, optimizer, replace(resolved, random_state=users_seed), initial)
 
 
 def _boost(booster: Booster, checkpoint: Checkpoint | None, display: Display) -> int | None:

@@ -4,11 +4,11 @@ import numpy as np
 
 from daskboost.growth.builder import RoundTrees
 from daskboost.model.tree import LEAF
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 from daskboost.runtime.jit import kernel
 
 
-def finish_leaves(grown: RoundTrees, step_size: float, options: Options) -> np.ndarray:
+def finish_leaves(grown: RoundTrees, step_size: float, options: ResolvedOptions) -> np.ndarray:
     """Scale, clip and smooth the trees in place. Returns a copy of all nodes' values."""
     values = grown.nodes["value"]
     values *= step_size

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 
 from daskboost.losses.base import OnePassMetric
-from daskboost.options import Options
+from daskboost.losses.objectives import Objective
+from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
 from daskboost.shards.journal import FinishedRound
 from daskboost.shards.steps import TrialLosses
@@ -18,9 +19,11 @@ _LOOKAHEAD = 3  # While bracketing, this many sizes are measured in each pass ov
 Losses = Callable[[list[float]], list[float]]
 
 
-def search_line(runner: Runner, trial: FinishedRound, previous: float | None, options: Options) -> float:
+def search_line(
+    runner: Runner, objective: Objective, trial: FinishedRound, previous: float | None, options: ResolvedOptions
+) -> float:
     """The factor on `trial`'s values, starting from the one that the `previous` round took."""
-    loss = runner.config.objective.line_search_loss
+    loss = objective.line_search_loss
     assert isinstance(loss, OnePassMetric)
     sign = -1 if loss.higher_is_better else 1
 

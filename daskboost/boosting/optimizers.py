@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from daskboost.losses.base import OnePassMetric
+from daskboost.losses.objectives import Objective
 from daskboost.losses.sums import ratio
 from daskboost.model.tree import Multipliers, Round
 from daskboost.options import Options
@@ -22,8 +23,8 @@ class Optimizer:
 
     margin_update = MarginUpdate()
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, objective: Objective) -> None:
+        self.options, self.objective = options, objective
 
     def start(self, rounds: list[Round], runner: Runner) -> RoundStart:
         """Where the round after `rounds` takes its gradients."""
@@ -67,7 +68,7 @@ class Accelerated(Optimizer):
         return start._replace(momentum=(k - 1) / (k + 2))
 
     def _has_worsened(self, runner: Runner) -> bool:
-        loss = runner.config.objective.line_search_loss
+        loss = self.objective.line_search_loss
         assert isinstance(loss, OnePassMetric)
         before, after = map(loss.finish, runner.run(LastLosses(loss)))
         return not (after >= before if loss.higher_is_better else after <= before)
@@ -84,8 +85,8 @@ class Conjugate(Optimizer):
 class Dropout(Optimizer):
     margin_update = DropoutUpdate()
 
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
+    def __init__(self, options: Options, objective: Objective) -> None:
+        super().__init__(options, objective)
         self._multipliers = Multipliers()
 
     def start(self, rounds: list[Round], runner: Runner) -> RoundStart:
@@ -96,10 +97,10 @@ class Dropout(Optimizer):
         return super().start(rounds, runner)._replace(dropped=tuple(dropped))
 
 
-def make_optimizer(options: Options) -> Optimizer:
+def make_optimizer(options: Options, objective: Objective) -> Optimizer:
     kinds = {
         "gradient": Dropout if options.dropout_rate else Optimizer,
         "accelerated": Accelerated,
         "conjugate": Conjugate,
     }
-    return kinds[options.optimizer](options)
+    return kinds[options.optimizer](options, objective)

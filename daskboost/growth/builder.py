@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from daskboost.model.tree import Round, Tree
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 from daskboost.shards.journal import RoundStart, Routing
 from daskboost.shards.steps import GradientStats
 from daskboost.splitting.gain import SplitParams
@@ -31,8 +31,7 @@ class Builder(Protocol):
         """Take note of a round from a checkpoint, and say how rows follow its trees."""
 
 
-def split_params_of(options: Options) -> SplitParams:
-    """`options` must be resolved."""
+def split_params_of(options: ResolvedOptions) -> SplitParams:
     return SplitParams(
         float(options.reg_lambda),
         float(options.reg_alpha),

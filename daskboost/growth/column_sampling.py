@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 from daskboost.runtime.jit import helper, kernel
 from daskboost.runtime.randomness import LEVEL_COLUMNS, NODE_COLUMNS, TREE_COLUMNS, mix, stream, uniform
 
@@ -22,7 +22,7 @@ class NodeColumnSampler(NamedTuple):
 class ColumnSampler:
     """Sampling is by round, so the trees of a multiclass round share their columns and their histograms' layout."""
 
-    def __init__(self, options: Options, n_columns: int) -> None:
+    def __init__(self, options: ResolvedOptions, n_columns: int) -> None:
         self._seed, self._all = options.seed, np.arange(n_columns)
         self._by_tree = float(options.colsample_bytree)
         self._by_level, self._by_node = float(options.colsample_bylevel), float(options.colsample_bynode)

@@ -13,7 +13,7 @@ from daskboost.growth.sparse import SparseFormat
 from daskboost.growth.stages import Searching, TreeState, run_stages
 from daskboost.histograms.pool import TASK, PoolLimits
 from daskboost.histograms.sparse import SparseHistograms
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 from daskboost.shards.journal import Journal, RoundStart, bundling_in
 from daskboost.shards.shard import FitConfig, Shard, init_all_roots
 from daskboost.splitting.finder import SearchWorkspace, SplitCandidates, SplitFinder, TopColumns
@@ -59,7 +59,7 @@ class TreeEngine:
     def __init__(
         self,
         config: FitConfig,
-        options: Options,
+        options: ResolvedOptions,
         frontier: Frontier,
         journal: Journal,
         shards: Sequence[Shard],

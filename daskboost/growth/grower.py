@@ -17,8 +17,9 @@ from daskboost.growth.precision import allows_coarse_rows, choose_scale, factor,
 from daskboost.histograms.bundling import MOST_JOINT_CODES, Bundling
 from daskboost.histograms.fixed_point import WIDE, FixedPoint
 from daskboost.model.tree import Round
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
+from daskboost.runners.context import FitContext
 from daskboost.runtime.randomness import NODE_COLUMNS, stream
 from daskboost.shards.journal import BundleColumns, RoundStart, Routing
 from daskboost.shards.steps import GradientStats, LowestCodes, SquaredGradients
@@ -32,21 +33,21 @@ _WORTH_BUNDLING = 9  # With this many rows for each joint bin, the updates that 
 class Grower:
     """Grows a round's trees, one for each output, together: a batch holds nodes of them all."""
 
-    def __init__(self, runner: Runner, options: Options, earlier: list[Round]) -> None:
-        """`earlier` are the rounds of the model that is being continued. The runner's journal must still be empty."""
-        self._runner, self._options, self._data = runner, options, runner.datasets[0]
+    def __init__(self, context: FitContext, runner: Runner, options: ResolvedOptions, earlier: list[Round]) -> None:
+        """`earlier` are the rounds of the model that is being continued. The journal must still be empty."""
+        self._context, self._runner, self._options, self._data = context, runner, options, context.training_set
         n_columns = self._data.schema.n_columns
         self._params = split_params_of(options)
-        self._may_be_coarse = allows_coarse_rows(runner.config.objective, self._data.n_rows, n_columns)
+        self._may_be_coarse = allows_coarse_rows(context.config.objective, self._data.n_rows, n_columns)
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
         self._thresholds = Thresholds.of(self._data.binning.cuts)
         self._sampler = ColumnSampler(options, n_columns)
         self._penalties = Penalties(options, n_columns)
         for finished in earlier:
             self._penalties.count_round(finished)
-        self._frontier = Frontier(runner.config.n_outputs, self._policy())
+        self._frontier = Frontier(context.config.n_outputs, self._policy())
         if bundling := self._bundling():
-            runner.journal.append(BundleColumns(bundling))
+            context.journal.append(BundleColumns(bundling))
         self._parallelism = self._choose_parallelism()
 
     def _policy(self) -> GrowthPolicy:
@@ -62,8 +63,8 @@ class Grower:
 
     def _bundling(self) -> Bundling | None:
         """Bundle columns as far as an average node has the rows, in each process, to pay for their joint bins."""
-        runner, layout, n_leaves = self._runner, self._runner.config.layout, self._frontier.policy.most_leaves
-        n_rows = self._data.n_rows * self._options.subsample / max(runner.n_participants, runner.n_voters)
+        runner, layout, n_leaves = self._runner, self._context.config.layout, self._frontier.policy.most_leaves
+        n_rows = self._data.n_rows * self._options.subsample / max(runner.n_processes, self._context.n_voters)
         fitting = runner.request_bytes // (8 * len(WIDE) * len(layout.absent_codes))
         most_codes = int(min(n_rows * math.log2(n_leaves) / n_leaves / _WORTH_BUNDLING, fitting, MOST_JOINT_CODES))
         # The rows are asked only if it would pay with no missing values and no unlisted levels.
@@ -74,12 +75,14 @@ class Grower:
         return Bundling.of(layout, runner.run(LowestCodes()).astype(np.int64), most_codes)
 
     def _choose_parallelism(self) -> Parallelism:
-        runner, options, frontier = self._runner, self._options, self._frontier
+        context, runner, options, frontier = self._context, self._runner, self._options, self._frontier
         if options.parallelism == "feature":
-            return FeatureParallel(runner, options, frontier)
-        if runner.n_voters > 1:  # A lone voter has nobody to outvote.
-            return Voting(runner, options, frontier)
-        return DataParallel(runner, options, frontier, pauses=self._penalties.are_on or self._params.confidence > 0)
+            return FeatureParallel(context, runner, options, frontier)
+        if context.n_voters > 1:  # A lone voter has nobody to outvote.
+            return Voting(context, runner, options, frontier)
+        return DataParallel(
+            context, runner, options, frontier, pauses=self._penalties.are_on or self._params.confidence > 0
+        )
 
     def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
         frontier, criteria = self._frontier, self._criteria(stats)

@@ -3,13 +3,13 @@
 import numpy as np
 
 from daskboost.model.tree import LEAF, Round
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 
 
 class Penalties:
     """Uses are counted over the whole ensemble. `values` changes in place, and is empty when both are off."""
 
-    def __init__(self, options: Options, n_columns: int) -> None:
+    def __init__(self, options: ResolvedOptions, n_columns: int) -> None:
         self._first_use, self._reuse = options.feature_first_use_penalty, options.feature_reuse_penalty
         self.are_on = bool(self._first_use or self._reuse)
         self._uses = np.zeros(n_columns if self.are_on else 0, np.int64)

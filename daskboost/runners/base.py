@@ -5,14 +5,11 @@ What the learner needs from a runner.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 from daskboost.data.dataset import Dataset
-from daskboost.options import Options
-from daskboost.runtime.memory import Budget
-from daskboost.runtime.threads import resolve_threads
-from daskboost.shards.shard import FitConfig, Shard
+from daskboost.runners.context import FitContext
+from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step
 
 
@@ -37,40 +34,17 @@ class WorkerLost(Exception):
 OnProgress = Callable[[int], Any]  # Called with the number of rows binned since the last call.
 
 
-@dataclass
-class Traffic:
-    """What the steps of a fit have sent between processes. Loading and moving shards is not counted."""
-
-    exchanges: int = 0
-    bytes_to_driver: int = 0
-    bytes_in_all: int = 0
-
-
-def held_bytes(datasets: Sequence[Dataset], config: FitConfig) -> int:
-    """About what all shards take in RAM, with the second copy of their codes."""
-    return sum(
-        2 * dataset.binned_bytes + dataset.n_rows * config.shard_layout.state_bytes_per_row for dataset in datasets
-    )
-
-
 class Runner(ABC):
-    """Runs a step on every shard and merges the results. Leaving its context frees the shards."""
+    """Carries a step to every shard and merges the results. Leaving its `with` block frees the shards."""
 
     name: str
-    is_local: bool
+    is_local: bool  # Whether the shards are in the driver's process.
     request_bytes: int  # The largest histogram result that one step may ask for.
-    n_participants = 1
+    n_processes = 1  # How many hold shards.
     in_memory_shards: Sequence[Shard] = ()  # The training shards, if the driver may use them and none is paged.
 
-    def __init__(self, datasets: Sequence[Dataset], config: FitConfig, options: Options, n_workers: int) -> None:
-        self.datasets, self.config, self.options = datasets, config, options
-        self.journal: list[Any] = []
-        self.traffic = Traffic()
-        self.n_threads = resolve_threads(options.n_jobs)
-        self.budget = Budget.of(options.memory_limit)
-        self.histogram_bytes = self.budget.pool_bytes
-        self.n_voters = (options.n_voters or n_workers) if options.parallelism == "voting" else 1
-        self.voter_edges = [datasets[0].n_rows * voter // self.n_voters for voter in range(1, self.n_voters)]
+    def __init__(self, context: FitContext) -> None:
+        self.context = context
 
     @abstractmethod
     def load(self, on_progress: OnProgress) -> None:
@@ -86,9 +60,7 @@ class Runner(ABC):
 
     def _parts_of(self, dataset: Dataset, n_slots: int, shard_bytes: int) -> list[Any]:
         """Parts whose blocks, once they have their row state, make shards of at most the given size."""
-        share = dataset.binned_bytes / (
-            dataset.binned_bytes + dataset.n_rows * self.config.shard_layout.state_bytes_per_row
-        )
+        share = dataset.binned_bytes / self.context.shard_bytes(dataset)
         return dataset.parts(n_slots, int(shard_bytes * share))
 
     def __enter__(self) -> Self:

@@ -9,10 +9,10 @@ from typing import Any
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.execution import active_client, check_not_inherited
 from daskboost.options import Options
-from daskboost.runners.base import OnProgress, Runner, held_bytes
+from daskboost.runners.base import OnProgress, Runner
+from daskboost.runners.context import FitContext
 from daskboost.runners.threads import ThreadRunner
-from daskboost.runtime.memory import Budget, current_worker
-from daskboost.runtime.threads import resolve_threads
+from daskboost.runtime.memory import current_worker
 from daskboost.shards.shard import FitConfig
 
 logger = logging.getLogger("daskboost")
@@ -56,11 +56,12 @@ def open_runner(
     datasets: Sequence[Dataset], config: FitConfig, options: Options, client: Any, on_progress: OnProgress | None = None
 ) -> Runner:
     """A runner with its shards loaded, to be used as a context manager. The first data set is for training."""
+    context = FitContext.of(datasets, config, options)
     with ExitStack() as on_error:
-        if client is None or _stays_here(datasets, config, options):
-            runner = _local_runner(datasets, config, options)
+        if client is None or _stays_here(context, options):
+            runner = _local_runner(context, options)
         else:
-            runner = _cluster_runner(datasets, config, options, client, on_error)
+            runner = _cluster_runner(context, options, client, on_error)
         on_error.enter_context(runner)
         logger.info("Training with the %s runner.", runner.name)
         runner.load(on_progress or (lambda n_rows: None))
@@ -68,29 +69,27 @@ def open_runner(
     return runner
 
 
-def _stays_here(datasets: Sequence[Dataset], config: FitConfig, options: Options) -> bool:
+def _stays_here(context: FitContext, options: Options) -> bool:
     """Whether the cluster would have no part, however many workers it has."""
-    if any(dataset.is_lazy for dataset in datasets) or options.parallelism == "voting":
+    if any(dataset.is_lazy for dataset in context.datasets) or options.parallelism == "voting":
         return False
     if options.runner == "auto":
         in_task = options.client is None and current_worker() is not None
-        return in_task or _threads_are_quicker(datasets, config, options, math.inf)
+        return in_task or _threads_are_quicker(context, options, math.inf)
     return options.runner == "threads"
 
 
-def _local_runner(datasets: Sequence[Dataset], config: FitConfig, options: Options) -> Runner:
+def _local_runner(context: FitContext, options: Options) -> Runner:
     if options.runner == "resident":
         raise ValueError("runner='resident' needs a cluster. Start a distributed.Client, or use runner='auto'.")
     if options.runner == "graph":
         from daskboost.runners.cluster.graph import LocalGraphRunner
 
-        return LocalGraphRunner(datasets, config, options)
-    return ThreadRunner(datasets, config, options)
+        return LocalGraphRunner(context, options)
+    return ThreadRunner(context, options)
 
 
-def _cluster_runner(
-    datasets: Sequence[Dataset], config: FitConfig, options: Options, client: Any, on_error: ExitStack
-) -> Runner:
+def _cluster_runner(context: FitContext, options: Options, client: Any, on_error: ExitStack) -> Runner:
     # These import distributed, which a fit without a cluster should not wait for.
     from daskboost.runners.cluster.fetching import FetchingRunner
     from daskboost.runners.cluster.graph import GraphRunner
@@ -100,22 +99,21 @@ def _cluster_runner(
     watch = Watch(client, options.worker_timeout)
     on_error.callback(watch.close)
     cluster_threads = sum(watch.wait_for_workers().values())
+    context = FitContext.of(context.datasets, context.config, options, len(watch.workers))  # They are the voters.
     name = options.runner
     if name == "auto":
-        name = "threads" if _threads_are_quicker(datasets, config, options, cluster_threads) else "resident"
+        name = "threads" if _threads_are_quicker(context, options, cluster_threads) else "resident"
     kinds: dict[str, Any] = {"threads": FetchingRunner, "graph": GraphRunner, "resident": ResidentRunner}
-    return kinds[name](datasets, config, options, watch)
+    return kinds[name](context, options, watch)
 
 
-def _threads_are_quicker(
-    datasets: Sequence[Dataset], config: FitConfig, options: Options, cluster_threads: float
-) -> bool:
+def _threads_are_quicker(context: FitContext, options: Options, cluster_threads: float) -> bool:
     """Whether the binned data fits in this process, and a level costs less here than on the cluster."""
-    fetched = sum(dataset.binned_bytes for dataset in datasets if dataset.is_lazy)
-    fits = fetched <= _MAX_FETCH_BYTES and held_bytes(datasets, config) <= Budget.of(options.memory_limit).row_bytes
+    fetched = sum(dataset.binned_bytes for dataset in context.datasets if dataset.is_lazy)
+    fits = fetched <= _MAX_FETCH_BYTES and context.held_bytes <= context.budget.row_bytes
     if not fits or options.parallelism != "data":
         return False
-    work = datasets[0].binned_bytes * config.n_outputs * _SECONDS_PER_CODE
+    work = context.training_set.binned_bytes * context.config.n_outputs * _SECONDS_PER_CODE
     n_levels = options.n_estimators * ((options.max_depth or 8) + 1)
-    here = work / resolve_threads(options.n_jobs) + fetched / _FETCH_BYTES_PER_SECOND / n_levels
+    here = work / context.n_threads + fetched / _FETCH_BYTES_PER_SECOND / n_levels
     return here <= work / cluster_threads + _SECONDS_PER_EXCHANGE

@@ -40,7 +40,7 @@ def test_feature_parallel_survives_repeated_steps_lost_caches_and_changing_parti
     def run(runner, step):
         spans = sorted(span for span in runner.store.shards if span.data_set == step.data_set)
         if step.scope != "all":
-            return step.run(StepContext(runner.store, spans, runner.journal, {}, 1))
+            return step.run(StepContext(runner.store, spans, runner.context.journal, {}, 1))
         if rng.random() < 0.2:
             n_participants[0] = int(rng.choice([2, 3, 12]))
         results = []
@@ -50,7 +50,9 @@ def test_feature_parallel_survives_repeated_steps_lost_caches_and_changing_parti
                 if rng.random() < 0.1:
                     runner.store.caches.clear()
                 result = step.run(
-                    StepContext(runner.store, spans, runner.journal, {}, 1, Rank(participant, n_participants[0]))
+                    StepContext(
+                        runner.store, spans, runner.context.journal, {}, 1, Rank(participant, n_participants[0])
+                    )
                 )
             results.append(result)
         return step.merge(results)

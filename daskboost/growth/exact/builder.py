@@ -18,8 +18,9 @@ from daskboost.growth.precision import factor, row_bits
 from daskboost.histograms.fixed_point import WIDE, FixedPoint
 from daskboost.model.thresholds import thresholds_between
 from daskboost.model.tree import NODE, Round, Tree
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
+from daskboost.runners.context import FitContext
 from daskboost.runtime.jit import kernel
 from daskboost.runtime.randomness import NODE_COLUMNS, stream
 from daskboost.shards.journal import BinnedRouting, RoundStart, Routing
@@ -33,18 +34,18 @@ _LEAST_GAIN = 1e-6  # XGBoost's. It is lowered for labels that span less than 1,
 class ExactBuilder:
     """Grows one tree at a time, level by level, in this process."""
 
-    def __init__(self, runner: Runner, options: Options) -> None:
-        """`options` must be resolved."""
-        datasets = cast(list[RawDataset], runner.datasets)
+    def __init__(self, context: FitContext, runner: Runner, options: ResolvedOptions) -> None:
+        datasets = cast(list[RawDataset], context.datasets)
         data, n_columns = datasets[0], datasets[0].schema.n_columns
         self._runner, self._options, self._columns = runner, options, data.columns
+        self._n_outputs = context.config.n_outputs
         self._params = split_params_of(options)
         self._least_gain = _LEAST_GAIN * min(data.summary.label_max - data.summary.label_min or 1.0, 1.0) ** 2
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
         self._sampler = ColumnSampler(options, n_columns)
         self._frontier = Frontier(1, GrowthPolicy(False, min(options.max_depth, UNLIMITED), UNLIMITED, 1.0))
-        self._search = LayerSearch(data.columns, data.n_rows, options, runner.n_threads)
-        self._router = Router(datasets, runner.config.n_outputs)
+        self._search = LayerSearch(data.columns, data.n_rows, options, context.n_threads)
+        self._router = Router(datasets, context.config.n_outputs)
         self._features, self._shares = np.empty(0, np.int64), self._search.share_columns(np.empty(0, np.int64))
         self._gradients = np.empty(2 * data.n_rows, np.float32)
         self._row_nodes, self._goes_right = np.empty(data.n_rows, np.uint32), np.empty(data.n_rows, np.uint8)
@@ -60,7 +61,7 @@ class ExactBuilder:
         if features is not self._features:
             self._features, self._shares = features, self._search.share_columns(features)
         self._router.known_round = start.number
-        grown = [self._grow_tree(start, output, criteria) for output in range(self._runner.config.n_outputs)]
+        grown = [self._grow_tree(start, output, criteria) for output in range(self._n_outputs)]
         nodes = np.concatenate([tree.nodes for tree in grown], dtype=NODE)
         views = np.split(nodes, np.cumsum([len(tree.nodes) for tree in grown[:-1]], dtype=np.int64))
         trees = tuple(Tree(views[output], tree.categories, output) for output, tree in enumerate(grown))

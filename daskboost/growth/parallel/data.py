@@ -14,8 +14,9 @@ from daskboost.growth.frontier import Frontier
 from daskboost.growth.parallel.histogram_steps import BuildDense, BuildSparse, HistogramRequest
 from daskboost.histograms.dense import ColumnSelection
 from daskboost.histograms.pool import PoolLimits
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
+from daskboost.runners.context import FitContext
 from daskboost.shards.step import Step
 
 _CACHED_BYTES = 8 * 2**20  # A result of this size is still in the processor's cache when it is searched.
@@ -25,8 +26,8 @@ _MOST_LEAVES_CACHED = 2**14
 class Parallelism(ABC):
     """A way to find the best splits of all rows, wherever they are. The sums in a candidate are those of all rows."""
 
-    def __init__(self, runner: Runner, options: Options, frontier: Frontier) -> None:
-        self.runner, self.options, self.frontier = runner, options, frontier
+    def __init__(self, context: FitContext, runner: Runner, options: ResolvedOptions, frontier: Frontier) -> None:
+        self.context, self.runner, self.options, self.frontier = context, runner, options, frontier
 
     @abstractmethod
     def search(self, current: RoundContext) -> None:
@@ -34,35 +35,37 @@ class Parallelism(ABC):
 
     def _limits(self, is_beside_rows: bool) -> EngineLimits:
         """Beside the rows a small batch costs little more than a large one, unless each passes over much paged data."""
-        runner, policy, data = self.runner, self.frontier.policy, self.runner.datasets[0]
+        runner, policy, data = self.runner, self.frontier.policy, self.context.training_set
         # A tree that speculates can have more leaves at once than it ends with.
         most_leaves = min(2 * policy.max_splits, 2 ** min(policy.max_depth - 1, 30), data.n_rows, _MOST_LEAVES_CACHED)
         most_slots = self.options.histogram_pool_size or self.frontier.n_trees * most_leaves
         batch_bytes = runner.request_bytes
         if is_beside_rows:
             batch_bytes = min(batch_bytes, max(_CACHED_BYTES, data.binned_bytes // 4))
-        pool = PoolLimits(runner.histogram_bytes, most_slots, policy.max_depth)
+        pool = PoolLimits(self.context.budget.pool_bytes, most_slots, policy.max_depth)
         return EngineLimits(data.n_rows, data.n_entries / data.n_rows, pool, batch_bytes, runner.request_bytes)
 
 
 class DataParallel(Parallelism):
     """If all rows are in the driver's memory there is nothing to reduce, and a round never leaves the kernel."""
 
-    def __init__(self, runner: Runner, options: Options, frontier: Frontier, pauses: bool) -> None:
+    def __init__(
+        self, context: FitContext, runner: Runner, options: ResolvedOptions, frontier: Frontier, pauses: bool
+    ) -> None:
         """With `pauses`, `search` leaves each expansion to the caller."""
-        super().__init__(runner, options, frontier)
+        super().__init__(context, runner, options, frontier)
         self._stop = EXPAND if pauses else DONE
         self._is_near = runner.is_local and not runner.in_memory_shards
         limits = self._limits(self._is_near)
         self._engine = TreeEngine(
-            runner.config, options, frontier, runner.journal, runner.in_memory_shards, limits, runner.n_threads
+            context.config, options, frontier, context.journal, runner.in_memory_shards, limits, context.n_threads
         )
 
     def search(self, current: RoundContext) -> None:
         if not self.frontier.n_splits:
             if not self.runner.is_local:  # The workers, and so their budgets, may have changed.
                 self._engine.limits = self._limits(self._is_near)
-            self._engine.begin_round(self.runner.journal, current)
+            self._engine.begin_round(self.context.journal, current)
         self._engine.begin_siblings()
         run_with_reduction(self._engine, self.runner.run, self._stop)
 

@@ -23,8 +23,9 @@ from daskboost.histograms.dense import ColumnSelection, PartialHistogram
 from daskboost.histograms.fixed_point import FixedPoint, add_to_bin, read_bin
 from daskboost.histograms.pool import TASK
 from daskboost.histograms.sparse import ListedBins, first_from
-from daskboost.options import Options
+from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
+from daskboost.runners.context import FitContext
 from daskboost.runtime.jit import kernel
 from daskboost.shards.step import Step, StepContext
 from daskboost.splitting.dense import CachedHistograms, search_dense
@@ -42,15 +43,15 @@ Elected = list[tuple[int, np.ndarray]]  # Nodes, each with some columns in ascen
 class Voting(WorkerSearch):
     """The siblings take two exchanges: one for nominations, and one for the elected histograms."""
 
-    def __init__(self, runner: Runner, options: Options, frontier: Frontier) -> None:
-        super().__init__(runner, options, frontier)
-        self._layout = runner.config.layout
+    def __init__(self, context: FitContext, runner: Runner, options: ResolvedOptions, frontier: Frontier) -> None:
+        super().__init__(context, runner, options, frontier)
+        self._layout = context.config.layout
         self._sampler = ColumnSampler(options, len(self._layout.absent_codes))
         self._workspace = SearchWorkspace.of(self._layout, options)
 
     def search(self, current: RoundContext) -> None:
         config, scale = self._voter_config(), current.criteria.scale
-        nominate = Nominate(self._request(config, current.start, _for_voters(current.criteria, self.runner.n_voters)))
+        nominate = Nominate(self._request(config, current.start, _for_voters(current.criteria, self.context.n_voters)))
         winners = self.runner.run(nominate)
         for elected in self._requests(self._elected(current, winners), 8 * len(scale.lanes)):
             tasks = _tasks_for([node for node, _ in elected], self.frontier.nodes, config.limits.n_rows)

@@ -10,7 +10,7 @@ import numpy as np
 from daskboost.growth.engine import EngineLimits, RoundContext, TreeEngine
 from daskboost.growth.frontier import Frontier, FrontierSnapshot, GrowthPolicy
 from daskboost.growth.parallel.data import Parallelism, run_with_reduction
-from daskboost.options import Options, is_default
+from daskboost.options import ResolvedOptions
 from daskboost.runtime.jit import as_writable_contiguous
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.step import StepContext
@@ -20,7 +20,7 @@ from daskboost.splitting.records import SUM_FIELDS, SplitCriteria
 class WorkerSearchConfig(NamedTuple):
     """What a worker needs to start searching. Every step carries it, since any step may be a worker's first."""
 
-    options: dict[str, Any]  # The learning options that are not at their defaults.
+    options: dict[str, Any]  # The arguments of `ResolvedOptions`.
     policy: GrowthPolicy
     limits: EngineLimits
     top_k: int = 0
@@ -50,9 +50,7 @@ class WorkerSearch(Parallelism):
 
     @cached_property
     def _options_to_send(self) -> dict[str, Any]:
-        learning = self.options.learning_options(self.runner.datasets[0].schema.n_columns)
-        del learning["monotone_constraints"]  # The criteria hold them.
-        return {name: value for name, value in learning.items() if not is_default(name, value)}
+        return self.options.for_search(self.context.training_set.schema.n_columns)
 
 
 class WorkerSplitFinder:
@@ -63,7 +61,7 @@ class WorkerSplitFinder:
         self.frontier = Frontier(fit.n_outputs, config.policy)
         self.engine = TreeEngine(
             config=fit,
-            options=Options(**config.options),
+            options=ResolvedOptions(**config.options),
             frontier=self.frontier,
             journal=context.journal,
             shards=context.in_memory,

@@ -1,20 +1,19 @@
 """The threads runner beside a cluster: workers bin the chunks, and the blocks come to the calling process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from daskboost.data.block import Block
-from daskboost.data.dataset import Dataset
 from daskboost.options import Options
 from daskboost.runners.base import OnProgress
 from daskboost.runners.cluster.monitor import Watch
+from daskboost.runners.context import FitContext
 from daskboost.runners.threads import ThreadRunner
-from daskboost.shards.shard import FitConfig
 
 
 class FetchingRunner(ThreadRunner):
-    def __init__(self, datasets: Sequence[Dataset], config: FitConfig, options: Options, watch: Watch) -> None:
-        super().__init__(datasets, config, options, len(watch.workers))
+    def __init__(self, context: FitContext, options: Options, watch: Watch) -> None:
+        super().__init__(context, options)
         self._watch = watch
 
     def load(self, on_progress: OnProgress) -> None:

@@ -75,7 +75,7 @@ class GraphRunner(ClusterRunner):
     def _visits(self, step: Step, request: Parcel, address: str) -> list[Callable[[], Any]]:
         if step.scope == "all":
             return [partial(run_on_shards, self.fit, request, None, None)]
-        groups = _groups(step, self.owned[address], self.voter_edges)
+        groups = _groups(step, self.owned[address], self.context.voter_edges)
         return [partial(run_on_shards, self.fit, request, row_ranges, 1) for row_ranges in groups]
 
 
@@ -83,14 +83,17 @@ class LocalGraphRunner(ThreadRunner):
     name = "graph"
 
     def run(self, step: Step) -> Any:
-        groups = _groups(step, sorted(self.store.shards), self.voter_edges)
+        groups = _groups(step, sorted(self.store.shards), self.context.voter_edges)
         visits: list[Callable[[], Any]] = [
-            partial(self._visit, step, row_ranges, max(1, self.n_threads // len(groups))) for row_ranges in groups
+            partial(self._visit, step, row_ranges, max(1, self.context.n_threads // len(groups)))
+            for row_ranges in groups
         ]
         graph, root = _reduction(step, visits, lambda *results: step.merge(list(results)), ())
-        return dask.threaded.get(graph, root, num_workers=self.n_threads)
+        return dask.threaded.get(graph, root, num_workers=self.context.n_threads)
 
     def _visit(self, step: Step, row_ranges: list[RowRange], n_threads: int) -> Any:
         with self.store.lent_buffers() as buffers:
-            result = step.export(step.run(StepContext(self.store, row_ranges, self.journal, buffers, n_threads)))
+            result = step.export(
+                step.run(StepContext(self.store, row_ranges, self.context.journal, buffers, n_threads))
+            )
             return copy.deepcopy(result)  # It may lie in the buffers.

@@ -8,26 +8,26 @@ import time
 import uuid
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import dask
 from distributed import Future
 
-from daskboost.data.dataset import Dataset
 from daskboost.options import Options
-from daskboost.runners.base import OnProgress, Runner, TrainingInterrupted, WorkerLost, held_bytes
+from daskboost.runners.base import OnProgress, Runner, TrainingInterrupted, WorkerLost
 from daskboost.runners.cluster.monitor import Watch
 from daskboost.runners.cluster.placement import balance_rows, balance_voters, tiling
 from daskboost.runners.cluster.transport import FAN_IN, Courier, Parcel, Reply, Request, all_of
 from daskboost.runners.cluster.worker import Holdings, Settings, close_host, hold, keep_blocks, open_host
+from daskboost.runners.context import FitContext
 from daskboost.runtime.spilling import ScratchError, absolute_folder
 from daskboost.runtime.threads import run_in_threads
 from daskboost.shards.row_state import TRAINING_SET
-from daskboost.shards.shard import FitConfig
 from daskboost.shards.step import Rank, Step
 from daskboost.shards.store import RowRange
 
@@ -37,22 +37,35 @@ _MAX_ATTEMPTS = 10  # At one step. A step that kills every worker it meets must 
 _CLOSE_SECONDS = 3
 
 
+@dataclass
+class Traffic:
+    """What the steps of a fit have sent between processes. Loading and moving shards is not counted."""
+
+    exchanges: int = 0
+    bytes_to_driver: int = 0
+    bytes_in_all: int = 0
+
+
 class ClusterRunner(Runner):
     """Subclasses say how a request travels. Whenever the workers change, `_settle` puts the shards right again."""
 
     is_local = False
 
-    def __init__(self, datasets: Sequence[Dataset], config: FitConfig, options: Options, watch: Watch) -> None:
-        super().__init__(datasets, config, options, len(watch.workers))
+    def __init__(self, context: FitContext, options: Options, watch: Watch) -> None:
+        super().__init__(context)
+        self.traffic = Traffic()
         self.watch, self.client = watch, watch.client
         self.fit = uuid.uuid4().hex
         self.courier = Courier(self.fit, self.client, self.client.scheduler)
         self.owned: dict[str, list[RowRange]] = {}  # The shards that each worker works on, in row order.
         self._is_replicated = options.parallelism == "feature"
-        expected_bytes = held_bytes(datasets, config) // (1 if self._is_replicated else max(1, len(watch.workers)))
+        self._keeps_voters_whole = options.parallelism == "voting"
+        expected_bytes = context.held_bytes // (1 if self._is_replicated else max(1, len(watch.workers)))
         cache_dir = absolute_folder(options.cache_dir)
         self._settings = Parcel.of(
-            Settings(config, options.memory_limit, options.n_jobs, cache_dir, self.voter_edges, expected_bytes)
+            Settings(
+                context.config, options.memory_limit, options.n_jobs, cache_dir, context.voter_edges, expected_bytes
+            )
         )
         self._serials = itertools.count()
         self._members: dict[str, int] = {}  # The workers when the shards were last settled; empty if they are not.
@@ -78,9 +91,9 @@ class ClusterRunner(Runner):
     def _attempt(self, step: Step) -> Any:
         addresses = list(self.owned) if step.scope == "all" else self._owners_by_set[step.data_set]
         start, serial = min(self._journal_seen[address] for address in addresses), next(self._serials)
-        request = Parcel.of(Request(serial, step, start, self.journal[start:]))
+        request = Parcel.of(Request(serial, step, start, self.context.journal[start:]))
         reply = self._exchange(step, request, addresses, serial)
-        self._journal_seen.update(dict.fromkeys(addresses, len(self.journal)))
+        self._journal_seen.update(dict.fromkeys(addresses, len(self.context.journal)))
         self.traffic.exchanges += 1
         self.traffic.bytes_in_all += reply.bytes_moved
         return reply.value
@@ -119,12 +132,12 @@ class ClusterRunner(Runner):
         for _, group in itertools.groupby(row_ranges, lambda row_range: row_range.data_set):
             owners |= self._balance({row_range: holders[row_range][0] for row_range in group}, threads, holders)
         self._move(owners, holders, list(workers))
-        n_copies = math.ceil(self.n_voters / len(workers))
+        n_copies = math.ceil(self.context.n_voters / len(workers))
         self.request_bytes = min(
-            self.budget.request_bytes(FAN_IN + 1),
+            self.context.budget.request_bytes(FAN_IN + 1),
             *(held.budget.request_bytes(held.n_threads * n_copies + FAN_IN + 2) for held in holdings.values()),
         )
-        self._members, self.n_participants = workers, len(workers)
+        self._members, self.n_processes = workers, len(workers)
 
     def _take_stock(self) -> tuple[dict[str, int], dict[str, Holdings]]:
         async def visit(address: str) -> Holdings:
@@ -163,7 +176,7 @@ class ClusterRunner(Runner):
     def _divide(self, holdings: dict[str, Holdings]) -> None:
         n_slots = sum(held.n_threads for held in holdings.values())
         shard_bytes = min(held.budget.shard_bytes(held.n_threads) for held in holdings.values())
-        for data_set, dataset in enumerate(self.datasets):
+        for data_set, dataset in enumerate(self.context.datasets):
             for part in self._parts_of(dataset, n_slots, shard_bytes):
                 self._parts[RowRange(data_set, part.first_row, part.first_row + part.n_rows)] = part.load
         self._unreported = set(self._parts)
@@ -190,8 +203,8 @@ class ClusterRunner(Runner):
     def _load(self, parts: list[RowRange], holdings: dict[str, Holdings]) -> None:
         logger.debug("Binning %d of %d parts.", len(parts), len(self._parts))
         try:
-            self._bin_on_workers([part for part in parts if self.datasets[part.data_set].is_lazy])
-            self._bin_here([part for part in parts if not self.datasets[part.data_set].is_lazy], holdings)
+            self._bin_on_workers([part for part in parts if self.context.datasets[part.data_set].is_lazy])
+            self._bin_here([part for part in parts if not self.context.datasets[part.data_set].is_lazy], holdings)
         except (WorkerLost, TrainingInterrupted, ScratchError):
             raise
         except Exception as error:
@@ -223,7 +236,7 @@ class ClusterRunner(Runner):
             self._call(homes[part], "add", part.data_set, self._parts[part]())
             self._report(part)
 
-        run_in_threads(send, parts, self.n_threads)
+        run_in_threads(send, parts, self.context.n_threads)
 
     def _report(self, part: RowRange) -> None:
         if part in self._unreported:
@@ -239,8 +252,8 @@ class ClusterRunner(Runner):
             holders.update({piece: [address] for piece in pieces if piece != row_range})
             return pieces
 
-        if self.options.parallelism == "voting" and next(iter(owners)).data_set == TRAINING_SET:
-            return balance_voters(owners, threads, self.voter_edges)
+        if self._keeps_voters_whole and next(iter(owners)).data_set == TRAINING_SET:
+            return balance_voters(owners, threads, self.context.voter_edges)
         return balance_rows(owners, threads, cut)
 
     def _move(self, owners: dict[RowRange, str], holders: dict[RowRange, list[str]], addresses: list[str]) -> None:
@@ -259,14 +272,16 @@ class ClusterRunner(Runner):
 
         async def assign(address: str) -> None:
             rank = Rank(addresses.index(address), len(addresses))
-            await self.courier.call(address, "assign", serial, self.journal, owned[address], kept[address], rank)
+            await self.courier.call(
+                address, "assign", serial, self.context.journal, owned[address], kept[address], rank
+            )
 
         self.watch.result(all_of(pull, addresses), addresses)
         self.watch.result(all_of(assign, addresses), addresses)
-        self.owned, self._journal_seen = owned, dict.fromkeys(addresses, len(self.journal))
+        self.owned, self._journal_seen = owned, dict.fromkeys(addresses, len(self.context.journal))
         self._owners_by_set = {
             data_set: sorted({address for row_range, address in owners.items() if row_range.data_set == data_set})
-            for data_set in range(len(self.datasets))
+            for data_set in range(len(self.context.datasets))
         }
 
     def _call(self, address: str, method: str, *arguments: Any) -> Any:

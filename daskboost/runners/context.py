@@ -1,0 +1,48 @@
+"""What a fit is made of, whichever runner carries its steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from daskboost.data.dataset import Dataset
+from daskboost.options import Options
+from daskboost.runtime.memory import Budget
+from daskboost.runtime.threads import resolve_threads
+from daskboost.shards.journal import Journal
+from daskboost.shards.shard import FitConfig
+
+
+@dataclass(frozen=True)
+class FitContext:
+    """The state that boosting, growth and the runner share. It holds no connection to a cluster."""
+
+    datasets: Sequence[Dataset]  # The training set, and then the evaluation sets.
+    config: FitConfig
+    budget: Budget  # The driver's. Each worker has its own.
+    n_threads: int  # The driver's.
+    n_voters: int
+    journal: Journal = field(default_factory=list)  # The driver appends to it, and the runner passes it to the shards.
+
+    @classmethod
+    def of(cls, datasets: Sequence[Dataset], config: FitConfig, options: Options, n_workers: int = 1) -> Self:
+        """Return the context of a fit that this process drives."""
+        n_voters = (options.n_voters or n_workers) if options.parallelism == "voting" else 1
+        return cls(datasets, config, Budget.of(options.memory_limit), resolve_threads(options.n_jobs), n_voters)
+
+    @property
+    def training_set(self) -> Dataset:
+        return self.datasets[0]
+
+    @property
+    def voter_edges(self) -> list[int]:
+        """The first row of each voter but the first."""
+        return [self.training_set.n_rows * voter // self.n_voters for voter in range(1, self.n_voters)]
+
+    @property
+    def held_bytes(self) -> int:
+        """About what all shards take in RAM, with the second copy of their codes."""
+        return sum(self.shard_bytes(dataset) + dataset.binned_bytes for dataset in self.datasets)
+
+    def shard_bytes(self, dataset: Dataset) -> int:
+        """Return about what a data set's blocks and their row state take."""
+        return dataset.binned_bytes + dataset.n_rows * self.config.shard_layout.state_bytes_per_row
