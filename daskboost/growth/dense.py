@@ -17,7 +17,7 @@ from daskboost.histograms.dense import TILE_COLUMNS, ColumnSelection, PartialHis
 from daskboost.histograms.fixed_point import WIDE, FixedPoint
 from daskboost.histograms.pool import BatchLimit, PoolLimits, PoolSlots
 from daskboost.runtime.jit import helper
-from daskboost.shards.scratch import aligned_zeros
+from daskboost.runtime.scratch import aligned_zeros
 from daskboost.splitting.dense import CachedHistograms, search_dense
 from daskboost.splitting.finder import SplitFinder
 

@@ -32,10 +32,11 @@ from daskboost.growth.sparse import (
     open_sparse_search,
     search_sparse_share,
 )
-from daskboost.histograms.dense import build_dense
+from daskboost.histograms.dense import TILE_COLUMNS, Tile, build_dense
 from daskboost.histograms.fixed_point import FixedPoint
 from daskboost.histograms.pool import BatchLimit, PoolSlots, plan_tasks
 from daskboost.runtime.jit import helper, kernel, subroutine
+from daskboost.runtime.scratch import thread_scratch
 from daskboost.runtime.threads import run_in_threads
 from daskboost.runtime.work_queue import (
     abandon,
@@ -47,8 +48,7 @@ from daskboost.runtime.work_queue import (
     wait_for_items,
     wait_for_phase,
 )
-from daskboost.shards.partition import Splits, prepare_rows
-from daskboost.shards.scratch import scratch
+from daskboost.shards.partition import PartitionScratch, Splits, prepare_rows
 from daskboost.shards.shard import Shard
 from daskboost.splitting.finder import SplitCandidates, SplitFinder, TopColumns
 from daskboost.splitting.records import SplitCriteria, clear_candidate
@@ -71,6 +71,16 @@ class Searching(NamedTuple):
     trees: TreeState | None = None
     sampler: NodeColumnSampler | None = None
     finder_for: Callable[[int], SplitFinder | None] = lambda thread: None
+
+
+def tile_of_thread() -> Tile:
+    """Return this thread's tile, which has a word for every code that a column can have."""
+
+    def allocate(n_words: int) -> Tile:
+        columns, starts = np.zeros((2, TILE_COLUMNS), np.uint16)
+        return Tile(np.zeros(n_words, np.int64), columns, starts)
+
+    return thread_scratch("tile", 2**16, allocate)
 
 
 def run_stages(
@@ -97,7 +107,8 @@ def run_stages(
     def join(thread: int) -> None:
         rows = None
         if shards:
-            rows = ShardRows(addresses, splits, shards[0].code_format, scratch.tile, scratch.for_rows(most_rows))
+            scratch = PartitionScratch.of_thread(most_rows)
+            rows = ShardRows(addresses, splits, shards[0].code_format, tile_of_thread(), scratch)
         try:
             _run(thread, batch, scale, rows, dense, sparse, trees, sampler, finder_for(thread))
         except BaseException:

@@ -13,8 +13,8 @@ import numpy as np
 
 from daskboost.losses import row_losses
 from daskboost.losses.links import Labels, Link
-from daskboost.losses.scratch import scratch
 from daskboost.losses.sums import add_totals, ratio, weighted_totals
+from daskboost.runtime.scratch import scratch_floats
 
 
 class Rows(NamedTuple):
@@ -87,7 +87,7 @@ class MeanLoss(OnePassMetric):
         scores = rows.margins if len(rows.margins) > 1 else rows.margins[0]
         if self.links:
             scores = self.links[1].margin(self.links[0].response(scores))
-        losses = scratch("losses", len(rows.labels))
+        losses = scratch_floats("losses", len(rows.labels))
         with np.errstate(invalid="ignore"):  # Rows of weight 0 may hold anything.
             getattr(row_losses, self.losses)(rows.labels, scores, losses, *self.parameters)
         return weighted_totals(losses, rows.weights)

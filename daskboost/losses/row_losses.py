@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from daskboost.losses.scratch import scratch
 from daskboost.runtime.jit import helper, kernel
 from daskboost.runtime.math import exp, log, log_factorial, softplus
+from daskboost.runtime.scratch import scratch_floats
 
 
 @kernel
@@ -99,8 +99,8 @@ def poisson_losses(labels: np.ndarray, margins: np.ndarray, out: np.ndarray) -> 
 
 def log_normalisers(margins: np.ndarray) -> np.ndarray:
     """Each row's log Σ exp(margin), from (n_classes, n_rows) margins, in a scratch array."""
-    out = scratch("normalisers", margins.shape[1])
-    _log_sum_exp(margins, scratch("tile", 1024), out)
+    out = scratch_floats("normalisers", margins.shape[1])
+    _log_sum_exp(margins, scratch_floats("sums", 1024), out)
     return out
 
 

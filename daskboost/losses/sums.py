@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.losses.scratch import scratch
 from daskboost.runtime.intrinsics import bits_of_float64, float64_of_bits
 from daskboost.runtime.jit import kernel
+from daskboost.runtime.scratch import scratch_floats
 
 ONE = 1 << 1074
 
@@ -24,7 +24,7 @@ N_PLACES = _NOT_FINITE_PLACE + 1
 def exact_sum(values: np.ndarray, weights: np.ndarray | None = None) -> int:
     """The total of `values`, each times its weight. A value of weight 0 is skipped, even if it is NaN."""
     places = np.zeros(N_PLACES, np.int64)
-    add_to_places(np.ascontiguousarray(values, np.float64).ravel(), weights, scratch("tile", TILE), places)
+    add_to_places(np.ascontiguousarray(values, np.float64).ravel(), weights, scratch_floats("sums", TILE), places)
     return total_of(places)
 
 

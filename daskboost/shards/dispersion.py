@@ -11,10 +11,10 @@ import numpy as np
 
 from daskboost.losses.base import Reduce, Rows
 from daskboost.losses.objectives import Objective
-from daskboost.losses.scratch import scratch
 from daskboost.losses.sums import N_PLACES, ONE, TILE, add_to_places, add_totals, ratio, total_of
 from daskboost.runtime.jit import kernel, subroutine
 from daskboost.runtime.randomness import mix
+from daskboost.runtime.scratch import scratch_floats
 
 _ENOUGH_ROWS, _LONGEST_STRIDE = 20_000, 17
 _add_to_places = subroutine(add_to_places)
@@ -40,7 +40,7 @@ class Moments(NamedTuple):
         `pairs` is contiguous float32 (n_outputs, n_rows, 2), and starts at row `first_row` of the data set.
         """
         places = np.zeros((3, N_PLACES), np.int64)
-        tiles = scratch("moments", 4 * TILE).reshape(4, TILE)
+        tiles = scratch_floats("moments", 4 * TILE).reshape(4, TILE)
         n_terms = _sum_moments(pairs, first_row, stride, key, tiles, places)
         return cls(n_terms, *map(total_of, places))
 

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import uint64
 
+from daskboost.data.block import MAX_BLOCK_ROWS
+from daskboost.histograms.bundling import MOST_JOINT_CODES
 from daskboost.histograms.fixed_point import FixedPoint, pack_rows
 from daskboost.histograms.shard_view import INT64S, SHARD_VIEW, UINT32S, view_at
 from daskboost.runtime.intrinsics import array_at, permute8
 from daskboost.runtime.jit import helper, kernel
 from daskboost.runtime.randomness import uniform
-from daskboost.shards.scratch import PartitionScratch
+from daskboost.runtime.scratch import thread_scratch
 
 SPLIT = np.dtype(
     [
@@ -26,6 +28,7 @@ SPLIT = np.dtype(
     ]
 )
 
+_MAX_CODES = 2**16
 _ENTRIES_PER_SEARCH = 16  # A binary search for one row costs about as much as marking this many entries.
 _ROWS_PER_ERASURE = 32  # Clearing this many neighbours costs about as much as erasing one entry.
 
@@ -38,6 +41,25 @@ def _permutation_for(sides: int) -> tuple[int, int]:
 
 
 _PERMUTATIONS = np.array([_permutation_for(sides) for sides in range(256)], np.int32)
+
+
+class PartitionScratch(NamedTuple):
+    """Kernels leave `goes_right` and `column` all zero, as they found them."""
+
+    rows: np.ndarray  # uint32 (n_rows,): those that go right, until the left ones are in place.
+    goes_right: np.ndarray  # uint8, by code.
+    joint_goes_right: np.ndarray  # uint8, by the code of a bundle.
+    column: np.ndarray  # uint16 (n_rows,): one sparse column, spread out.
+
+    @classmethod
+    def _allocate(cls, n_rows: int) -> "PartitionScratch":
+        goes_right, joint_goes_right = np.zeros(_MAX_CODES, np.uint8), np.zeros(MOST_JOINT_CODES, np.uint8)
+        return cls(np.empty(n_rows, np.uint32), goes_right, joint_goes_right, np.zeros(n_rows, np.uint16))
+
+    @classmethod
+    def of_thread(cls, n_rows: int) -> "PartitionScratch":
+        """Return this thread's scratch, with room for at least `n_rows`."""
+        return thread_scratch("partition", max(n_rows, MAX_BLOCK_ROWS), cls._allocate)
 
 
 class Splits(NamedTuple):

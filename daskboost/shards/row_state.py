@@ -12,6 +12,7 @@ from daskboost.runtime.jit import as_writable_contiguous
 from daskboost.shards.partition import (
     CodeFormat,
     Partition,
+    PartitionScratch,
     RowSampling,
     Splits,
     add_to_leaves,
@@ -19,7 +20,6 @@ from daskboost.shards.partition import (
     fill_roots,
     sample_roots,
 )
-from daskboost.shards.scratch import scratch
 from daskboost.shards.transposing import sparse_by_column, transposed
 
 TRAINING_SET = 0  # Evaluation sets follow, from 1.
@@ -155,7 +155,7 @@ class RowState:
             fill_roots(self._sampled.address)
             self._partitions = (self._sampled,)
         else:
-            spare = scratch.for_rows(self.n_rows).rows
+            spare = PartitionScratch.of_thread(self.n_rows).rows
             sample_roots(
                 self._sampled.address, self._others.address, self.arrays.gradients, self.weights, sampling, spare
             )
@@ -176,7 +176,9 @@ class RowState:
         code_type, digits, absent_codes = self.code_format
         for partition in self._partitions:
             partition.reserve(splits)
-            apply_splits(partition.address, splits, code_type, digits, absent_codes, scratch.for_rows(self.n_rows))
+            apply_splits(
+                partition.address, splits, code_type, digits, absent_codes, PartitionScratch.of_thread(self.n_rows)
+            )
             add_to_leaves(partition.address, leaves, values, margins)
 
 

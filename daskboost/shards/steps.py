@@ -16,8 +16,7 @@ from daskboost.runtime.randomness import NOISE_SAMPLE, stream
 from daskboost.shards.dispersion import Moments
 from daskboost.shards.journal import FinishedRound, Journal, RoundStart
 from daskboost.shards.margin_updates import ConjugateUpdate
-from daskboost.shards.partition import CodeFormat, Splits, prepare_rows
-from daskboost.shards.scratch import PartitionScratch, scratch
+from daskboost.shards.partition import CodeFormat, PartitionScratch, Splits, prepare_rows
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step, StepContext
 
@@ -160,7 +159,7 @@ class SquaredGradients(ShardStep):
     def on_shard(self, shard: Shard, journal: Journal) -> np.ndarray:
         shard.init_roots(journal, self.start)
         shard.partition.reserve(self.splits)
-        sums, space = np.zeros(len(self.nodes), np.int64), scratch.for_rows(shard.n_rows)
+        sums, space = np.zeros(len(self.nodes), np.int64), PartitionScratch.of_thread(shard.n_rows)
         _sum_squares(
             shard.partition.address, self.splits, shard.code_format, self.nodes, self.scale, self.factor, space, sums
         )

@@ -3,12 +3,12 @@ import pytest
 
 from daskboost.data.block import BinLayout, Block
 from daskboost.growth.precision import choose_scale
+from daskboost.growth.stages import tile_of_thread
 from daskboost.histograms.dense import ColumnSelection, build_dense
 from daskboost.histograms.fixed_point import pack_rows
 from daskboost.runtime.jit import kernel
 from daskboost.shards.partition import SPLIT, Splits
 from daskboost.shards.row_state import RowState, ShardLayout
-from daskboost.shards.scratch import scratch
 from daskboost.shards.steps import GradientStats
 
 build, pack = kernel(build_dense.py_func), kernel(pack_rows.py_func)
@@ -52,9 +52,9 @@ def test_histograms_match_bincount(form, columns, dtype, n_shards):
     shard.partition.ranges[:4] = ranges
     shards, selection = np.full(n_shards, shard.partition.address), ColumnSelection.of(layout.offsets, columns)
     for node in range(4):
-        build(shards, codes[0, :0], node, selection, scale, True, scratch.tile, out[node])
+        build(shards, codes[0, :0], node, selection, scale, True, tile_of_thread(), out[node])
     out, remainders = divmod(out, n_shards)
-    assert not remainders.any() and not scratch.tile.words.any()
+    assert not remainders.any() and not tile_of_thread().words.any()
 
     cells = out.reshape(4, -1, lanes)
     hessians, counts = divmod(cells[..., 1], 2**scale.count_bits) if lanes == 2 else (cells[..., 1], cells[..., 2])
