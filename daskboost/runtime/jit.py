@@ -17,7 +17,7 @@ import numpy as np
 
 from daskboost.runtime.numba_internals import CALLED_FROM_KERNELS, CALLED_FROM_PYTHON, cache_on_disk
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _OWN_IMPORT = re.compile(r"^from daskboost\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 _njit: Any = numba.njit  # Its type stubs lack the flags that are passed here.
 _FLAGS = {"nogil": True, "error_model": "numpy"}
