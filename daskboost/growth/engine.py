@@ -28,7 +28,7 @@ class RoundContext(NamedTuple):
     """The round in progress."""
 
     start: RoundStart
-    columns: np.ndarray  # int64: those that its trees may use.
+    columns: np.ndarray  # int64: those that its trees may use, or one worker's share of them.
     criteria: SplitCriteria
 
 
@@ -104,7 +104,8 @@ class TreeEngine:
             self.pool, self._n_lanes = self.format.make_pool(self.limits.pool, scale), len(scale.lanes)
         self.pool.clear()
         self._limit = self.format.begin_round(current.columns, scale, len(self._batch.tasks), self.limits.batch_bytes)
-        self._node_sampler = self.sampler.for_nodes(current.start.number, current.columns)
+        # A node draws from all of the round's columns, even if this engine searches only some of them.
+        self._node_sampler = self.sampler.for_nodes(current.start.number, self.sampler.of_round(current.start.number))
         self.round = current
         init_all_roots(self._shards, journal, current.start, self._batch.n_threads)
 
