@@ -1,5 +1,8 @@
 """Data as people bring it, all the way through `train` and `predict`."""
 
+import subprocess
+import sys
+
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -201,3 +204,8 @@ def test_a_dataset_refuses_other_bins_even_at_the_default_but_not_from_an_untouc
         with pytest.raises(ValueError, match="max_bin=256 would be ignored"):
             call(data, max_bin=256)
     assert daskboost.DaskBoostClassifier(n_estimators=2).fit(data).model_.options["max_bin"] == 16
+
+
+def test_reading_arrays_does_not_import_pandas():
+    script = "import sys, daskboost.data.dataset; assert 'pandas' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -13,6 +13,7 @@ import numpy as np
 MISSING_CODE, UNLISTED_CODE, FIRST_LEVEL_CODE = 0, 1, 2
 
 MAX_BLOCK_ROWS = 2**17  # Only a single longer query makes a longer block.
+_ROW_ARRAYS = "labels", "weights", "base_margin", "query_starts"
 
 
 class BinLayout(NamedTuple):
@@ -88,9 +89,6 @@ class Block:
             None if self.base_margin is None else np.ascontiguousarray(self.base_margin[:, start:stop]),
             slice_queries(self.query_starts, start, stop),
         )
-
-
-_ROW_ARRAYS = "labels", "weights", "base_margin", "query_starts"
 
 
 def slice_queries(query_starts: np.ndarray | None, start: int, stop: int) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """Starting from an earlier model on rows that are binned already."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from daskboost.data.block import FIRST_LEVEL_CODE, MISSING_CODE, Block, SparseCo
 from daskboost.data.columns.kinds import CODE, EMPTY, KIND_NAMES, NUMBER, TEXT
 from daskboost.data.columns.levels import MAX_LEVELS, UNSEEN
 from daskboost.data.columns.schema import Encoded, Schema
-from daskboost.data.providers import add_margins
 
 _PIECE_CELLS = 2**19
 _WAY_OUT = (
@@ -18,10 +17,32 @@ _WAY_OUT = (
 )
 
 
+class InitialModel(Protocol):
+    """What the data layer needs of `init_model`, whose class is in the layer above."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def n_outputs(self) -> int: ...
+
+    def predict(self, X: Any, *, output: str) -> Any: ...
+
+    def thresholds(self) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+def add_margins(base_margin: np.ndarray | None, predicted: np.ndarray) -> np.ndarray:
+    """A block's base margin plus a model's margins, which have the rows first."""
+    margins = np.ascontiguousarray(np.atleast_2d(predicted.T), np.float64)
+    if base_margin is not None and len(base_margin) != len(margins):
+        raise ValueError(f"base_margin has {len(base_margin)} columns, but init_model has {len(margins)} outputs.")
+    return margins if base_margin is None else margins + base_margin
+
+
 class Continuation(NamedTuple):
     """Renumbers a block's levels as the model has them, and adds the model's margins to it."""
 
-    initial: Any
+    initial: InitialModel
     schema: Schema  # the model's, extended by the data's other levels
     old: Binning
     new: Binning
@@ -29,15 +50,15 @@ class Continuation(NamedTuple):
     values: np.ndarray  # for each bin of `new`, an encoded value that the model treats like all others in the bin
 
     @classmethod
-    def of(cls, initial: Any, schema: Schema, binning: Binning) -> Self:
-        known: Schema = initial.schema
+    def of(cls, initial: InitialModel, schema: Schema, binning: Binning) -> Self:
+        known = initial.schema
         _check_columns(known, schema)
         _check_thresholds(initial, schema, binning)
         extended = _extended(known, schema)
         new = Binning.of(extended, binning.cuts)
         offsets, new_offsets = binning.layout.offsets, new.layout.offsets
         new_bins = np.arange(offsets[-1]) + np.repeat((new_offsets - offsets)[:-1], np.diff(offsets))
-        values = new.representatives()
+        values = _representatives(new)
         for j in schema.categorical:
             positions = np.array(extended.find_levels(j, schema.levels[j] or (), schema.kind(j) in (TEXT, None)))
             codes = np.nan_to_num(FIRST_LEVEL_CODE + positions, nan=MISSING_CODE)
@@ -65,6 +86,16 @@ class Continuation(NamedTuple):
         entries = self.values[bins], offsets.searchsorted(bins, "right") - 1, codes.starts
         matrix = scipy.sparse.csr_array(entries, shape=(len(codes.starts) - 1, len(offsets) - 1))
         return SparseCodes(codes.starts, bins.astype(np.uint32)), self.initial.predict(Encoded(matrix), output="margin")
+
+
+def _representatives(binning: Binning) -> np.ndarray:
+    """For each bin of the layout, an encoded value that falls in it."""
+    offsets, is_categorical = binning.layout.offsets, binning.layout.is_categorical
+    columns = np.repeat(np.arange(len(binning.cuts)), binning.cuts.lengths)
+    values = np.full(offsets[-1], np.nan)
+    values[np.arange(len(columns)) + 2 * columns + 1] = binning.cuts.values - 0.5 * is_categorical[columns]
+    values[offsets[1:] - 1] = np.where(is_categorical, binning.cuts.lengths - 1, np.inf)
+    return values
 
 
 def _extended(known: Schema, schema: Schema) -> Schema:
@@ -96,7 +127,7 @@ def _check_columns(known: Schema, schema: Schema) -> None:
             )
 
 
-def _check_thresholds(initial: Any, schema: Schema, binning: Binning) -> None:
+def _check_thresholds(initial: InitialModel, schema: Schema, binning: Binning) -> None:
     features, thresholds = initial.thresholds()
     order = np.argsort(features, kind="stable")
     columns, starts = np.unique(features[order], return_index=True)

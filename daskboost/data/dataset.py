@@ -18,7 +18,7 @@ from daskboost.data.binning.sketch import SketchSpec, find_fingerprint, sketch_s
 from daskboost.data.block import MAX_BLOCK_ROWS, Block
 from daskboost.data.columns.inference import check_agreement, infer_schema
 from daskboost.data.columns.schema import Schema
-from daskboost.data.continuation import Continuation
+from daskboost.data.continuation import Continuation, InitialModel
 from daskboost.data.info import DatasetInfo, binning_options
 from daskboost.data.inputs.chunks import new_name
 from daskboost.data.inputs.execution import Executor, active_client
@@ -129,12 +129,10 @@ class Dataset:
         *,
         options: Options,
         client: Any,
-        sample_weight: Any = None,
-        base_margin: Any = None,
-        qid: Any = None,
         reference: "Dataset | None" = None,
-        initial: Any = None,
+        initial: InitialModel | None = None,
         on_progress: Callable[[int], None] | None = None,
+        **row_arguments: Any,
     ) -> Self:
         """A Dataset that keeps nothing: it surveys the source now, and bins it whenever a part is loaded.
 
@@ -142,7 +140,7 @@ class Dataset:
         each step of the survey, on any thread.
         """
         dataset, executor = cls.__new__(cls), Executor.of(options, client)
-        source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
+        source = Source.open(executor, X, y, **row_arguments)
         dataset._sketch(source, options, executor, reference, source.is_lazy, initial, on_progress)
         return dataset
 
@@ -153,25 +151,25 @@ class Dataset:
         executor: Executor,
         reference: "Dataset | None",
         hashes: bool,
-        initial: Any = None,
+        initial: InitialModel | None = None,
         on_progress: Callable[[int], None] | None = None,
     ) -> None:
-        schema = infer_schema(source.example, source.profiles, options, reference, initial)
+        reference_schema, initial_schema = reference.schema if reference else None, initial.schema if initial else None
+        schema = infer_schema(source.example, source.profiles, options, reference_schema, initial_schema)
         limits = (count_bins(options.max_bin), options.max_categories) if reference is None else (0, 0)
-        found = sketch_source(source, SketchSpec(schema, source.n_rows, *limits, hashes), executor, on_progress)
+        sketch = sketch_source(source, SketchSpec(schema, source.n_rows, *limits, hashes), executor, on_progress)
         if reference is None:
-            assert found.cuts is not None
-            binning = Binning.of(found.schema, found.cuts)
+            assert sketch.cuts is not None
+            binning = Binning.of(sketch.schema, sketch.cuts)
             settings = binning_options(schema, options.max_bin, options.max_categories)
         else:
             binning, settings = reference.binning, reference.binning_options
-        size = source.n_rows, found.n_entries, found.is_sparse
-        self._info = DatasetInfo(*size, found.schema, binning, settings, found.summary, source.query_starts)
-        self._provider = StreamedBlocks(
-            source, Binner(found.schema, binning, found.is_sparse, initial, found.summary), found.checksums
-        )
-        self._find_fingerprint = find_fingerprint(source, found, executor)
-        self._initial_outputs = getattr(initial, "n_outputs", 0)
+        size = source.n_rows, sketch.n_entries, sketch.is_sparse
+        self._info = DatasetInfo(*size, sketch.schema, binning, settings, sketch.summary, source.query_starts)
+        binner = Binner(sketch.schema, binning, sketch.is_sparse, initial, sketch.summary)
+        self._provider = StreamedBlocks(source, binner, sketch.checksums)
+        self._find_fingerprint = find_fingerprint(source, sketch, executor)
+        self._initial_outputs = initial.n_outputs if initial else 0
 
     def _persist(self, store: Any, overwrite: bool, options: Options, executor: Executor) -> None:
         budget, queries = Budget.of(options.memory_limit), self._info.query_starts
@@ -274,11 +272,11 @@ class Dataset:
         loads = make_loads(tasks, graph)
         return [Part(start, stop - start, load) for (start, stop), load in zip(ranges, loads, strict=True)]
 
-    def continued(self, initial: Any) -> Self:
+    def continued(self, initial: InitialModel) -> Self:
         """The same rows, with the margins of a model added to the base margin and its levels in their places."""
         continuation = Continuation.of(initial, self.schema, self.binning)
         dataset = self._changed(continuation.apply, schema=continuation.schema, binning=continuation.new)
-        dataset._initial_outputs = getattr(initial, "n_outputs", 0)
+        dataset._initial_outputs = initial.n_outputs
         return dataset
 
     def reweighted(self, function: Callable[[Block], np.ndarray]) -> Self:

@@ -15,12 +15,15 @@ from daskboost.data.binning.sketch import SketchSpec, check_same_reading, find_f
 from daskboost.data.columns.inference import infer_schema
 from daskboost.data.columns.schema import Schema
 from daskboost.data.containers import concatenate, is_sparse
+from daskboost.data.continuation import InitialModel, add_margins
 from daskboost.data.inputs.chunks import new_name
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.inputs.source import RawRows, Source
 from daskboost.data.inputs.targets import Summary, Targets
-from daskboost.data.providers import add_margins
 from daskboost.options import Options
+
+# Training holds each raw value, its distinct value, and its sorted and its working entry. The rest is for copies.
+_TRAINING_ENTRY_BYTES, _EVALUATION_ENTRY_BYTES, _ROW_BYTES = 40, 16, 64
 
 
 @dataclass(frozen=True)
@@ -51,25 +54,22 @@ def load_in_memory(
     options: Options,
     client: Any,
     max_bytes: int,
-    bytes_per_entry: int = 8,
-    bytes_per_row: int = 8,
-    sample_weight: Any = None,
-    base_margin: Any = None,
-    qid: Any = None,
-    reference: Any = None,
-    initial: Any = None,
+    reference: Schema | None = None,
+    initial: InitialModel | None = None,
     on_progress: Callable[[int], None] | None = None,
+    **row_arguments: Any,
 ) -> InMemoryRows:
     """Load all rows, unless they would take more than `max_bytes` at what the caller needs per entry and per row.
 
     `reference` is anything with a `schema` to reuse, and the last two are as in `Dataset.streamed`.
     """
     executor = Executor.of(options, client)
-    source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
-    schema = infer_schema(source.example, source.profiles, options, reference, initial)
+    source = Source.open(executor, X, y, **row_arguments)
+    schema = infer_schema(source.example, source.profiles, options, reference, initial.schema if initial else None)
+    bytes_per_entry = _TRAINING_ENTRY_BYTES if reference is None else _EVALUATION_ENTRY_BYTES
 
     def check_size(n_entries: float) -> None:
-        n_bytes = int(n_entries * bytes_per_entry + source.n_rows * bytes_per_row)
+        n_bytes = int(n_entries * bytes_per_entry + source.n_rows * _ROW_BYTES)
         if n_bytes > max_bytes:
             raise MemoryError(
                 f"tree_method='exact' needs {format_bytes(n_bytes)} for {source.n_rows:,} rows of "
@@ -79,22 +79,23 @@ def load_in_memory(
 
     check_size(0 if source.is_lazy and is_sparse(source.example) else source.entries_per_row * source.n_rows)
     max_categories = options.max_categories if reference is None else 0
-    found = sketch_source(
+    sketch = sketch_source(
         source, SketchSpec(schema, source.n_rows, 0, max_categories, source.is_lazy), executor, on_progress
     )
-    check_size(found.n_entries)
-    values, targets, checksums = zip(
-        *_load(source, _Encoding(found.schema, found.summary, initial), executor), strict=True
-    )
-    if found.checksums is not None:
-        check_same_reading(sum(checksums) % 2**64, found.checksums.total(0, source.n_rows), 0, source.n_rows)
+    check_size(sketch.n_entries)
+    encoding = _Encoding(sketch.schema, sketch.summary, initial)
+    values, targets, checksums = zip(*_load(source, encoding, executor), strict=True)
+    if sketch.checksums is not None:
+        check_same_reading(sum(checksums) % 2**64, sketch.checksums.total(0, source.n_rows), 0, source.n_rows)
     matrix = concatenate(list(values))
     joined: list[Any] = [
         None if each[0] is None else concatenate(list(each), -1) for each in zip(*targets, strict=True)
     ]
     labels, weights, margin = joined
-    fingerprint = find_fingerprint(source, found, executor)
-    return InMemoryRows(found.schema, matrix, labels, weights, margin, source.query_starts, found.summary, fingerprint)
+    fingerprint = find_fingerprint(source, sketch, executor)
+    return InMemoryRows(
+        sketch.schema, matrix, labels, weights, margin, source.query_starts, sketch.summary, fingerprint
+    )
 
 
 class _Encoding(NamedTuple):
@@ -102,7 +103,7 @@ class _Encoding(NamedTuple):
 
     schema: Schema
     summary: Summary
-    initial: Any  # a model whose margins the rows start from, or None
+    initial: InitialModel | None
 
     def encode(self, rows: RawRows, hashes: bool) -> tuple[Any, Targets, int]:
         """The values, the targets, and the sum of the rows' hashes if `hashes` asks for it."""

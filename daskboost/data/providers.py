@@ -24,10 +24,12 @@ from daskboost.data.binning.sketch import Checksums, check_same_reading
 from daskboost.data.block import Block, SparseCodes, join_blocks, join_starts
 from daskboost.data.columns.schema import Schema
 from daskboost.data.containers import as_csr, is_sparse
+from daskboost.data.continuation import InitialModel, add_margins
 from daskboost.data.inputs.chunks import Graph, new_name, overlaps
 from daskboost.data.inputs.execution import Executor, add_tasks
 from daskboost.data.inputs.source import RawRows, Source
 from daskboost.data.inputs.targets import Summary
+from daskboost.data.ragged import starts_of
 from daskboost.data.ranges import block_edges
 from daskboost.runtime.spilling import SpillFile
 from daskboost.runtime.threads import run_in_threads
@@ -57,7 +59,7 @@ class Binner(NamedTuple):
     schema: Schema
     binning: Binning
     is_sparse: bool
-    initial: Any  # a model whose margins the rows start from, or None
+    initial: InitialModel | None
     summary: Summary
 
     def bin(self, rows: RawRows, max_rows: int, checksum: int | None) -> list[Block]:
@@ -94,14 +96,6 @@ class Binner(NamedTuple):
 
 def _join_sparse(parts: list[SparseCodes]) -> SparseCodes:
     return SparseCodes(join_starts([part.starts for part in parts]), np.concatenate([part.bins for part in parts]))
-
-
-def add_margins(base_margin: np.ndarray | None, predicted: np.ndarray) -> np.ndarray:
-    """A block's base margin plus a model's margins, which have the rows first."""
-    margins = np.ascontiguousarray(np.atleast_2d(predicted.T), np.float64)
-    if base_margin is not None and len(base_margin) != len(margins):
-        raise ValueError(f"base_margin has {len(base_margin)} columns, but init_model has {len(margins)} outputs.")
-    return margins if base_margin is None else margins + base_margin
 
 
 class StreamedBlocks(BlockProvider):
@@ -222,7 +216,7 @@ def persist_on_cluster(parts: Sequence[Part], query_starts: np.ndarray | None, e
     except BaseException:
         executor.client.cancel(futures)
         raise
-    edges = np.cumsum([0, *(part.n_rows for part in parts)])
+    edges = starts_of([part.n_rows for part in parts])
     return CachedBlocks([TaskRef(f.key) for f in futures], edges, query_starts, {f.key: f for f in futures})
 
 
@@ -247,4 +241,4 @@ def persist_locally(
         if file:
             file.close()
         raise
-    return CachedBlocks(sources, np.cumsum([0, *lengths]), query_starts, None)
+    return CachedBlocks(sources, starts_of(lengths), query_starts, None)

@@ -1,8 +1,9 @@
 """One list of numbers per column, held in two arrays, so that a million columns cost no Python."""
 
-from collections.abc import Iterator, Sequence
+import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +13,13 @@ def starts_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, dtype=np.int64, out=starts[1:])
     return starts
+
+
+class RaggedArrays(NamedTuple):
+    """A `Ragged` as kernels take it. List j is ``values[starts[j] : starts[j + 1]]``."""
+
+    starts: np.ndarray
+    values: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +34,13 @@ class Ragged:
         return cls(np.zeros(n + 1, np.int64), np.empty(0))
 
     @classmethod
-    def chain(cls, parts: Sequence[Self]) -> Self:
-        """The lists of each part in turn."""
-        lengths = np.concatenate([part.lengths for part in parts])
-        return cls(starts_of(lengths), np.concatenate([part.values for part in parts]))
+    def chain(cls, parts: Iterable[Self]) -> Self:
+        """Return the lists of each part in turn. One buffer grows in place, so the parts need not all be held."""
+        lengths, values = [], array.array("d")
+        for part in parts:
+            lengths.append(part.lengths)
+            values.frombytes(part.values.view(np.uint8).data)
+        return cls(starts_of(np.concatenate(lengths)), np.frombuffer(values))
 
     @classmethod
     def interleave(cls, parts: Sequence[Self]) -> Self:
@@ -58,12 +69,27 @@ class Ragged:
     def __iter__(self) -> Iterator[np.ndarray]:
         return map(self.__getitem__, range(len(self)))
 
+    @property
+    def arrays(self) -> RaggedArrays:
+        return RaggedArrays(self.starts, self.values)
+
+    def count_below(self, limits: np.ndarray) -> np.ndarray:
+        """Count the values of each sorted list j that are below ``limits[j]``, by bisecting all lists at once."""
+        low, high = self.starts[:-1].copy(), self.starts[1:].copy()
+        while len(undecided := np.flatnonzero(low < high)):
+            middle = (low[undecided] + high[undecided]) // 2
+            is_below = self.values[middle] < limits[undecided]
+            low[undecided[is_below]] = middle[is_below] + 1
+            high[undecided[~is_below]] = middle[~is_below]
+        return low - self.starts[:-1]
+
     def section(self, start: int, stop: int) -> Self:
         starts = self.starts[start : stop + 1]
         return type(self)(starts - starts[0], self.values[starts[0] : starts[-1]])
 
     def replace(self, lists: dict[int, np.ndarray]) -> Self:
         """A copy with other lists in some places."""
+        lists = {index: values for index, values in lists.items() if not np.array_equal(values, self[index])}
         if not lists:
             return self
         parts, done = [], 0

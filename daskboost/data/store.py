@@ -24,16 +24,14 @@ from daskboost.data.info import DatasetInfo, binning_options
 from daskboost.data.inputs.chunks import new_name
 from daskboost.data.inputs.targets import Summary, Targets
 from daskboost.data.providers import CachedBlocks
-from daskboost.data.ragged import Ragged
+from daskboost.data.ragged import Ragged, starts_of
 from daskboost.data.zarr_groups import METADATA, read_arrays, read_attributes, write_arrays, write_attributes
 from daskboost.runtime.locations import DRAFT_NAME, PathLike, locate
 
 FORMAT, VERSION = "daskboost.Dataset", 2
 # Version 1 has the arrays of the cuts and queries in the root, and no checksum in the name of a block.
-_BINS_NAME, _BLOCK_NAME = (
-    re.compile(r"bins-[0-9a-f]{8}|cuts|cut_starts|query_starts"),
-    re.compile(r"\d+(-[0-9a-f]{8})?"),
-)
+_BINS_NAME = re.compile(r"bins-[0-9a-f]{8}|cuts|cut_starts|query_starts")
+_BLOCK_NAME = re.compile(r"\d+(-[0-9a-f]{8})?")
 _MUST_BE_SHARED = (
     "A store must be in a place that this process and all workers share, such as a network file system or an "
     "object store."
@@ -73,7 +71,7 @@ def _groups_of(attributes: Mapping[str, Any]) -> set[str]:
 
 
 def _edges_of(entries: list[BlockEntry]) -> np.ndarray:
-    return np.cumsum([0, *(entry.n_rows for entry in entries)])
+    return starts_of([entry.n_rows for entry in entries])
 
 
 class DatasetStore:
@@ -183,9 +181,8 @@ class DatasetStore:
             contents = attributes["contents"]
             kinds = {"cuts": np.float64, "cut_starts": np.int64, "query_starts": np.int64}
             expected = {name: ((n,), kinds[name]) for name, n in contents["lengths"].items()}
-            arrays = read_arrays(
-                self.root if version == 1 else self.root / _bins_name(attributes["checksum"]), expected
-            )
+            group = self.root if version == 1 else self.root / _bins_name(attributes["checksum"])
+            arrays = read_arrays(group, expected)
             _require(_checksum(contents, arrays) == checksum, "the checksum differs")
             entries = [BlockEntry(*map(int, entry)) for entry in contents["blocks"]]
             info, edges = _read_info(contents, arrays, entries), _edges_of(entries)

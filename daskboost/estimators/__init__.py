@@ -15,8 +15,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from daskboost.boosting.checkpoints import has_checkpoint
 from daskboost.data.dataset import BIN_LIMITS, Dataset
+from daskboost.data.inputs.chunks import is_lazy
 from daskboost.data.inputs.execution import Executor, active_client
-from daskboost.data.inputs.map_rows import is_lazy
 from daskboost.data.inputs.targets import EncodedLabels
 from daskboost.estimators.labels import ClassCounts, ClassEncoder, class_weights
 from daskboost.estimators.scoring import accuracy, ndcg, r_squared

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from daskboost.data.inputs.chunks import is_lazy
 from daskboost.data.inputs.execution import Executor
-from daskboost.data.inputs.map_rows import is_lazy, summarise_rows
+from daskboost.data.inputs.map_rows import summarise_rows
 from daskboost.data.inputs.order import has_index
 from daskboost.data.inputs.targets import as_column, counted_rows, read_target
 from daskboost.options import NON_NEGATIVE, Options, check_argument

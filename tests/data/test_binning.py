@@ -1,7 +1,10 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse
 
+from daskboost.data.ragged import Ragged, starts_of
 from tests.data.helpers import assert_same, awkward_table, codes_of, rows_of, streamed
 
 
@@ -109,3 +112,26 @@ def test_rows_of_weight_zero_leave_no_mark_on_the_bins():
     dropped = streamed(X[weights > 0], categorical_features=[1])
     assert weighted.schema == dropped.schema
     np.testing.assert_array_equal(weighted.binning.cuts.values, dropped.binning.cuts.values)
+
+
+@pytest.mark.parametrize("categorical_features", [None, [5, 29_000]])
+def test_the_cuts_of_a_wide_table_are_held_only_once(categorical_features):
+    X = np.random.default_rng(0).random((300, 30_000), np.float32)
+    streamed(X[:, :9], categorical_features=[5])  # Compiling and importing are not to be measured.
+    tracemalloc.start()
+    try:
+        cuts = streamed(X, categorical_features=categorical_features, n_jobs=2).binning.cuts
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * cuts.values.nbytes
+    for j in (0, 6, 15_000, 29_999):
+        np.testing.assert_array_equal(cuts[j], streamed(X[:, [j]]).binning.cuts[0])
+
+
+def test_counting_below_a_limit_agrees_with_numpy():
+    rng = np.random.default_rng(0)
+    lists = [np.sort(rng.integers(-9, 9, n)).astype(float) for n in rng.integers(0, 20, 200)]
+    limits = rng.choice([np.nan, -20, -1, 0, 0.5, 20], len(lists))
+    counts = Ragged(starts_of(list(map(len, lists))), np.concatenate(lists)).count_below(limits)
+    assert counts.tolist() == [(values < limit).sum() for values, limit in zip(lists, limits, strict=True)]

@@ -172,6 +172,8 @@ def test_values_out_of_range_are_refused_even_with_right_checksums(store, array)
 class Stump:
     """A model whose margin is 1 where column 0 is above a threshold, plus 10 times the position of column 1's level."""
 
+    n_outputs = 1
+
     def __init__(self, threshold):
         self.schema, self.threshold = Schema.of(2, levels=[None, [9, 2, 0]]), threshold
 
@@ -201,7 +203,7 @@ def test_continuing_on_bins_equals_scoring_the_raw_rows(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_gathering_gives_the_encoded_rows(form):
+def test_loading_in_memory_gives_the_encoded_rows(form):
     options = {"options": Options(categorical_features=[3]), "client": None}
     rows, dataset = (
         load_in_memory(FORMS[form], y, **OTHERS, **options, max_bytes=2**30),
@@ -213,8 +215,8 @@ def test_gathering_gives_the_encoded_rows(form):
         np.testing.assert_array_equal(rows.values, dataset.schema.encode(X))
 
 
-def test_gathering_refuses_what_would_not_fit_before_reading_it():
-    with pytest.raises(MemoryError, match=r"7\.\d+ TiB.*tree_method='hist'"):
+def test_loading_in_memory_refuses_what_would_not_fit_before_reading_it():
+    with pytest.raises(MemoryError, match=r"36\.\d+ TiB.*tree_method='hist'"):
         load_in_memory(
             da.zeros((10**10, 100), chunks=(10**8, -1)),
             da.zeros(10**10),

@@ -11,7 +11,8 @@ import scipy.sparse
 import zarr
 
 from daskboost.data.block import MAX_BLOCK_ROWS
-from daskboost.data.inputs.map_rows import is_lazy, map_rows
+from daskboost.data.inputs.chunks import is_lazy
+from daskboost.data.inputs.map_rows import map_rows
 from tests.data.helpers import assert_same, awkward_table, blocks_of, rows_of, streamed
 
 N = 70_001  # More than are sampled.

@@ -5,15 +5,20 @@ Kernels that find each value's code: 0 for NaN, else 1 plus the number of its co
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from daskboost.data.binning.cuts import level_cuts
 from daskboost.data.block import BinLayout, SparseCodes
 from daskboost.data.columns.schema import Schema
-from daskboost.data.columns.tables import csr_arrays, flatten, read_only
-from daskboost.data.ragged import Ragged, starts_of
+from daskboost.data.columns.tables import CsrArrays, FlatMatrix, csr_arrays, flatten, read_only
+from daskboost.data.ragged import Ragged, RaggedArrays
 from daskboost.runtime.jit import helper, kernel
+
+GROUP, TILE = 16, 256  # Columns and rows that are binned together, while their cache lines are at hand.
+CELLS = 1024  # A column's range is divided into a grid of this many equal cells.
+_GRID = np.dtype([("origin", np.float64), ("scale", np.float64), ("first_step", np.int64)], align=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +33,16 @@ class Binning:
 
     @classmethod
     def of(cls, schema: Schema, numeric_cuts: Ragged) -> Self:
-        cuts = numeric_cuts.replace({j: np.arange(len(schema.levels[j] or ())) - 0.5 for j in schema.categorical})
+        cuts = numeric_cuts.replace({j: level_cuts(schema, j) for j in schema.categorical})
         offsets = cuts.starts + 2 * np.arange(len(cuts) + 1)
         if offsets[-1] >= 2**32:
             raise ValueError(f"The columns have {offsets[-1]:,} bins in all, and the limit is 2^32. Lower max_bin.")
-        is_categorical = np.zeros(len(cuts), bool)
-        is_categorical[list(schema.categorical)] = True
-        below = starts_of(cuts.values < np.repeat(schema.absent_values, cuts.lengths))
-        absent_codes = np.diff(below[cuts.starts]) + ~np.isnan(schema.absent_values)
-        return cls(cuts, BinLayout(offsets, is_categorical, absent_codes))
+        absent_codes = cuts.count_below(schema.absent_values) + ~np.isnan(schema.absent_values)
+        return cls(cuts, BinLayout(offsets, schema.is_categorical, absent_codes))
+
+    @property
+    def _kernel_cuts(self) -> RaggedArrays:
+        return RaggedArrays(read_only(self.cuts.starts), read_only(self.cuts.values))
 
     @cached_property
     def most_cuts(self) -> int:
@@ -53,35 +59,31 @@ class Binning:
 
     def bin_dense(self, values: np.ndarray, out: np.ndarray) -> None:
         """Write the codes of an encoded matrix, which has as many columns as there are lists of cuts."""
-        scratch = (
-            np.empty((GROUP, 3 * self.most_cuts + 1)),
-            np.empty((GROUP, CELLS), np.uint16),
-            np.empty((GROUP, 3)),
-            np.empty(TILE),
-            np.empty(TILE, np.uint32),
+        scratch = _Scratch(
+            padded=np.empty((GROUP, 3 * self.most_cuts + 1)),
+            below=np.empty((GROUP, CELLS), np.uint16),
+            grids=np.empty(GROUP, _GRID),
+            values=np.empty(TILE),
+            places=np.empty(TILE, np.uint32),
         )
-        bin_dense(*flatten(values), read_only(self.cuts.values), read_only(self.cuts.starts), *scratch, out)
+        bin_dense(flatten(values), self._kernel_cuts, scratch, out)
 
     def bin_sparse(self, values: Any) -> SparseCodes:
         starts, bins = np.empty(values.shape[0] + 1, np.int64), np.empty(values.nnz, np.uint32)
-        row_starts, columns, entries = csr_arrays(values)
-        scratch = np.empty(TILE, np.int64), np.empty(TILE, np.int64)
-        bin_entries(columns, entries, read_only(self.cuts.values), read_only(self.cuts.starts), *scratch, bins)
-        drop_absent(row_starts, columns, read_only(self.absent_bins), starts, bins)
+        matrix = csr_arrays(values)
+        bin_entries(matrix, self._kernel_cuts, np.empty(TILE, np.int64), np.empty(TILE, np.int64), bins)
+        drop_absent(matrix.row_starts, matrix.columns, read_only(self.absent_bins), starts, bins)
         return SparseCodes(starts, bins[: starts[-1]])
 
-    def representatives(self) -> np.ndarray:
-        """For each bin of the layout, an encoded value that falls in it."""
-        offsets, is_categorical = self.layout.offsets, self.layout.is_categorical
-        columns = np.repeat(np.arange(len(self.cuts)), self.cuts.lengths)
-        values = np.full(offsets[-1], np.nan)
-        values[np.arange(len(columns)) + 2 * columns + 1] = self.cuts.values - 0.5 * is_categorical[columns]
-        values[offsets[1:] - 1] = np.where(is_categorical, self.cuts.lengths - 1, np.inf)
-        return values
 
+class _Scratch(NamedTuple):
+    """The working space of `bin_dense`, for one group of columns and one tile of rows."""
 
-GROUP, TILE = 16, 256  # Columns and rows that are binned together, while their cache lines are at hand.
-CELLS = 1024
+    padded: np.ndarray  # float64 (GROUP, 3 * most_cuts + 1): each column's cuts, followed by infinities
+    below: np.ndarray  # uint16 (GROUP, CELLS): the number of cuts below each cell of the column's grid
+    grids: np.ndarray  # `_GRID` (GROUP,)
+    values: np.ndarray  # float64 (TILE,)
+    places: np.ndarray  # uint32 (TILE,): how far each value's search has come
 
 
 @helper
@@ -93,16 +95,16 @@ def _cell(value: float, origin: float, scale: float) -> np.uint32:
 
 
 @helper
-def _prepare_column(cuts: np.ndarray, padded: np.ndarray, below: np.ndarray, grid: np.ndarray) -> None:
+def _prepare_column(cuts: np.ndarray, padded: np.ndarray, below: np.ndarray, grid: Any) -> None:
     """Count the cuts below each cell. `grid` gets the origin, the scale and the first step of a search in one cell."""
     n = len(cuts)
     origin, scale = (cuts[0], (CELLS - 1) / (cuts[n - 1] - cuts[0])) if n > 1 else (0.0, 0.0)
-    done, crowd, most = 0, 0, 0
+    done, n_in_cell, most = 0, 0, 0
     for i in range(n):
         padded[i] = cuts[i]
         cell = np.int64(_cell(cuts[i], origin, scale))
-        crowd = crowd + 1 if cell < done else 1
-        most = crowd if crowd > most else most
+        n_in_cell = n_in_cell + 1 if cell < done else 1
+        most = n_in_cell if n_in_cell > most else most
         while done <= cell:
             below[done] = i
             done += 1
@@ -113,28 +115,19 @@ def _prepare_column(cuts: np.ndarray, padded: np.ndarray, below: np.ndarray, gri
         window *= 2
     for i in range(n, n + window):
         padded[i] = np.inf
-    grid[0], grid[1], grid[2] = origin, scale, window // 2
+    grid["origin"], grid["scale"], grid["first_step"] = origin, scale, window // 2
 
 
 @kernel
-def bin_dense(
-    flat: np.ndarray,
-    row_step: int,
-    column_step: int,
-    cuts: np.ndarray,
-    cut_starts: np.ndarray,
-    padded: np.ndarray,
-    below: np.ndarray,
-    grids: np.ndarray,
-    values: np.ndarray,
-    places: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def bin_dense(matrix: FlatMatrix, all_cuts: RaggedArrays, scratch: _Scratch, out: np.ndarray) -> None:
     """Fill `out`, of shape (n_rows, n_columns). The five arrays before it are scratch space.
 
     A look-up by cell leaves one or two steps of binary search on most columns, in place of eight. Each step runs
     over a whole tile of rows, so that nothing waits for the load before it and no branch depends on the data.
     """
+    flat, row_step, column_step = matrix
+    cut_starts, cuts = all_cuts
+    padded, below, grids, values, places = scratch
     n_rows, n_columns = out.shape
     for group in range(0, n_columns, GROUP):
         n_members = GROUP if group + GROUP < n_columns else n_columns - group
@@ -143,8 +136,9 @@ def bin_dense(
         for tile in range(0, n_rows, TILE):
             n = TILE if tile + TILE < n_rows else n_rows - tile
             for k in range(n_members):
-                first, origin, scale = tile * row_step + (group + k) * column_step, grids[k, 0], grids[k, 1]
-                own_cuts, own_below, step = padded[k], below[k], np.int64(grids[k, 2])
+                first = tile * row_step + (group + k) * column_step
+                origin, scale, step = grids[k]["origin"], grids[k]["scale"], grids[k]["first_step"]
+                own_cuts, own_below = padded[k], below[k]
                 for i in range(n):
                     values[i] = flat[np.uint64(first + i * row_step)]
                 for i in range(n):
@@ -163,18 +157,13 @@ def bin_dense(
 
 @kernel
 def bin_entries(
-    columns: np.ndarray,
-    values: np.ndarray,
-    cuts: np.ndarray,
-    cut_starts: np.ndarray,
-    places: np.ndarray,
-    widths: np.ndarray,
-    bins: np.ndarray,
+    matrix: CsrArrays, all_cuts: RaggedArrays, places: np.ndarray, widths: np.ndarray, bins: np.ndarray
 ) -> None:
     """Write the bin of each sparse entry. `places` and `widths` are scratch space.
 
     The searches of a tile advance together, so that their cache misses overlap.
     """
+    columns, values, cuts, cut_starts = matrix.columns, matrix.values, all_cuts.values, all_cuts.starts
     last = len(cuts) - 1
     for tile in range(0, len(values), TILE):
         own_columns, own_values, own_bins = columns[tile:], values[tile:], bins[tile:]

@@ -9,17 +9,22 @@ from typing import Any
 import numpy as np
 
 from daskboost.data.binning.distinct import DistinctValues
+from daskboost.data.columns.schema import Schema
 from daskboost.data.columns.tables import read_only
 from daskboost.data.containers import concatenate, is_sparse
-from daskboost.data.ragged import Ragged, starts_of
+from daskboost.data.ragged import Ragged, RaggedArrays, starts_of
 from daskboost.runtime.jit import helper, kernel
 from daskboost.runtime.randomness import uniforms
 from daskboost.runtime.threads import run_in_threads
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2**23, (2**12, 2**16)
 _SAMPLE_KEY = 0x5A3B1E  # Not the user's seed: bins depend on the data and the binning options alone.
-_TILE_CELLS = 2**17
+_TILE_CELLS = 2**17  # Columns are sorted and cut in tiles of about this many values.
+_BATCH_TILES = 16  # Tiles are cut in batches, and only one batch's cuts are ever held twice.
 _SHORT_LIST = 32
+_LARGEST = float(np.finfo(np.float64).max)
+_LARGEST_32 = float(np.finfo(np.float32).max)
+_INFINITY_32 = 2.0**128  # Where float32's infinity would be, as far as rounding is concerned.
 
 
 def count_bins(max_bin: int) -> int:
@@ -52,16 +57,16 @@ def take_sample(values: Any, rows: np.ndarray) -> Any:
     return sample
 
 
+def level_cuts(schema: Schema, column: int) -> np.ndarray:
+    """Return a categorical column's cuts, which lie half a step below the position of each level."""
+    return np.arange(len(schema.levels[column] or ())) - 0.5
+
+
 def find_cuts(
-    samples: list[Any],
-    distinct: DistinctValues | None,
-    numeric: np.ndarray,
-    n_bins: int,
-    absent_is_zero: bool,
-    n_threads: int,
+    samples: list[Any], distinct: DistinctValues | None, schema: Schema, n_bins: int, n_threads: int
 ) -> Ragged:
-    """Cuts for the columns where `numeric` is set. `distinct` is None when the samples hold every row."""
-    n_rows, n_columns = sum(sample.shape[0] for sample in samples), len(numeric)
+    """Return the cuts of every column. `distinct` is None when the samples hold every row."""
+    n_rows, n_columns = sum(sample.shape[0] for sample in samples), schema.n_columns
     extra = _extra_values(distinct, n_bins) if distinct else Ragged.empty(n_columns)
     stored = _stored_values(samples) if any(map(is_sparse, samples)) else None
     n_cells = n_rows * n_columns if stored is None else len(stored.values)
@@ -69,16 +74,20 @@ def find_cuts(
 
     def cut_tile(columns: tuple[int, int]) -> Ragged:
         start, stop = columns
+        is_categorical = schema.is_categorical[start:stop]
         if stored is None:
-            ordered = _sort_dense(samples, start + np.flatnonzero(numeric[start:stop]), start, stop)
+            ordered = _sort_dense(samples, start + np.flatnonzero(~is_categorical), start, stop)
             n_zeros = np.zeros(stop - start, np.int64)
         else:
             ordered = _sort_lists(stored.section(start, stop))
-            n_zeros = (n_rows - ordered.lengths) * absent_is_zero
-        return _cut(ordered, n_zeros, extra.section(start, stop), n_bins)
+            n_zeros = (n_rows - ordered.lengths) * (schema.absent == 0)
+        cuts = _cut(ordered, n_zeros, extra.section(start, stop), n_bins)
+        return cuts.replace({j: level_cuts(schema, start + j) for j in np.flatnonzero(is_categorical).tolist()})
 
     tiles = list(itertools.pairwise(i * n_columns // n_tiles for i in range(n_tiles + 1)))
-    return Ragged.chain(run_in_threads(cut_tile, tiles, n_threads))
+    size = max(_BATCH_TILES, 2 * n_threads)
+    batches = (run_in_threads(cut_tile, tiles[i : i + size], n_threads) for i in range(0, n_tiles, size))
+    return Ragged.chain(itertools.chain.from_iterable(batches))
 
 
 def _stored_values(samples: list[Any]) -> Ragged:
@@ -118,13 +127,8 @@ def _cut(sample: Ragged, n_zeros: np.ndarray, extra: Ragged, n_bins: int) -> Rag
     most_values = sample.lengths + extra.lengths + 1
     values, counts = np.empty(most_values.max()), np.empty(most_values.max(), np.int64)
     cuts, starts = np.empty(np.minimum(most_values, n_bins).sum()), np.zeros(len(sample) + 1, np.int64)
-    choose_cuts(sample.values, sample.starts, n_zeros, extra.values, extra.starts, n_bins, values, counts, cuts, starts)
+    choose_cuts(sample.arrays, n_zeros, extra.arrays, n_bins, values, counts, RaggedArrays(starts, cuts))
     return Ragged(starts, cuts[: starts[-1]])
-
-
-_LARGEST = float(np.finfo(np.float64).max)
-_LARGEST_32 = float(np.finfo(np.float32).max)
-_INFINITY_32 = 2.0**128  # Where float32's infinity would be, as far as rounding is concerned.
 
 
 @helper
@@ -157,16 +161,13 @@ def cut_below(limit: np.float32) -> float:
 
 @kernel
 def choose_cuts(
-    sample: np.ndarray,
-    sample_starts: np.ndarray,
+    sample: RaggedArrays,
     n_zeros: np.ndarray,
-    extra: np.ndarray,
-    extra_starts: np.ndarray,
+    extra: RaggedArrays,
     n_bins: int,
     values: np.ndarray,
     counts: np.ndarray,
-    cuts: np.ndarray,
-    cut_starts: np.ndarray,
+    out: RaggedArrays,
 ) -> None:
     """Write each column's cuts to `cuts`, and their bounds to `cut_starts`.
 
@@ -174,12 +175,13 @@ def choose_cuts(
     they occur in the data, and get the bins that the sample leaves over. `values` and `counts` are scratch space.
     """
     for column in range(len(n_zeros)):
-        n = _count_runs(sample[sample_starts[column] : sample_starts[column + 1]], values, counts)
+        n = _count_runs(sample.values[sample.starts[column] : sample.starts[column + 1]], values, counts)
         if n_zeros[column]:
             n = _insert(0.0, n_zeros[column], values, counts, n)
         if n <= n_bins:
-            n = _unite(extra[extra_starts[column] : extra_starts[column + 1]], values, counts, n)
-        cut_starts[column + 1] = cut_starts[column] + _divide(values, counts, n, n_bins, cuts[cut_starts[column] :])
+            n = _unite(extra.values[extra.starts[column] : extra.starts[column + 1]], values, counts, n)
+        first = out.starts[column]
+        out.starts[column + 1] = first + _divide(values, counts, n, n_bins, out.values[first:])
 
 
 @helper
@@ -240,34 +242,34 @@ def _heavy_values(counts: np.ndarray, n: int, n_bins: int) -> tuple[float, int, 
     for i in range(n):
         total += counts[i]
         most = counts[i] if counts[i] > most else most
-    bar, light, n_forced, may_fall = total / n_bins, total, 0, True
-    while most >= bar:
+    threshold, light, n_forced, may_fall = total / n_bins, total, 0, True
+    while most >= threshold:
         light, n_heavy, n_forced = 0, 0, 0
         for i in range(n):
-            n_heavy += counts[i] >= bar
-            light += 0 if counts[i] >= bar else counts[i]
-            n_forced += i > 0 and (counts[i] >= bar or counts[i - 1] >= bar)
+            n_heavy += counts[i] >= threshold
+            light += 0 if counts[i] >= threshold else counts[i]
+            n_forced += i > 0 and (counts[i] >= threshold or counts[i - 1] >= threshold)
         if n_forced >= n_bins:  # Light values between the heavy ones need bins too.
-            bar, light, n_forced, may_fall = 1.1 * bar, total, 0, False
-        elif may_fall and light / (n_bins - n_heavy) < 0.99 * bar:
-            bar = light / (n_bins - n_heavy)
+            threshold, light, n_forced, may_fall = 1.1 * threshold, total, 0, False
+        elif may_fall and light / (n_bins - n_heavy) < 0.99 * threshold:
+            threshold = light / (n_bins - n_heavy)
         else:
             break
-    return bar, light, n_forced
+    return threshold, light, n_forced
 
 
 @helper
 def _divide(values: np.ndarray, counts: np.ndarray, n: int, n_bins: int, cuts: np.ndarray) -> int:
     """Cut around each heavy value, and share the other cuts evenly among the rest. Returns the number of cuts."""
-    bar, light, n_forced = 0.0, 0, 0
+    threshold, light, n_forced = 0.0, 0, 0
     if n > n_bins:
-        bar, light, n_forced = _heavy_values(counts, n, n_bins)
+        threshold, light, n_forced = _heavy_values(counts, n, n_bins)
     n_cuts, n_free, n_optional, filled = 0, n_bins - 1 - n_forced, n - 1 - n_forced, 0
     share = light / (n_free + 1)
     for i in range(n - 1):
         count, following = counts[i], counts[np.uint64(i + 1)]
-        filled += count if count < bar else 0
-        if count < bar and following < bar:
+        filled += count if count < threshold else 0
+        if count < threshold and following < threshold:
             n_optional -= 1
             if n_free == 0 or (filled + following / 2 <= share and n_optional >= n_free):
                 continue

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from daskboost.data.columns.tables import flatten, read_only
-from daskboost.data.ragged import Ragged, starts_of
+from daskboost.data.ragged import Ragged, RaggedArrays, starts_of
 from daskboost.runtime.intrinsics import bits_of_float64
 from daskboost.runtime.jit import kernel
 
@@ -52,27 +52,30 @@ class DistinctValues(NamedTuple):
         starts = starts_of(room)
         found, n_found, has_zero = np.empty(starts[-1]), np.zeros(len(room), np.int64), np.zeros(len(room), bool)
         tables = np.empty((_GROUP, 8 * (int(room.max()) + 2)), np.int64)
-        spans = read_only(firsts, np.int64), read_only(lengths, np.int64)
-        _find_distinct(read_only(flat), *spans, step, tables, starts, found, n_found, has_zero)
+        columns = _Columns(read_only(flat), read_only(firsts, np.int64), read_only(lengths, np.int64), step)
+        _find_distinct(columns, tables, RaggedArrays(starts, found), n_found, has_zero)
         return cls(Ragged(starts, found[: starts[-1]].copy()), has_zero)
+
+
+class _Columns(NamedTuple):
+    """Column j holds ``flat[firsts[j] + i * step]``, for i below ``lengths[j]``."""
+
+    flat: np.ndarray
+    firsts: np.ndarray
+    lengths: np.ndarray
+    step: int
 
 
 @kernel
 def _find_distinct(
-    flat: np.ndarray,
-    firsts: np.ndarray,
-    lengths: np.ndarray,
-    step: int,
-    tables: np.ndarray,
-    starts: np.ndarray,
-    found: np.ndarray,
-    n_found: np.ndarray,
-    has_zero: np.ndarray,
+    columns: _Columns, tables: np.ndarray, out: RaggedArrays, n_found: np.ndarray, has_zero: np.ndarray
 ) -> None:
     """List the distinct values among ``flat[firsts[j] + i * step]``, for i below ``lengths[j]``.
 
     On entry `starts` gives each column its room in `found`; on exit the lists are packed and `starts` bounds them.
     """
+    flat, firsts, lengths, step = columns
+    starts, found = out
     for group in range(0, len(firsts), _GROUP):
         tile, is_open = 0, True
         while is_open:

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from daskboost.data.columns.levels import Level
-from daskboost.data.columns.tables import Table, csr_arrays, flatten
+from daskboost.data.columns.tables import CsrArrays, FlatMatrix, Table, csr_arrays, flatten
 from daskboost.data.inputs.targets import Targets
 from daskboost.runtime.intrinsics import bits_of_float64
 from daskboost.runtime.jit import helper, kernel
@@ -23,13 +23,13 @@ def hash_rows(first_row: int, table: Table, targets: Targets, absent: float) -> 
         hashes += column.translate(map(_hash_level, column.levels), 0, np.uint64) * factors[j]
         factors[j] = 0
     if isinstance(values, np.ndarray):
-        _add_dense(*flatten(values), factors, absent, hashes)
+        _add_dense(flatten(values), factors, absent, hashes)
     else:
-        _add_sparse(*csr_arrays(values), factors, absent, hashes)
+        _add_sparse(csr_arrays(values), factors, absent, hashes)
     for seed, target in enumerate(targets, 1):
         if target is not None:
             columns = np.atleast_2d(target).T
-            _add_dense(*flatten(columns), _factors(columns.shape[1], seed).copy(), 0.0, hashes)
+            _add_dense(flatten(columns), _factors(columns.shape[1], seed).copy(), 0.0, hashes)
     _mix_positions(first_row, hashes)
     return hashes
 
@@ -51,9 +51,8 @@ def _word(value: float) -> np.uint64:
 
 
 @kernel
-def _add_dense(
-    flat: np.ndarray, row_step: int, column_step: int, factors: np.ndarray, absent: float, hashes: np.ndarray
-) -> None:
+def _add_dense(matrix: FlatMatrix, factors: np.ndarray, absent: float, hashes: np.ndarray) -> None:
+    flat, row_step, column_step = matrix
     for row in range(len(hashes)):
         total = hashes[row]
         for column in range(len(factors)):
@@ -63,9 +62,8 @@ def _add_dense(
 
 
 @kernel
-def _add_sparse(
-    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, factors: np.ndarray, absent: float, hashes: np.ndarray
-) -> None:
+def _add_sparse(matrix: CsrArrays, factors: np.ndarray, absent: float, hashes: np.ndarray) -> None:
+    starts, columns, values = matrix
     for row in range(len(hashes)):
         for entry in range(starts[row], starts[row + 1]):
             hashes[row] += (_word(np.float64(values[entry])) - _word(absent)) * factors[columns[entry]]

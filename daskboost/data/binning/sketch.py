@@ -47,12 +47,6 @@ class SketchSpec(NamedTuple):
     def n_sampled(self) -> int:
         return sample_size(self.n_rows, self.schema.n_columns, self.n_bins)
 
-    @property
-    def numeric(self) -> np.ndarray:
-        numeric = np.ones(self.schema.n_columns, bool)
-        numeric[list(self.schema.categorical)] = False
-        return numeric
-
 
 class Checksums(NamedTuple):
     """The hashes of the rows, summed over short stretches, so that whoever reads some rows again can check them."""
@@ -166,7 +160,7 @@ def _sketch_rows(
 ) -> PartialSketch:
     parts: list[PartialSketch] = []
     sums = np.zeros(len(checksum_edges) - 1, np.uint64)
-    unfilled = spec.numeric
+    unfilled = ~spec.schema.is_categorical
     for piece in rows.pieces():
         table, targets = spec.schema.read(piece.X), piece.targets()
         if spec.hashes:
@@ -212,24 +206,21 @@ def _sketch_table(
     return [values if isinstance(sampled, slice) else take_sample(values, sampled)], distinct, levels
 
 
-def _finish(found: PartialSketch, checksum_edges: np.ndarray, spec: SketchSpec, n_threads: int) -> Sketch:
-    levels = {j: counts.by_frequency() for j, counts in found.levels.items()}
+def _finish(sketch: PartialSketch, checksum_edges: np.ndarray, spec: SketchSpec, n_threads: int) -> Sketch:
+    levels = {j: counts.by_frequency() for j, counts in sketch.levels.items()}
     schema = spec.schema.extended(levels, spec.max_categories)
-    cuts = None
-    if spec.n_bins:
-        is_zero = schema.absent == 0
-        cuts = find_cuts(found.samples, found.distinct, spec.numeric, spec.n_bins, is_zero, n_threads)
-    checksums = Checksums(checksum_edges, np.concatenate(found.sums)) if spec.hashes else None
-    return Sketch(schema, cuts, found.summary, found.n_entries, found.is_sparse, checksums)
+    cuts = find_cuts(sketch.samples, sketch.distinct, schema, spec.n_bins, n_threads) if spec.n_bins else None
+    checksums = Checksums(checksum_edges, np.concatenate(sketch.sums)) if spec.hashes else None
+    return Sketch(schema, cuts, sketch.summary, sketch.n_entries, sketch.is_sparse, checksums)
 
 
-def find_fingerprint(source: Source, found: Sketch, executor: Executor) -> Callable[[], int]:
+def find_fingerprint(source: Source, sketch: Sketch, executor: Executor) -> Callable[[], int]:
     """A function that gives the fingerprint. It hashes the rows only when called, if the survey has not."""
-    if found.checksums is not None:
-        return functools.partial(int, found.checksums.fingerprint(source.query_starts))
-    return functools.partial(_hash_source, source, found.schema, executor._replace(client=None))
+    if sketch.checksums is not None:
+        return functools.partial(int, sketch.checksums.fingerprint(source.query_starts))
+    return functools.partial(_hash_source, source, sketch.schema, executor._replace(client=None))
 
 
 def _hash_source(source: Source, schema: Schema, executor: Executor) -> int:
-    found = sketch_source(source, SketchSpec(schema, source.n_rows, 0, 0, hashes=True), executor)
-    return find_fingerprint(source, found, executor)()
+    sketch = sketch_source(source, SketchSpec(schema, source.n_rows, 0, 0, hashes=True), executor)
+    return find_fingerprint(source, sketch, executor)()

@@ -34,16 +34,18 @@ def merge_profiles(parts: Sequence[Profiles]) -> Profiles:
     return {j: Profile.merge([part.get(j, NUMBERS) for part in parts]) for j in sorted(set().union(*parts))}
 
 
-def infer_schema(example: Any, profiles: Profiles, options: Options, reference: Any, initial: Any) -> Schema:
+def infer_schema(
+    example: Any, profiles: Profiles, options: Options, reference: Schema | None, initial: Schema | None
+) -> Schema:
     """The columns of X, with no new levels yet. `example` is X or an empty chunk of it.
 
     `reference`, a training set, or else `initial`, a model, brings a schema with which X and the options must agree.
     """
-    if reference is None and initial is None:
+    known = reference or initial
+    if known is None:
         schema = Schema.of(example.shape[1], frame_column_names(example), None, options.missing)
         schema = replace(schema, types=ColumnTypes(ColumnType(NUMBER), {}), integer_labels=integer_labels(example))
         return _with_types(schema, profiles, _marked_columns(schema, options), options)
-    known: Schema = (initial if reference is None else reference).schema
     places = known.locate(example)
     if reference is None:
         _check_nothing_is_new(example, places)

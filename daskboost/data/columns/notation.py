@@ -152,9 +152,8 @@ def _readings(texts: Any, column: ColumnType, notations: Sequence[str]) -> list[
     has_point = pc.match_substring(texts, ".").to_numpy(zero_copy_only=False)
     readings = [np.where(has_point & (notation != DECIMAL_POINT), np.nan, plain) for notation in notations]
     if not is_plain.all():
-        for values, others in zip(
-            readings, _read_amounts(texts.filter(~is_plain), column.unit, notations), strict=True
-        ):
+        amounts = _read_amounts(texts.filter(~is_plain), column.unit, notations)
+        for values, others in zip(readings, amounts, strict=True):
             values[~is_plain] = others
     return readings
 

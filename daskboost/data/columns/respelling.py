@@ -160,8 +160,5 @@ def _rounded(value: Any) -> Any:
 
 def _widened(value: Any) -> Any:
     """The decimal fraction that a float32 stands for: 0.1 for 0.10000000149."""
-    return (
-        float(str(np.float32(value)))
-        if type(value) is float and abs(value) < 2**24 and float(np.float32(value)) == value
-        else value
-    )
+    is_float32 = type(value) is float and abs(value) < 2**24 and float(np.float32(value)) == value
+    return float(str(np.float32(value))) if is_float32 else value

@@ -165,6 +165,13 @@ class Schema:
             return ()
         return tuple(j for j, levels in enumerate(self.levels) if levels is not None)
 
+    @cached_property
+    def is_categorical(self) -> np.ndarray:
+        """Whether each column is categorical: bool (n_columns,)."""
+        flags = np.zeros(self.n_columns, bool)
+        flags[list(self.categorical)] = True
+        return flags
+
     @property
     def absent(self) -> float:
         """The raw value of an entry that a sparse matrix leaves out."""

@@ -64,19 +64,31 @@ def read_only(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     return view
 
 
-def csr_arrays(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Row starts, columns and values, in the types that kernels are compiled for."""
-    return read_only(matrix.indptr, np.int64), read_only(matrix.indices, np.int32), read_only(matrix.data)
+class CsrArrays(NamedTuple):
+    """A CSR matrix in the types that kernels are compiled for."""
+
+    row_starts: np.ndarray  # int64 (n_rows + 1,)
+    columns: np.ndarray  # int32 (n_entries,)
+    values: np.ndarray  # float32 or float64 (n_entries,)
 
 
-def flatten(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
-    """A matrix in any order as (flat, row_step, column_step), so that one compiled kernel serves every order."""
+def csr_arrays(matrix: Any) -> CsrArrays:
+    return CsrArrays(read_only(matrix.indptr, np.int64), read_only(matrix.indices, np.int32), read_only(matrix.data))
+
+
+class FlatMatrix(NamedTuple):
+    """A dense matrix whose entry (i, j) is ``flat[i * row_step + j * column_step]``."""
+
+    flat: np.ndarray
+    row_step: int
+    column_step: int
+
+
+def flatten(matrix: np.ndarray) -> FlatMatrix:
+    """Return a flat view of a matrix in any memory order, so that one compiled kernel serves every order."""
     if matrix.flags.c_contiguous or not matrix.flags.aligned or min(matrix.strides) <= 0:
-        return read_only(matrix).reshape(-1), matrix.shape[1], 1
+        return FlatMatrix(read_only(matrix).reshape(-1), matrix.shape[1], 1)
     row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
     length = (matrix.shape[0] - 1) * row_step + (matrix.shape[1] - 1) * column_step + 1
-    return (
-        np.lib.stride_tricks.as_strided(matrix, (length,), (matrix.itemsize,), writeable=False),
-        row_step,
-        column_step,
-    )
+    flat = np.lib.stride_tricks.as_strided(matrix, (length,), (matrix.itemsize,), writeable=False)
+    return FlatMatrix(flat, row_step, column_step)

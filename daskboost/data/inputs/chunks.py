@@ -18,11 +18,24 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from daskboost.data.containers import concatenate, is_instance
+from daskboost.data.ragged import starts_of
 
 Graph = dict[Any, Any]
 
 # zarr is read in bands of whole rows. Stored chunks are joined up to the first size, and split only past the second.
 _BAND_BYTES = 2**24, 2**27
+KEEP_TOGETHER = (
+    "persist or write out the whole table first (`frame = frame.persist()`), and only then select X, y and the other "
+    "arguments from it. Persisted one by one, each may get its own order of rows."
+)
+
+# The beginnings of Dask's names for their tasks. Its disk shuffle orders rows as its tasks happen to finish. The others
+# repeat their order for the same partitions, but Dask chooses those anew for each selection of columns.
+_RANDOM = "diskshuffle-"
+_REPEATABLE = (
+    *("shuffle-transfer-", "hash-join-transfer-"),  # peer to peer
+    *("group-simpleshuffle-", "group-taskshuffle-", "group-stage-", "inter-broadcastjoin-"),
+)
 
 
 def is_dask_frame(value: Any) -> bool:
@@ -57,7 +70,7 @@ class Chunks:
 
     def edges(self) -> np.ndarray:
         assert self.lengths is not None
-        return np.array([0, *itertools.accumulate(self.lengths)])
+        return starts_of(self.lengths)
 
 
 def overlaps(edges: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
@@ -123,20 +136,6 @@ def _as_dask_array(value: Any, argument: str) -> Any:
     stored = value.chunks[0]
     rows = stored * max(least // stored, 1) if stored <= most else math.ceil(stored / math.ceil(stored / most))
     return da.from_zarr(value, chunks=(rows, *value.shape[1:]), name=new_name("read"))
-
-
-KEEP_TOGETHER = (
-    "persist or write out the whole table first (`frame = frame.persist()`), and only then select X, y and the other "
-    "arguments from it. Persisted one by one, each may get its own order of rows."
-)
-
-# The beginnings of Dask's names for their tasks. Its disk shuffle orders rows as its tasks happen to finish. The others
-# repeat their order for the same partitions, but Dask chooses those anew for each selection of columns.
-_RANDOM = "diskshuffle-"
-_REPEATABLE = (
-    *("shuffle-transfer-", "hash-join-transfer-"),  # peer to peer
-    *("group-simpleshuffle-", "group-taskshuffle-", "group-stage-", "inter-broadcastjoin-"),
-)
 
 
 def find_shuffles(graph: Iterable[Any]) -> Counter[str]:

@@ -20,17 +20,6 @@ from daskboost.data.inputs.order import IndexSketch, check_order, check_sketches
 from daskboost.data.inputs.targets import as_column, join_columns
 from daskboost.options import Options
 
-__all__ = [
-    "as_rows",
-    "check_lengths",
-    "fetch_beside",
-    "inspect_chunks",
-    "is_lazy",
-    "map_rows",
-    "rows_beside",
-    "summarise_rows",
-]
-
 Arguments = Mapping[str, Any]  # by name, each with an entry per row. The first is the one whose chunks are followed.
 Look = Callable[[Any, str], Any]
 

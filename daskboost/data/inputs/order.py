@@ -11,12 +11,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 
 from daskboost.data.containers import is_instance
 from daskboost.data.inputs.chunks import KEEP_TOGETHER, is_dask_frame
 
-_SAMPLE_SIZE = 256
+_SAMPLE_SIZE = 256  # labels in a sketch
+_MOST_ROWS, _MOST_COLUMNS, _N_GROUPS = 20_000, 200, 6  # of the test of independence
+
+# In standard deviations, of the column that scores highest. Among 200 independent ones that is about 3.
+_INDEPENDENT, _DEPENDENT = 5.0, 6.0
 
 
 class IndexSketch(NamedTuple):
@@ -145,21 +148,14 @@ def _was_merely_reset(X: Any, y: Any, sketches: Mapping[str, IndexSketch]) -> bo
     own, labels = sketches["X"], sketches["y"]
     if own.total != labels.total or own.is_reset == labels.is_reset or not y.index.is_unique:
         return False
-
-    return fits_only_by_position(X, y if y.ndim == 1 else y.iloc[:, 0])
+    return _fits_only_by_position(X, y if y.ndim == 1 else y.iloc[:, 0])
 
 
 def _are_equal(indexes: Iterable[Any]) -> bool:
     return all(first.equals(second) for first, second in itertools.pairwise(indexes))
 
 
-_MOST_ROWS, _MOST_COLUMNS, _N_GROUPS = 20_000, 200, 6
-
-# In standard deviations, of the column that scores highest. Among 200 independent ones that is about 3.
-_INDEPENDENT, _DEPENDENT = 5.0, 6.0
-
-
-def fits_only_by_position(X: pd.DataFrame, y: pd.Series) -> bool:
+def _fits_only_by_position(X: Any, y: Any) -> bool:
     """Whether `y` clearly depends on `X` as the rows stand, and not when they are matched by their unique indexes."""
     rng = np.random.default_rng(0)
     limits = zip(X.shape, (_MOST_ROWS, _MOST_COLUMNS), strict=True)
@@ -172,8 +168,10 @@ def fits_only_by_position(X: pd.DataFrame, y: pd.Series) -> bool:
     return by_position > _DEPENDENT and by_index < _INDEPENDENT
 
 
-def _groups(column: pd.Series) -> np.ndarray:
+def _groups(column: Any) -> np.ndarray:
     """Each row's group: a range of values if they are ordered, and otherwise some of the levels."""
+    import pandas as pd
+
     is_ordered = column.dtype.kind in "biufMm"
     codes, levels = pd.factorize(column if is_ordered else column.astype(str), sort=is_ordered, use_na_sentinel=False)
     if not is_ordered or len(levels) <= _N_GROUPS:

@@ -33,6 +33,7 @@ from daskboost.data.inputs.targets import (
     join_columns,
     read_targets,
 )
+from daskboost.data.ragged import starts_of
 from daskboost.data.ranges import even_edges
 
 # Rows are converted a piece at a time, so there is never a whole copy of X. Wide tables get larger pieces, since
@@ -81,7 +82,7 @@ class RawRows:
 
 
 def _edges_of(segments: list[Any]) -> np.ndarray:
-    return np.array([0, *itertools.accumulate(segment.shape[0] for segment in segments)])
+    return starts_of([segment.shape[0] for segment in segments])
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Source:
             raise ValueError("Training requires y to be passed, but the target y is None.")
         y, encoder = y if isinstance(y, EncodedLabels) else (y, None)
         given = {name: value for name, value in {"X": X, "y": y, **optional}.items() if value is not None}
-        if not is_lazy(X):  # The rows are here, so their labels and weights had better be.
+        if not is_lazy(X):  # X is in memory, so the other arguments are brought there too.
             given = fetch_beside(executor, given)
         graph, chunks = open_chunks({name: value for name, value in given.items() if is_lazy(value)})
         in_memory = {name: value for name, value in given.items() if name not in chunks}
@@ -116,7 +117,7 @@ class Source:
         lengths = {name: rows.shape[0] for name, rows in held.items()}
         lengths |= {name: sum(lazy.lengths or ()) for name, lazy in chunks.items()}
         _check_shape(lengths, example.shape[1])
-        frame_column_names(example)
+        frame_column_names(example)  # It refuses duplicate names.
         held.pop("qid", None)
         chunks.pop("qid", None)
         edges = {name: lazy.edges() for name, lazy in chunks.items()}

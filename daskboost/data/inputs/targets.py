@@ -140,9 +140,8 @@ def _as_numbers(column: Any, argument: str) -> np.ndarray:
     if not isinstance(column, np.ndarray) or column.dtype.kind not in NUMERIC_KINDS:
         from daskboost.data.columns.frames import numbers
 
-        column = (
-            numbers(column, argument) if column.ndim == 1 else np.stack([numbers(c, argument) for c in column.T], 1)
-        )
+        is_flat = column.ndim == 1
+        column = numbers(column, argument) if is_flat else np.stack([numbers(each, argument) for each in column.T], 1)
     return np.array(as_floats(column).T, np.float64, order="C")
 
 

@@ -17,9 +17,6 @@ from daskboost.options import Options
 from daskboost.runtime.memory import memory_budget
 from daskboost.runtime.threads import resolve_threads
 
-# Of training: the raw value, the distinct value, and the sorted and the working entry. The rest is for copies.
-_TRAINING_ENTRY_BYTES, _EVALUATION_ENTRY_BYTES, _ROW_BYTES = 40, 16, 64
-
 
 class RawDataset(Dataset):
     """To a runner this is a Dataset whose blocks have no codes, so shards keep row state just as they always do."""
@@ -46,16 +43,8 @@ class RawDataset(Dataset):
 
 def load_raw_dataset(X: Any, y: Any, *, options: Options, reference: Dataset | None, **arguments: Any) -> RawDataset:
     """Load a training set and sort it, or with that as `reference`, load an evaluation set. See `load_in_memory`."""
-    rows = load_in_memory(
-        X,
-        y,
-        options=options,
-        reference=reference,
-        max_bytes=memory_budget(options.memory_limit),
-        bytes_per_entry=_TRAINING_ENTRY_BYTES if reference is None else _EVALUATION_ENTRY_BYTES,
-        bytes_per_row=_ROW_BYTES,
-        **arguments,
-    )
+    schema, budget = reference.schema if reference else None, memory_budget(options.memory_limit)
+    rows = load_in_memory(X, y, options=options, reference=schema, max_bytes=budget, **arguments)
     if rows.n_rows > MAX_ROWS:
         raise ValueError(f"tree_method='exact' takes up to {MAX_ROWS:,} rows, but X has {rows.n_rows:,}. Use 'hist'.")
     data = RawDataset(rows, options)
