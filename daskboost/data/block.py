@@ -1,4 +1,4 @@
-"""Binned rows: what the data layer hands to training."""
+"""Blocks of binned rows, which are what the data layer hands to training."""
 
 import itertools
 import zlib
@@ -17,7 +17,7 @@ _ROW_ARRAYS = "labels", "weights", "base_margin", "query_starts"
 
 
 class BinLayout(NamedTuple):
-    """Where each column's codes lie in a histogram: code c of column j is bin ``offsets[j] + c``."""
+    """The places of the columns' codes in a histogram: code c of column j is bin ``offsets[j] + c``."""
 
     offsets: np.ndarray  # int64 (n_columns + 1,)
     is_categorical: np.ndarray  # bool (n_columns,)
@@ -72,7 +72,7 @@ class Block:
         return cls(first_row, codes, *others)
 
     def slice(self, start: int, stop: int) -> "Block":
-        """The rows from `start` to `stop`, counted within this block. Both must be query boundaries."""
+        """Return the rows from `start` to `stop`, counted within this block. Both must be query boundaries."""
         if start == 0 and stop == self.n_rows:
             return self
         codes: np.ndarray | SparseCodes
@@ -92,7 +92,7 @@ class Block:
 
 
 def slice_queries(query_starts: np.ndarray | None, start: int, stop: int) -> np.ndarray | None:
-    """The query boundaries from `start` to `stop`, counted from `start`."""
+    """Return the query boundaries from `start` to `stop`, counted from `start`."""
     if query_starts is None:
         return None
     return query_starts[query_starts.searchsorted(start) : query_starts.searchsorted(stop, "right")] - start
@@ -105,7 +105,7 @@ def join_starts(starts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def join_blocks(blocks: Sequence[Block]) -> Block:
-    """One block from consecutive ones."""
+    """Join consecutive blocks into one."""
     if len(blocks) == 1:
         return blocks[0]
     each = [block.to_arrays() for block in blocks]

@@ -15,7 +15,7 @@ _BY_POSITION = "position in the array"  # The name of the columns' index in a fr
 
 
 def is_instance(value: Any, module: str, *names: str) -> bool:
-    """`isinstance` without an import: nothing is an instance of a class whose module has not been loaded."""
+    """Test `isinstance` without an import: nothing is an instance of a class whose module has not been loaded."""
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
@@ -28,7 +28,7 @@ def is_sparse(X: Any) -> bool:
 
 
 def as_container(X: Any) -> Any:
-    """`X` as a numeric 2-D array, a CSR array or a DataFrame. Data that is in one of these forms is not copied."""
+    """Return `X` as a numeric 2-D array, a CSR array or a DataFrame, without a copy if it is one already."""
     if is_frame(X):
         return X
     if is_sparse(X):
@@ -48,12 +48,12 @@ def as_container(X: Any) -> Any:
 
 
 def has_labels(X: Any) -> bool:
-    """Whether a container's columns were labelled by the user, if only with their numbers."""
+    """Return whether a container's columns were labelled by the user, if only with their numbers."""
     return is_frame(X) and X.columns.name != _BY_POSITION
 
 
 def as_array(values: Any, argument: str) -> np.ndarray:
-    """A plain or masked array. Numbers in a list stay numbers beside strings."""
+    """Return a plain or masked array. Numbers in a list stay numbers beside strings."""
     if is_instance(values, "numpy.ma", "MaskedArray"):
         return np.ma.MaskedArray(np.asarray(values.data), values.mask)
     try:
@@ -87,7 +87,7 @@ def as_csr(X: Any) -> Any:
 
 
 def _foreign_frame(X: Any) -> Any:
-    """A Polars, Arrow or similar table as a DataFrame over the same buffers; None for anything else."""
+    """Return a Polars, Arrow or similar table as a DataFrame over the same buffers, and None for anything else."""
     import narwhals
 
     frame = narwhals.from_native(X, pass_through=True)
@@ -103,7 +103,7 @@ def _foreign_frame(X: Any) -> Any:
 
 
 def frame_column_names(X: Any) -> tuple[str, ...] | None:
-    """A DataFrame's column names as text. Arrays have none, nor has a frame whose columns are just numbered."""
+    """Return a DataFrame's column names as text, or None for an array or a frame whose columns are just numbered."""
     if not is_frame(X):
         return None
     labels = X.columns.tolist()
@@ -117,9 +117,10 @@ def frame_column_names(X: Any) -> tuple[str, ...] | None:
 
 
 def integer_labels(X: Any) -> tuple[int, ...]:
-    """The positions of the columns whose labels are integers. Numbered columns count only if their dtype is category.
+    """Return the positions of the columns whose labels are integers.
 
-    Other numbered columns are just those of an array, whereas XGBoost reads a category's code in place of its value.
+    A frame whose columns are just numbered is treated as an array, except for its columns of dtype category: XGBoost
+    reads those as codes in place of values, so an export must know them.
     """
     if not has_labels(X):
         return ()
@@ -160,12 +161,12 @@ def count_stored_values(X: Any) -> int:
 
 
 def float_type(dtype: Any) -> type:
-    """float32 if it holds every value of `dtype`, else float64."""
+    """Return float32 if it holds every value of `dtype`, and otherwise float64."""
     return np.float32 if isinstance(dtype, np.dtype) and np.can_cast(dtype, np.float32) else np.float64
 
 
 def as_floats(array: np.ndarray, missing: float = np.nan) -> np.ndarray:
-    """A numeric array as floats, with NaN for `missing` and for masked values. The input is never changed."""
+    """Return a numeric array as floats, with NaN for `missing` and for masked values. The input is never changed."""
     floats: np.ndarray = np.asarray(array, float_type(array.dtype))
     if missing == missing:
         with np.errstate(over="ignore"):  # Compared in the array's own precision, as `array == missing` is.

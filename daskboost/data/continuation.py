@@ -1,4 +1,4 @@
-"""Starting from an earlier model on rows that are binned already."""
+"""Starting from an earlier model: adding its margins, and fitting rows that are binned already to its schema."""
 
 import dataclasses
 from typing import Any, NamedTuple, Protocol, Self
@@ -32,7 +32,7 @@ class InitialModel(Protocol):
 
 
 def add_margins(base_margin: np.ndarray | None, predicted: np.ndarray) -> np.ndarray:
-    """A block's base margin plus a model's margins, which have the rows first."""
+    """Add a model's margins, (n_rows,) or (n_rows, n_outputs), to a base margin of shape (n_outputs, n_rows)."""
     margins = np.ascontiguousarray(np.atleast_2d(predicted.T), np.float64)
     if base_margin is not None and len(base_margin) != len(margins):
         raise ValueError(f"base_margin has {len(base_margin)} columns, but init_model has {len(margins)} outputs.")
@@ -40,7 +40,7 @@ def add_margins(base_margin: np.ndarray | None, predicted: np.ndarray) -> np.nda
 
 
 class Continuation(NamedTuple):
-    """Renumbers a block's levels as the model has them, and adds the model's margins to it."""
+    """A change to each block that renumbers its levels as the model has them, and adds the model's margins."""
 
     initial: InitialModel
     schema: Schema  # the model's, extended by the data's other levels
@@ -89,7 +89,7 @@ class Continuation(NamedTuple):
 
 
 def _representatives(binning: Binning) -> np.ndarray:
-    """For each bin of the layout, an encoded value that falls in it."""
+    """Return, for each bin of the layout, an encoded value that falls in it."""
     offsets, is_categorical = binning.layout.offsets, binning.layout.is_categorical
     columns = np.repeat(np.arange(len(binning.cuts)), binning.cuts.lengths)
     values = np.full(offsets[-1], np.nan)
@@ -99,7 +99,7 @@ def _representatives(binning: Binning) -> np.ndarray:
 
 
 def _extended(known: Schema, schema: Schema) -> Schema:
-    """The Dataset's schema, with the model's levels first and the model's types for the columns that it has read."""
+    """Return the Dataset's schema, with the model's levels first and the model's types where it has any."""
     others = {j: column for j, column in known.types.others.items() if column.kind != EMPTY}
     filled = {j: schema.types.of(j) for j in known.types.others.keys() - others.keys()}
     others |= {j: column for j, column in filled.items() if column.kind and column != known.types.usual}
@@ -128,6 +128,7 @@ def _check_columns(known: Schema, schema: Schema) -> None:
 
 
 def _check_thresholds(initial: InitialModel, schema: Schema, binning: Binning) -> None:
+    """Refuse a model that splits inside a bin, since the codes could not tell which way a row goes."""
     features, thresholds = initial.thresholds()
     order = np.argsort(features, kind="stable")
     columns, starts = np.unique(features[order], return_index=True)

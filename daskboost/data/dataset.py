@@ -39,7 +39,7 @@ from daskboost.options import FLAG, PATH, Options, check_argument, instance, is_
 from daskboost.runtime.memory import Budget
 
 BIN_LIMITS = "max_bin", "max_categories"
-_PERSISTED_BLOCK_BYTES = 2**25  # Kept blocks are no larger, so that a fit with less memory can still read one.
+_PERSISTED_BLOCK_BYTES = 2**25  # No block is larger, so that a fit with less memory can still read one.
 
 
 class Dataset:
@@ -115,7 +115,7 @@ class Dataset:
 
     @classmethod
     def open(cls, path: str | os.PathLike) -> Self:
-        """The Dataset that was written to `path`. Its source is not needed."""
+        """Open the Dataset that was written to `path`. Its source is not needed."""
         dataset = cls.__new__(cls)
         dataset._info, fingerprint, dataset._provider = _store_at(path, "path").read()
         dataset._find_fingerprint = functools.partial(int, fingerprint)
@@ -134,10 +134,10 @@ class Dataset:
         on_progress: Callable[[int], None] | None = None,
         **row_arguments: Any,
     ) -> Self:
-        """A Dataset that keeps nothing: it surveys the source now, and bins it whenever a part is loaded.
+        """Return a Dataset that stores no rows: it sketches the source now, and bins it whenever a part is loaded.
 
-        The margins of `initial`, a model, are added to the base margin. `on_progress` is given the number of rows in
-        each step of the survey, on any thread.
+        The margins of `initial` are added to the base margin. `on_progress` is given the number of rows in each step of
+        the sketch, on any thread. `row_arguments` are `sample_weight`, `base_margin` and `qid`.
         """
         dataset, executor = cls.__new__(cls), Executor.of(options, client)
         source = Source.open(executor, X, y, **row_arguments)
@@ -154,6 +154,7 @@ class Dataset:
         initial: InitialModel | None = None,
         on_progress: Callable[[int], None] | None = None,
     ) -> None:
+        """Find the schema and the cuts, or take those of `reference`. `hashes` says whether to hash the rows too."""
         reference_schema, initial_schema = reference.schema if reference else None, initial.schema if initial else None
         schema = infer_schema(source.example, source.profiles, options, reference_schema, initial_schema)
         limits = (count_bins(options.max_bin), options.max_categories) if reference is None else (0, 0)
@@ -172,6 +173,7 @@ class Dataset:
         self._initial_outputs = initial.n_outputs if initial else 0
 
     def _persist(self, store: Any, overwrite: bool, options: Options, executor: Executor) -> None:
+        """Bin all rows once, and serve them from then on from the store, the cluster or this process."""
         budget, queries = Budget.of(options.memory_limit), self._info.query_starts
         n_slots = max(sum(executor.client.nthreads().values()), 1) if executor.client else executor.n_threads
         parts = self.parts(n_slots, min(budget.total // (8 * executor.n_threads), _PERSISTED_BLOCK_BYTES))
@@ -256,7 +258,7 @@ class Dataset:
                 raise ValueError(f"{name}={given!r} would be ignored: the Dataset was binned with {name}={used!r}.")
 
     def parts(self, n_slots: int, max_block_bytes: int) -> list[Part]:
-        """The rows in consecutive parts, enough to occupy `n_slots` threads or workers evenly."""
+        """Divide the rows into consecutive parts, enough to occupy `n_slots` threads or workers evenly."""
         provider = self._provider
         max_rows = int(min(max(max_block_bytes * self.n_rows // self.binned_bytes, 1), MAX_BLOCK_ROWS))
         part_rows = math.ceil(min(max_rows, provider.most_rows))
@@ -273,14 +275,14 @@ class Dataset:
         return [Part(start, stop - start, load) for (start, stop), load in zip(ranges, loads, strict=True)]
 
     def continued(self, initial: InitialModel) -> Self:
-        """The same rows, with the margins of a model added to the base margin and its levels in their places."""
+        """Return the same rows, with the model's margins added to the base margin and its numbering of the levels."""
         continuation = Continuation.of(initial, self.schema, self.binning)
         dataset = self._changed(continuation.apply, schema=continuation.schema, binning=continuation.new)
         dataset._initial_outputs = initial.n_outputs
         return dataset
 
     def reweighted(self, function: Callable[[Block], np.ndarray]) -> Self:
-        """The same rows, each block with the weights ``function(block)``, which are its own or zero."""
+        """Return the same rows, each block with the weights ``function(block)``, which are its own or zero."""
         return self._changed(functools.partial(_reweight, function), summary=self.summary._replace(has_weights=True))
 
     def _changed(self, change: Callable[[Block], Block], **info: Any) -> Self:

@@ -21,6 +21,7 @@ class DatasetInfo(NamedTuple):
 
 
 def binning_options(schema: Schema, max_bin: int, max_categories: int) -> dict[str, Any]:
+    """Return the options that would give these bins again."""
     return {
         "max_bin": max_bin,
         "missing": schema.missing,

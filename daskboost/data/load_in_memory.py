@@ -1,4 +1,4 @@
-"""Any input as one encoded matrix in memory, for the exact method."""
+"""Loading any input as one encoded matrix in memory, for the exact method."""
 
 import functools
 import itertools
@@ -43,7 +43,7 @@ class InMemoryRows:
 
     @functools.cached_property
     def fingerprint(self) -> int:
-        """The same as a Dataset of these rows has."""
+        """The hash of the rows, which is the same as a Dataset of them has."""
         return self.find_fingerprint()
 
 
@@ -59,9 +59,9 @@ def load_in_memory(
     on_progress: Callable[[int], None] | None = None,
     **row_arguments: Any,
 ) -> InMemoryRows:
-    """Load all rows, unless they would take more than `max_bytes` at what the caller needs per entry and per row.
+    """Load all rows, unless the exact method would need more than `max_bytes` for them.
 
-    `reference` is anything with a `schema` to reuse, and the last two are as in `Dataset.streamed`.
+    `reference` is the training set's schema, if these are evaluation rows. The rest is as in `Dataset.streamed`.
     """
     executor = Executor.of(options, client)
     source = Source.open(executor, X, y, **row_arguments)
@@ -106,7 +106,7 @@ class _Encoding(NamedTuple):
     initial: InitialModel | None
 
     def encode(self, rows: RawRows, hashes: bool) -> tuple[Any, Targets, int]:
-        """The values, the targets, and the sum of the rows' hashes if `hashes` asks for it."""
+        """Return the values, the targets, and the sum of the rows' hashes if `hashes` asks for it."""
         targets, checksum = rows.targets(), 0
         if hashes:
             checksum = int(hash_rows(rows.first_row, self.schema.read(rows.X), targets, self.schema.absent).sum())

@@ -1,6 +1,7 @@
-"""Where a Dataset's blocks come from: binned from the source on demand, or kept from before.
+"""Where a Dataset's blocks come from.
 
-Binning all rows once and keeping the blocks: on a cluster, in memory and a scratch file, or in a store.
+`StreamedBlocks` bins the source whenever rows are asked for. `CachedBlocks` serves blocks that were binned once and
+persisted: on a cluster, in memory and a scratch file, or in a store.
 """
 
 import functools
@@ -38,10 +39,12 @@ _JOINED_ENTRIES = 2**23  # The most raw values that are gathered from several ch
 
 
 class BlockProvider(ABC):
+    """A maker of tasks that give any range of a Dataset's rows as blocks."""
+
     graph: Graph | None  # what tasks refer to; None if they can simply be called
     chunk_edges: np.ndarray | None = None  # ranges of rows that are best read whole
     allowed_edges: np.ndarray | None  # where a task's rows may begin and end; None: anywhere
-    most_rows: float = np.inf  # that are worth joining for one task
+    most_rows: float = np.inf  # the most rows that are worth joining for one task
 
     @property
     def client(self) -> Any:
@@ -50,7 +53,7 @@ class BlockProvider(ABC):
 
     @abstractmethod
     def task(self, start: int, stop: int, max_rows: int) -> Task:
-        """A task that gives these rows as a list of blocks."""
+        """Return a task that gives these rows as a list of blocks, each of about `max_rows` rows at most."""
 
 
 class Binner(NamedTuple):
@@ -63,7 +66,7 @@ class Binner(NamedTuple):
     summary: Summary
 
     def bin(self, rows: RawRows, max_rows: int, checksum: int | None) -> list[Block]:
-        """The blocks of these rows, whose hashes must add up to `checksum`."""
+        """Return the blocks of these rows. If `checksum` is given, the rows' hashes must add up to it."""
         hashes: list[np.ndarray] | None = None if checksum is None else []
         ranges = itertools.pairwise(block_edges(rows.n_rows, max_rows, rows.query_starts))
         blocks = [self._block(rows.take(start, stop), hashes) for start, stop in ranges]
@@ -99,7 +102,7 @@ def _join_sparse(parts: list[SparseCodes]) -> SparseCodes:
 
 
 class StreamedBlocks(BlockProvider):
-    """Bins the source each time, and keeps nothing."""
+    """Blocks that are binned from the source each time, and never stored."""
 
     def __init__(self, source: Source, binner: Binner, checksums: Checksums | None) -> None:
         self._source = source
@@ -143,11 +146,13 @@ class CachedBlocks(BlockProvider):
 
 
 def _trim(blocks: list[Block], start: int, stop: int) -> list[Block]:
+    """Return what consecutive blocks hold of the rows from `start` to `stop`."""
     edges = np.array([blocks[0].first_row, *(block.first_row + block.n_rows for block in blocks)])
     return [blocks[i].slice(low, high) for i, low, high in overlaps(edges, max(start, edges[0]), min(stop, edges[-1]))]
 
 
 def _recut(start: int, stop: int, max_rows: int, *held: Any) -> list[Block]:
+    """Cut the rows from `start` to `stop` out of some lists of blocks, as even blocks."""
     blocks = _trim(list(itertools.chain.from_iterable(held)), start, stop)
     queries = [block.query_starts for block in blocks if block.query_starts is not None]
     edges = block_edges(stop - start, max_rows, join_starts(queries) if queries else None)
@@ -177,7 +182,7 @@ class Part(NamedTuple):
 
 
 def make_loads(tasks: list[Task], graph: Graph | None) -> list[Any]:
-    """Each Delayed gets only the tasks that it needs, so that submitting one does not send the whole graph."""
+    """Return each part's `load`. A Delayed gets only the tasks that it needs, so it does not send the whole graph."""
     if graph is None:
         return [functools.partial(Task.__call__, task) for task in tasks]
     graph = dict(graph)
@@ -193,7 +198,7 @@ def _merged_graph(parts: Sequence[Part]) -> Graph:
 
 
 def for_each_block(parts: Sequence[Part], function: Callable[[Block], Any], executor: Executor) -> list[Any]:
-    """The results of `function` on every block, in row order. Blocks are let go as soon as it has seen them."""
+    """Return the results of `function` on every block, in row order. Each block is freed once it has been seen."""
     if isinstance(parts[0].load, Delayed):
         tasks = [Task(None, _each, function, TaskRef(part.load.key)) for part in parts]
         # After an error Dask leaves its other tasks running. Closing the pool waits, so none writes after a clean-up.
@@ -209,7 +214,7 @@ def _each(function: Callable[[Block], Any], blocks: list[Block]) -> list[Any]:
 
 
 def persist_on_cluster(parts: Sequence[Part], query_starts: np.ndarray | None, executor: Executor) -> CachedBlocks:
-    """The scheduler remembers how each part was made, and makes it again if its worker is lost."""
+    """Bin the parts on the workers. The scheduler makes a part again if its worker is lost."""
     futures = executor.client.get(_merged_graph(parts), [part.load.key for part in parts], sync=False)
     try:
         executor.wait(futures)
@@ -223,7 +228,7 @@ def persist_on_cluster(parts: Sequence[Part], query_starts: np.ndarray | None, e
 def persist_locally(
     parts: Sequence[Part], query_starts: np.ndarray | None, executor: Executor, ram_bytes: int, cache_dir: Any
 ) -> CachedBlocks:
-    """Blocks stay in memory up to `ram_bytes`, and go to a scratch file after that."""
+    """Bin the parts in this process. Blocks stay in memory up to `ram_bytes`, and the rest go to a scratch file."""
     lock, file = threading.Lock(), None
 
     def keep(block: Block) -> tuple[int, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 
 def starts_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
-    """Where each of some runs laid end to end starts, and then where the last one ends."""
+    """Return where each run starts when runs of these lengths are laid end to end, and then where the last ends."""
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, dtype=np.int64, out=starts[1:])
     return starts
@@ -44,7 +44,7 @@ class Ragged:
 
     @classmethod
     def interleave(cls, parts: Sequence[Self]) -> Self:
-        """List j is list j of every part, one after another."""
+        """Return the lists in which list j is list j of every part, one after another."""
         starts = np.sum([part.starts for part in parts], axis=0)
         values, filled = np.empty(starts[-1]), starts[:-1].copy()
         for part in parts:
@@ -84,11 +84,12 @@ class Ragged:
         return low - self.starts[:-1]
 
     def section(self, start: int, stop: int) -> Self:
+        """Return the lists from `start` to `stop`, as a view of the values."""
         starts = self.starts[start : stop + 1]
         return type(self)(starts - starts[0], self.values[starts[0] : starts[-1]])
 
     def replace(self, lists: dict[int, np.ndarray]) -> Self:
-        """A copy with other lists in some places."""
+        """Return these lists with others in some places. They are copied only if one of those differs."""
         lists = {index: values for index, values in lists.items() if not np.array_equal(values, self[index])}
         if not lists:
             return self

@@ -13,17 +13,18 @@ def even_edges(n_rows: int, n_ranges: int) -> np.ndarray:
 
 
 def nearest(edges: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """Return the nearest allowed edge to each of `edges`."""
     above = allowed.searchsorted(edges).clip(1, len(allowed) - 1)
     return np.where(edges - allowed[above - 1] <= allowed[above] - edges, allowed[above - 1], allowed[above])
 
 
 def snap(edges: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-    """Each edge moved to the nearest allowed one, without empty ranges. None allows all."""
+    """Move each edge to the nearest allowed one, and drop empty ranges. If `allowed` is None, all edges are."""
     return edges if allowed is None else np.unique(nearest(edges, allowed))
 
 
 def block_edges(n_rows: int, max_rows: int, query_starts: np.ndarray | None) -> list[int]:
-    """Few and even ranges of whole queries. Only a single longer query has more than `max_rows` rows."""
+    """Divide the rows into few and even ranges of whole queries. Only a single query may exceed `max_rows`."""
     if query_starts is None:
         return even_edges(n_rows, math.ceil(n_rows / max_rows)).tolist()
     edges = [0]
@@ -39,7 +40,7 @@ def block_edges(n_rows: int, max_rows: int, query_starts: np.ndarray | None) -> 
 def part_edges(
     n_rows: int, n_slots: int, max_rows: int, chunk_edges: np.ndarray | None, allowed: np.ndarray | None
 ) -> np.ndarray:
-    """Even ranges of about `max_rows` at most, a multiple of `n_slots` of them.
+    """Divide the rows into a multiple of `n_slots` even ranges, of about `max_rows` at most.
 
     Chunks, which cost the same to read in part as in whole, are joined but split only to give every slot its share.
     """

@@ -60,7 +60,7 @@ def _bins_name(checksum: int) -> str:
 
 
 def _groups_of(attributes: Mapping[str, Any]) -> set[str]:
-    """The paths in a store that the Dataset with these attributes is made of."""
+    """Return the paths in a store that the Dataset with these attributes is made of."""
     if "contents" not in attributes:
         return set()
     contents, version = attributes["contents"], attributes["version"]
@@ -75,16 +75,18 @@ def _edges_of(entries: list[BlockEntry]) -> np.ndarray:
 
 
 class DatasetStore:
+    """The place where one Dataset is stored, which need not exist yet."""
+
     def __init__(self, path: PathLike) -> None:
         self.root = locate(path)
 
     def _attributes(self) -> dict[str, Any] | None:
-        """The root's attributes, if this is a Dataset's store."""
+        """Return the root's attributes, or None if this is not a Dataset's store."""
         attributes = read_attributes(self.root)
         return attributes if attributes.get("format") == FORMAT else None
 
     def check_replaceable(self) -> dict[str, Any] | None:
-        """Only nothing, an empty folder or a Dataset's store may be written over. Returns that store's attributes."""
+        """Refuse a place that holds anything but a Dataset. Return its attributes, or None if the place is empty."""
         if not self.root.is_file():
             children = {name for name in self.root.children() if not DRAFT_NAME.fullmatch(name)}
             if not children:
@@ -123,6 +125,7 @@ class DatasetStore:
         return BlockEntry(block.n_rows, n_entries, checksum)
 
     def _commit(self, info: DatasetInfo, fingerprint: int, entries: list[BlockEntry]) -> None:
+        """Write the cuts, and then the root's attributes, which switch the store to the new Dataset."""
         arrays = {"cuts": info.binning.cuts.values, "cut_starts": info.binning.cuts.starts}
         arrays |= {} if info.query_starts is None else {"query_starts": info.query_starts}
         contents = {
@@ -143,7 +146,7 @@ class DatasetStore:
         write_attributes(self.root, attributes)
 
     def _present_groups(self) -> set[str]:
-        """The paths of all that writing puts in a store, drafts of killed writers included, and of nothing else."""
+        """Return the paths of all that writers have put in the store, including the drafts of killed ones."""
         return {
             folder + name
             for folder, pattern in (("", _BINS_NAME), ("blocks/", _BLOCK_NAME))
@@ -165,7 +168,7 @@ class DatasetStore:
             )
 
     def read(self) -> tuple[DatasetInfo, int, CachedBlocks]:
-        """The description, the fingerprint and the blocks. The blocks themselves are read by tasks."""
+        """Return the Dataset's info, its fingerprint and its blocks. The blocks themselves are read later, by tasks."""
         attributes = self._attributes()
         if attributes is None:
             raise FileNotFoundError(f"There is no Dataset at '{self.root}'. Dataset(X, y, store=...) writes one.")
@@ -211,7 +214,7 @@ class DatasetStore:
 
     @contextlib.contextmanager
     def _refusing_damage(self, part: str, opened: Any) -> Iterator[None]:
-        """`opened` is the checksum that the root had. It tells damage from a store that is another one by now."""
+        """Explain an error in reading. `opened`, the checksum that the root had, tells damage from replacement."""
         try:
             yield
         except (FileNotFoundError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
@@ -227,7 +230,7 @@ class DatasetStore:
 
 
 def _holds_no_other_rows(attributes: dict[str, Any], fingerprint: int) -> bool:
-    """Whether a store is unfinished or has the rows with this fingerprint, so that writing over it loses nothing."""
+    """Return whether a store is unfinished or has the rows with this fingerprint, so replacing it loses nothing."""
     if attributes.get("version") not in range(1, VERSION + 1):
         return False
     contents = attributes.get("contents", {"fingerprint": fingerprint})
@@ -269,12 +272,14 @@ def _read_info(contents: dict[str, Any], arrays: dict[str, np.ndarray], entries:
 
 
 def _ascend_within(values: np.ndarray, starts: np.ndarray) -> bool:
+    """Return whether the values ascend strictly within each of the lists that `starts` bounds."""
     is_fine = np.concatenate([[True], values[1:] > values[:-1], [True]])
     is_fine[starts] = True
     return bool(is_fine.all())
 
 
 def _expected_arrays(info: DatasetInfo, entry: BlockEntry, queries: np.ndarray | None) -> dict[str, Any]:
+    """Return the shape and type of each array that a block must have."""
     n_rows, summary = entry.n_rows, info.summary
     arrays = [
         ("codes", not info.is_sparse, (n_rows, info.schema.n_columns), info.binning.dtype),
@@ -289,6 +294,7 @@ def _expected_arrays(info: DatasetInfo, entry: BlockEntry, queries: np.ndarray |
 
 
 def _check_codes(codes: np.ndarray | SparseCodes, binning: Binning) -> None:
+    """Refuse codes that would lead the kernels, which check no index, out of bounds."""
     offsets = binning.layout.offsets
     if not isinstance(codes, SparseCodes):
         _require((codes.max(axis=0) < np.diff(offsets)).all(), "a code is out of range")
@@ -301,7 +307,7 @@ def _check_codes(codes: np.ndarray | SparseCodes, binning: Binning) -> None:
 
 
 def _check_targets(targets: Targets, summary: Summary) -> None:
-    """Objectives rely on the summary, for instance to use labels as indices."""
+    """Refuse targets that contradict the summary. Objectives rely on it, for instance to use labels as indices."""
     _require(all(target is None or np.isfinite(target).all() for target in targets), "a value is not finite")
     _require(targets.weights is None or targets.weights.min() >= 0, "a weight is negative")
     _require(summary.covers(targets), "labels or weights are out of range")

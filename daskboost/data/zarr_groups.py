@@ -28,7 +28,7 @@ def write_attributes(group: Location, attributes: Mapping[str, Any]) -> None:
 
 
 def read_attributes(group: Location) -> dict[str, Any]:
-    """A group's attributes. There are none if it is not a zarr group."""
+    """Return a group's attributes. There are none if it is not a zarr group."""
     try:
         return dict(orjson.loads((group / METADATA).read())["attributes"])
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError, KeyError):
@@ -50,7 +50,7 @@ def write_arrays(group: Location, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def read_arrays(group: Location, expected: Mapping[str, tuple[tuple[int, ...], Any]]) -> dict[str, np.ndarray]:
-    """The arrays with these names. One that has another shape or type than is expected raises ValueError."""
+    """Read the arrays with these names. One that has another shape or type than is expected raises ValueError."""
     return {name: _read_array(group, name, shape, dtype) for name, (shape, dtype) in expected.items()}
 
 

@@ -129,11 +129,11 @@ class _Estimator(Options, BaseEstimator):
         return self._model.predict(X, output=output, n_rounds=n_rounds, base_margin=base_margin, n_jobs=n_jobs)
 
     def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
-        """The response for each row: a lazy Dask array for Dask or zarr input, otherwise a NumPy array."""
+        """Predict the response for each row: a lazy Dask array for Dask or zarr input, otherwise a NumPy array."""
         return self._predict(X, "response", n_rounds, base_margin)
 
     def apply(self, X: Any, *, n_rounds: int | None = None) -> Any:
-        """The leaf that each row reaches in each tree, of shape (n, n_trees)."""
+        """Return the leaf that each row reaches in each tree, of shape (n, n_trees)."""
         return self._predict(X, "leaf", n_rounds)
 
     @property
@@ -143,7 +143,7 @@ class _Estimator(Options, BaseEstimator):
         return gains / (gains.sum() or 1.0)
 
     def _predictor(self, X: Any, output: str) -> Callable[[Any], np.ndarray]:
-        """A function that predicts for X, or for its chunks if it is lazy."""
+        """Return a function that predicts for X, or for its chunks if it is lazy."""
         return functools.partial(self._model.predict, output=output, n_jobs=self._threads_for(X))
 
     @property
@@ -181,12 +181,12 @@ class _Estimator(Options, BaseEstimator):
 
 @normalize_token.register(_Estimator)
 def _token(estimator: _Estimator) -> Any:
-    """What Dask names tasks by. dask-ml's rule for estimators would hash the client, and fail."""
+    """Return what Dask names tasks by. dask-ml's rule for estimators would hash the client, and fail."""
     return normalize_token((type(estimator), estimator.__getstate__()))
 
 
 def _options_in(values: dict[str, Any]) -> Arguments:
-    """Limits on bins are left out at their defaults, where they must not contradict a Dataset's."""
+    """Pick out the options. Limits on bins are left out at their defaults, which must not contradict a Dataset's."""
     options = {field.name: values[field.name] for field in fields(Options) if field.name in values}
     return {name: value for name, value in options.items() if not (name in BIN_LIMITS and is_default(name, value))}
 
@@ -223,7 +223,7 @@ class DaskBoostRegressor(RegressorMixin, _Estimator):
         return super()._fit(arguments, continues)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², computed chunk by chunk on Dask input."""
+        """Return R², computed chunk by chunk on Dask input."""
         arguments = {"X": X, "y": y, "sample_weight": sample_weight}
         return r_squared(self._predictor(X, "response"), arguments, self._scoring_executor)
 
@@ -245,7 +245,7 @@ class DaskBoostRanker(_Estimator):
     objective: Any = "rank:ndcg"
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, k: int | None = None) -> float:
-        """The mean NDCG of the queries, over all their rows or the top `k`; computed chunk by chunk on Dask input."""
+        """Return the mean NDCG of the queries, over all rows or the top `k`; chunk by chunk on Dask input."""
         arguments = {"X": X, "y": y, "sample_weight": sample_weight, "qid": qid}
         return ndcg(self._predictor(X, "margin"), self._model.objective, k, arguments, self._scoring_executor)
 
@@ -311,7 +311,7 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         return self
 
     def _count_classes(self, arguments: Arguments) -> ClassCounts:
-        """The classes in y. Options are checked first, as far as they can be, so that a typo costs no reading."""
+        """Count the classes in y. Options are checked first, as far as they can be, so a typo costs no reading."""
         if self.objective is not None and not callable(self.objective):
             check_argument("A classifier's objective", self.objective, _CLASSIFYING)
         objective = self.objective or (_MULTICLASS if self.num_class else _BINARY)
@@ -340,7 +340,7 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         return {"objective": objective, "num_class": n_classes if is_multiclass else None}
 
     def _encoded(self, arguments: Arguments, classes: np.ndarray, counts: ClassCounts) -> Arguments:
-        """The arguments that change: labels are read as positions in `classes`, and bring their class's weight."""
+        """Return `y` and `eval_set` with labels that are read as positions in `classes`, with their class's weight."""
 
         def encoded(X: Any, y: Any, weights: np.ndarray | None = None) -> Any:
             if isinstance(X, Dataset) and classes.tolist() != list(range(len(classes))):
@@ -355,20 +355,20 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         return {"y": encoded(arguments["X"], arguments["y"], weights), "eval_set": eval_set}
 
     def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
-        """The likeliest class of each row: a lazy Dask array for Dask or zarr input, otherwise a NumPy array."""
+        """Predict each row's likeliest class: a lazy Dask array for Dask or zarr input, otherwise a NumPy array."""
         return _per_row(_likeliest, self._predict(X, "margin", n_rounds, base_margin), self.classes_)
 
     def predict_proba(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
-        """The probability of each class, of shape (n, n_classes), in the order of `classes_`."""
+        """Predict the probability of each class, of shape (n, n_classes), in the order of `classes_`."""
         return _per_row(_probabilities, self._predict(X, "margin", n_rounds, base_margin))
 
     def decision_function(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
-        """The log odds of the second of two classes, of shape (n,); for more, the margins, of shape (n, n_classes)."""
+        """Return the log odds of the second of two classes, (n,), or the margins of more, (n, n_classes)."""
         margins = self._predict(X, "margin", n_rounds, base_margin)
         return margins[:, 1] - margins[:, 0] if margins.shape[1:] == (2,) else margins
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Accuracy, computed chunk by chunk on Dask input."""
+        """Return the accuracy, computed chunk by chunk on Dask input."""
         predict = functools.partial(_likeliest_positions, self._predictor(X, "margin"), len(self.classes_))
         arguments = {"X": X, "y": y, "sample_weight": sample_weight}
         return accuracy(predict, self.classes_, arguments, self._scoring_executor)
@@ -392,7 +392,7 @@ def _probabilities(margins: np.ndarray) -> np.ndarray:
 
 
 def _per_row(function: Callable[..., np.ndarray], margins: Any, *arguments: Any) -> Any:
-    """``function(margins, *arguments)``, lazily if the margins are lazy."""
+    """Return ``function(margins, *arguments)``, lazily if the margins are lazy."""
     if isinstance(margins, np.ndarray):
         return function(margins, *arguments)
     meta = function(np.empty((0, *margins.shape[1:])), *arguments)

@@ -25,6 +25,7 @@ class ClassCounts(NamedTuple):
 
     @classmethod
     def take(cls, y: Any, sample_weight: Any, executor: Executor) -> Self:
+        """Count the classes of a y that may be lazy, chunk by chunk."""
         if has_index(sample_weight) and not is_lazy(y) and not is_lazy(sample_weight):
             sample_weight = sample_weight.to_numpy()  # Training compares the indexes, and has X to judge them by.
         parts = summarise_rows(executor, _count_chunk, None, {"y": y, "sample_weight": sample_weight})
@@ -57,7 +58,7 @@ def _count_chunk(_: None, y: Any, sample_weight: Any = None) -> ClassCounts:
 
 
 def factorize_labels(column: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's position among the distinct labels, or -1 if it has none; and those labels, in a NumPy type."""
+    """Return each row's position among the distinct labels, or -1 if it has none, and those labels as an array."""
     if isinstance(column.dtype, np.dtype) and not column.dtype.isnative:  # pandas cannot hash these.
         column = column.astype(column.dtype.newbyteorder("="))
     codes, uniques = pd.factorize(column)
@@ -81,14 +82,14 @@ def _check_labels(codes: np.ndarray, distinct: np.ndarray, argument: str) -> Non
 
 
 class ClassEncoder(NamedTuple):
-    """Gives each label's position among the classes, and multiplies in its class's weight."""
+    """The step from each label to its position among the classes, and to its class's weight."""
 
     classes: np.ndarray
     class_weights: np.ndarray | None = None
     allows_new: bool = False  # whether a label of the right type may be of no class. Its position is then NaN.
 
     def encode(self, column: Any, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
-        """A `LabelEncoder`. A row of weight zero may have any label; if that is no class, its position is NaN."""
+        """Return positions and weights, as a `LabelEncoder`. At weight zero, a label of no class gives NaN."""
         positions = self._positions(column)
         is_unknown = positions < 0 if weights is None else (positions < 0) & (weights > 0)
         if is_unknown.any():
@@ -98,7 +99,7 @@ class ClassEncoder(NamedTuple):
         return np.where(positions < 0, np.nan, positions), weights
 
     def _positions(self, column: Any) -> np.ndarray:
-        """Each label's position among the classes, or -1."""
+        """Return each label's position among the classes, or -1."""
         if type(column) is np.ndarray and column.dtype.kind == self.classes.dtype.kind == "U":
             # pandas would make a Python string of every row, which takes several times as long.
             positions = self.classes[:-1].searchsorted(column)
@@ -124,12 +125,12 @@ class ClassEncoder(NamedTuple):
 
 
 def _type_of(label: Any) -> type:
-    """Numbers and booleans compare with one another, so they are of one type."""
+    """Return a label's type. Numbers and booleans compare with one another, so they count as one."""
     return numbers.Number if isinstance(label, numbers.Number | np.bool_) else type(label)
 
 
 def class_weights(class_weight: Any, classes: np.ndarray, counts: ClassCounts) -> np.ndarray:
-    """The weight of each of `classes` that the option `class_weight` asks for."""
+    """Return the weight of each of `classes` that the option `class_weight` asks for."""
     labels = classes.tolist()
     if isinstance(class_weight, str) and class_weight == "balanced":
         weights = counts.counts.sum() / (len(counts.counts) * counts.counts)

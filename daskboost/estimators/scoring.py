@@ -27,14 +27,14 @@ Arguments = dict[str, Any]  # X, y, sample_weight and qid
 
 
 def accuracy(predict: Predict, classes: np.ndarray, arguments: Arguments, executor: Executor) -> float:
-    """The weighted share of rows whose class is predicted. `predict` gives positions in `classes`."""
+    """Return the weighted share of rows whose class is predicted. `predict` gives positions in `classes`."""
     encoder = ClassEncoder(classes, allows_new=True).encode
     weights, hits = _sums(_count_hits, predict, encoder, arguments, executor)
     return float(hits.sum() / weights.sum())
 
 
 def r_squared(predict: Predict, arguments: Arguments, executor: Executor) -> float:
-    """The coefficient of determination. For a constant y it is 1 or 0, as in scikit-learn."""
+    """Return the coefficient of determination. For a constant y it is 1 or 0, as in scikit-learn."""
     weights, means, spreads, errors = _sums(_sum_squares, predict, None, arguments, executor)
     spread = spreads.sum() + weights @ (means - np.average(means, weights=weights)) ** 2
     return float(1 - errors.sum() / spread if spread else not errors.sum())
@@ -45,7 +45,7 @@ def _count_hits(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) 
 
 
 def _sum_squares(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> list[float]:
-    """Squares are taken about the chunk's own mean, which keeps them accurate for labels far from zero."""
+    """Return a chunk's weight, mean, spread and error. Its own mean keeps the spread accurate far from zero."""
     mean = np.average(labels, weights=weights) if weights.any() else 0.0
     return [weights.sum(), mean, (weights * (labels - mean) ** 2).sum(), (weights * (labels - predicted) ** 2).sum()]
 
@@ -57,7 +57,7 @@ def _sums(
     arguments: Arguments,
     executor: Executor,
 ) -> np.ndarray:
-    """A column for each chunk, of ``summarise(predicted, labels, weights)``, which gives the total weight first."""
+    """Return ``summarise(predicted, labels, weights)`` of each chunk as (n_sums, n_chunks). Sum 0 is the weight."""
     sums = _each_chunk(executor, _sum_chunk, (summarise, predict, encoder), arguments)
     _check_weight(sum(each[0] for each in sums))
     return np.array(sums).T
@@ -83,7 +83,7 @@ def _sum_chunk(shared: tuple[Callable[..., list], Predict, LabelEncoder | None],
 
 
 def ndcg(predict: Predict, objective: dict[str, Any], k: int | None, arguments: Arguments, executor: Executor) -> float:
-    """The mean NDCG over queries. `predict` gives margins, and `objective` is the model's."""
+    """Return the mean NDCG over queries. `predict` gives margins, and `objective` is the model's."""
     if arguments["qid"] is None:
         raise ValueError("A ranker's score needs qid, the query of each row.")
     loss = objective_from(objective)
@@ -100,7 +100,7 @@ def ndcg(predict: Predict, objective: dict[str, Any], k: int | None, arguments: 
 
 
 class _RankedChunk(NamedTuple):
-    """The first and the last query of a chunk may go on in its neighbours, so their rows are handed back."""
+    """One chunk's share of the NDCG. Its first and last query may go on in its neighbours, so their rows are kept."""
 
     n_weighted_rows: int
     runs: QueryRuns
@@ -125,7 +125,7 @@ def _rank_chunk(
 
 
 def _measure(per_block: Callable[[Rows], Any], objective: Objective, table: np.ndarray, starts: np.ndarray) -> list:
-    """`per_block` of some whole queries in a list, which is empty if they have no weight."""
+    """Return ``[per_block(rows)]`` for some whole queries, or an empty list if they have no weight."""
     labels, weights, margins = np.ascontiguousarray(table)
     if not weights.any():
         return []

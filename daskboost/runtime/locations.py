@@ -28,7 +28,7 @@ def is_url(path: PathLike) -> bool:
 
 
 def locate(path: PathLike) -> "Location":
-    """The place that a path or URL names now, whatever later happens to the working directory or to links."""
+    """Return the place that a path or URL names now, whatever later happens to the working directory or to links."""
     text = os.fspath(path)
     if is_url(text):
         filesystem, inner = fsspec.url_to_fs(text)
@@ -75,7 +75,7 @@ class Location(ABC):
 
     @abstractmethod
     def children(self) -> set[str]:
-        """The names in this folder. There are none if it does not exist."""
+        """Return the names in this folder. There are none if it does not exist."""
 
     @abstractmethod
     def remove(self) -> None:
@@ -117,7 +117,7 @@ def _draft_name() -> str:
 
 @contextlib.contextmanager
 def _replacing(target: Path) -> Iterator[Any]:
-    """An open file that takes the place of `target`, with its owner and permissions, once it is all on the disk."""
+    """Open a file that takes the place of `target`, with its owner and permissions, once it is all on the disk."""
     draft, old = target.with_name(_draft_name()), target.stat() if target.exists() else None
     try:
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600 if old else 0o666)) as file:
@@ -134,7 +134,7 @@ def _replacing(target: Path) -> Iterator[Any]:
 
 
 def _copy_permissions(source: Path, status: os.stat_result, draft: Path) -> None:
-    """Only root may set the owner, and some file systems have no permissions. The draft then stays private."""
+    """Give the draft the source's owner and permissions where that is allowed. Otherwise it stays private."""
     if hasattr(os, "chown"):
         for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
             with contextlib.suppress(OSError):
@@ -155,13 +155,13 @@ def _sync_folder(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class RemoteLocation(Location):
-    """It avoids fsspec's `rm`, `cat` and generic `mv`, which expand patterns in a path."""
+    """A place on an fsspec file system. fsspec's `rm`, `cat` and generic `mv` are avoided: they expand patterns."""
 
     url: str = field(repr=False)  # that the file system is made from
 
     @property
     def _filesystem(self) -> Any:
-        """It is looked up each time, since fsspec keeps one for each process and a parent's fails after a fork."""
+        """The file system, looked up each time, since a parent process's instance fails after a fork."""
         filesystem = fsspec.url_to_fs(self.url)[0]
         filesystem.invalidate_cache()  # Other processes write here too.
         return filesystem
@@ -209,5 +209,5 @@ class RemoteLocation(Location):
 
 
 def _has_folders(filesystem: Any) -> bool:
-    """Whether it has real folders and renames files itself, as SFTP and HDFS do, rather than being an object store."""
+    """Return whether a file system has real folders and renames, as SFTP and HDFS do and object stores do not."""
     return not filesystem.async_impl and type(filesystem).mv is not fsspec.AbstractFileSystem.mv

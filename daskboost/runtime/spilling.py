@@ -39,14 +39,14 @@ def _round_up(size: int, unit: int) -> int:
 
 
 def absolute_folder(cache_dir: PathLike | None) -> str | None:
-    """`cache_dir` as any process would find it. Links stay, since each machine may point them at its own disk."""
+    """Return `cache_dir` as any process would find it. Links stay, since each machine may have its own target."""
     if cache_dir and is_url(cache_dir):
         raise ValueError(f"cache_dir must be the path of a folder on a local disk, but is the URL {cache_dir!r}.")
     return str(Path(cache_dir).expanduser().absolute()) if cache_dir else None
 
 
 def default_folder(*preferred: str) -> str:
-    """The first of `preferred` and the usual temporary folders that is on a disk: spilling to RAM saves nothing."""
+    """Return the first of `preferred` and the usual temporary folders that is on a disk, and not held in RAM."""
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     candidates = [*preferred, tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~")]
     for folder in candidates:
@@ -58,7 +58,7 @@ def default_folder(*preferred: str) -> str:
 
 
 class SpillFile:
-    """It has no name, so it is private and vanishes even on SIGKILL. Any thread may use it."""
+    """A scratch file without a name, which is private and vanishes even on SIGKILL. Any thread may use it."""
 
     def __init__(self, directory: PathLike | None) -> None:
         self._directory = absolute_folder(directory) or default_folder()
@@ -88,7 +88,7 @@ class SpillFile:
         return page
 
     def map(self, page: Page) -> dict[str, np.ndarray]:
-        """The page's arrays, writable in place. They count as this process's memory until the last is dropped."""
+        """Map the page's arrays, writable in place. They count as this process's memory until the last is dropped."""
         mapping = self._mapping(page)
         return {
             name: np.frombuffer(mapping, dtype, math.prod(shape), offset).reshape(shape)

@@ -1,6 +1,6 @@
-"""The bins of every column, and the way from encoded values to codes and back.
+"""The bins of every column, and the kernels that turn encoded values into codes.
 
-Kernels that find each value's code: 0 for NaN, else 1 plus the number of its column's cuts below it.
+A value's code is 0 if it is NaN, and otherwise 1 plus the number of its column's cuts below it.
 """
 
 from dataclasses import dataclass
@@ -23,9 +23,10 @@ _GRID = np.dtype([("origin", np.float64), ("scale", np.float64), ("first_step", 
 
 @dataclass(frozen=True, eq=False)
 class Binning:
-    """``x <= cuts[j][c - 1]`` if and only if ``1 <= code <= c``. Column j has ``len(cuts[j]) + 2`` codes.
+    """The cuts of every column, and the layout of their bins.
 
-    A categorical column has a cut half a step below each level's position, so the same rule gives its codes.
+    Column j has ``len(cuts[j]) + 2`` codes, and ``x <= cuts[j][c - 1]`` if and only if ``1 <= code <= c``. A
+    categorical column has a cut half a step below each level's position, so the same rule gives its codes.
     """
 
     cuts: Ragged
@@ -58,7 +59,7 @@ class Binning:
         return np.dtype(np.uint8 if self.most_cuts + 2 <= 256 else np.uint16)
 
     def bin_dense(self, values: np.ndarray, out: np.ndarray) -> None:
-        """Write the codes of an encoded matrix, which has as many columns as there are lists of cuts."""
+        """Write the codes of an encoded matrix to `out`. Both have the shape (n_rows, n_columns)."""
         scratch = _Scratch(
             padded=np.empty((GROUP, 3 * self.most_cuts + 1)),
             below=np.empty((GROUP, CELLS), np.uint16),
@@ -69,6 +70,7 @@ class Binning:
         bin_dense(flatten(values), self._kernel_cuts, scratch, out)
 
     def bin_sparse(self, values: Any) -> SparseCodes:
+        """Return the codes of an encoded CSR matrix."""
         starts, bins = np.empty(values.shape[0] + 1, np.int64), np.empty(values.nnz, np.uint32)
         matrix = csr_arrays(values)
         bin_entries(matrix, self._kernel_cuts, np.empty(TILE, np.int64), np.empty(TILE, np.int64), bins)
@@ -88,7 +90,7 @@ class _Scratch(NamedTuple):
 
 @helper
 def _cell(value: float, origin: float, scale: float) -> np.uint32:
-    """One of `CELLS` equal stretches of a column's range. It never falls as the value rises; NaN gets the first."""
+    """Return the cell of a column's grid that holds `value`. It never falls as the value rises; NaN gets the first."""
     position = (value - origin) * scale
     position = position if position > 0.0 else 0.0
     return np.uint32(np.int32(position if position < CELLS - 1.0 else CELLS - 1.0))
@@ -120,7 +122,7 @@ def _prepare_column(cuts: np.ndarray, padded: np.ndarray, below: np.ndarray, gri
 
 @kernel
 def bin_dense(matrix: FlatMatrix, all_cuts: RaggedArrays, scratch: _Scratch, out: np.ndarray) -> None:
-    """Fill `out`, of shape (n_rows, n_columns). The five arrays before it are scratch space.
+    """Write the code of each value to `out`, of shape (n_rows, n_columns).
 
     A look-up by cell leaves one or two steps of binary search on most columns, in place of eight. Each step runs
     over a whole tile of rows, so that nothing waits for the load before it and no branch depends on the data.

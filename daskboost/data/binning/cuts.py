@@ -1,6 +1,7 @@
-"""The cuts of every numeric column, from a sample of rows and each column's first distinct values.
+"""Choosing each column's cuts, from a sample of the rows and the column's first distinct values.
 
-Where a cut lies between two neighbouring values, and between which values a column is cut.
+A column with few values is cut between every two. Otherwise each frequent value gets a bin of its own, and the other
+bins hold about equal numbers of rows.
 """
 
 import itertools
@@ -28,7 +29,7 @@ _INFINITY_32 = 2.0**128  # Where float32's infinity would be, as far as rounding
 
 
 def count_bins(max_bin: int) -> int:
-    """The bins for values. One fewer at 256, so that the code for "missing" fits in a byte as well."""
+    """Return the number of bins for values. It is one fewer at 256, so that the code for missing fits in a byte too."""
     return 255 if max_bin == 256 else max_bin
 
 
@@ -38,7 +39,10 @@ def sample_size(n_rows: int, n_columns: int, n_bins: int) -> int:
 
 
 def sampled_rows(n_rows: int, n_sampled: int, start: int, stop: int) -> np.ndarray:
-    """The sampled rows from `start` to `stop`, counted from `start`: one from each of `n_sampled` equal stretches."""
+    """Return the sampled rows from `start` to `stop`, counted from `start`.
+
+    One row is drawn from each of `n_sampled` equal ranges of all rows.
+    """
     first, last = max(start * n_sampled // n_rows - 1, 0), min(stop * n_sampled // n_rows + 1, n_sampled)
     edges = np.arange(first, last + 1) * n_rows // n_sampled
     rows = edges[:-1] + (uniforms(_SAMPLE_KEY, first, last - first) * np.diff(edges)).astype(np.int64)
@@ -46,7 +50,7 @@ def sampled_rows(n_rows: int, n_sampled: int, start: int, stop: int) -> np.ndarr
 
 
 def take_sample(values: Any, rows: np.ndarray) -> Any:
-    """Some rows of a matrix. Dense ones come in column-major order, ready for sorting."""
+    """Return some rows of a matrix. Dense ones come in column-major order, ready for sorting."""
     if is_sparse(values):
         return values[rows]
     if values.flags.f_contiguous:
@@ -91,18 +95,19 @@ def find_cuts(
 
 
 def _stored_values(samples: list[Any]) -> Ragged:
+    """Return the values that sparse samples store, column by column."""
     by_column = concatenate(samples).tocsc()
     return Ragged(by_column.indptr.astype(np.int64), by_column.data)
 
 
 def _extra_values(distinct: DistinctValues, n_bins: int) -> Ragged:
-    """The lists with their zeros, sorted. A full list may have been ended before its zero, so it never gets one."""
+    """Return the distinct values and zeros, sorted. A full list may have ended before its zero, and gets none."""
     has_zero = distinct.has_zero & (distinct.nonzero.lengths <= n_bins)
     return _sort_lists(Ragged.interleave([distinct.nonzero, Ragged(starts_of(has_zero), np.zeros(has_zero.sum()))]))
 
 
 def _sort_dense(samples: list[np.ndarray], columns: np.ndarray, start: int, stop: int) -> Ragged:
-    """A list for each column from `start` to `stop`: its sorted sample if it is among `columns`, else nothing."""
+    """Return a list for each column from `start` to `stop`: its sorted sample if it is among `columns`, else empty."""
     n_rows = sum(map(len, samples))
     tile = np.empty((len(columns), n_rows), np.result_type(*{sample.dtype for sample in samples}))
     chosen = slice(start, stop) if len(columns) == stop - start else columns
@@ -114,7 +119,7 @@ def _sort_dense(samples: list[np.ndarray], columns: np.ndarray, start: int, stop
 
 
 def _sort_lists(lists: Ragged) -> Ragged:
-    """A sorted copy. Python is entered only for long lists, so the cost follows the values and not the lists."""
+    """Return a sorted copy. Python is entered only for long lists, so the cost follows the values and not the lists."""
     ordered = Ragged(lists.starts, lists.values.astype(np.float64))
     sort_short_lists(ordered.values, read_only(ordered.starts), _SHORT_LIST)
     long = np.flatnonzero(ordered.lengths > _SHORT_LIST)
@@ -138,7 +143,7 @@ def _clip(value: float, bound: float) -> float:
 
 @helper
 def cut_between(low: float, high: float) -> float:
-    """A finite cut near the midpoint, with ``low <= cut < high``.
+    """Return a finite cut near the midpoint, with ``low <= cut < high``.
 
     If float32 tells the two apart, the cut is the largest float64 that rounds to some float32. The rule
     ``x <= cut`` is then the same as XGBoost's ``float32(x) < threshold``, for every x.
@@ -153,7 +158,7 @@ def cut_between(low: float, high: float) -> float:
 
 @helper
 def cut_below(limit: np.float32) -> float:
-    """The cut such that ``x <= cut`` just when ``float32(x) < limit``."""
+    """Return the cut such that ``x <= cut`` if and only if ``float32(x) < limit``."""
     previous = np.nextafter(limit, np.float32(-np.inf))
     tie = (_clip(np.float64(previous), _INFINITY_32) + _clip(np.float64(limit), _INFINITY_32)) / 2
     return tie if np.float32(tie) < limit else np.nextafter(tie, -np.inf)
@@ -169,10 +174,11 @@ def choose_cuts(
     counts: np.ndarray,
     out: RaggedArrays,
 ) -> None:
-    """Write each column's cuts to `cuts`, and their bounds to `cut_starts`.
+    """Write each column's cuts to `out`.
 
-    A column's sample is sorted, NaN last, and stands with `n_zeros` further zeros. Its `extra` values are sorted too;
-    they occur in the data, and get the bins that the sample leaves over. `values` and `counts` are scratch space.
+    A column's sample is sorted, NaN last, and `n_zeros` counts the zeros that a sparse one leaves out. Its `extra`
+    values are sorted too; they occur in the data, and get the bins that the sample leaves over. `values` and `counts`
+    are scratch space.
     """
     for column in range(len(n_zeros)):
         n = _count_runs(sample.values[sample.starts[column] : sample.starts[column + 1]], values, counts)
@@ -186,6 +192,7 @@ def choose_cuts(
 
 @helper
 def _count_runs(ordered: np.ndarray, values: np.ndarray, counts: np.ndarray) -> int:
+    """Write the distinct values of a sorted list and their counts, and return how many there are."""
     n, run, previous = 0, 0, np.nan
     for i in range(len(ordered)):
         value = _clip(ordered[i], _LARGEST)
@@ -200,6 +207,7 @@ def _count_runs(ordered: np.ndarray, values: np.ndarray, counts: np.ndarray) -> 
 
 @helper
 def _insert(value: float, count: int, values: np.ndarray, counts: np.ndarray, n: int) -> int:
+    """Add `count` of one value to the `n` sorted values, and return their new number."""
     place = 0
     while place < n and values[place] < value:
         place += 1
@@ -214,7 +222,7 @@ def _insert(value: float, count: int, values: np.ndarray, counts: np.ndarray, n:
 
 @helper
 def _unite(extra: np.ndarray, values: np.ndarray, counts: np.ndarray, n: int) -> int:
-    """Add the extra values that are not there yet, once each."""
+    """Add the extra values that are not among the `n` sorted values, once each, and return their new number."""
     shift = len(extra)
     for i in range(n - 1, -1, -1):
         values[i + shift], counts[i + shift] = values[i], counts[i]
@@ -234,9 +242,10 @@ def _unite(extra: np.ndarray, values: np.ndarray, counts: np.ndarray, n: int) ->
 
 @helper
 def _heavy_values(counts: np.ndarray, n: int, n_bins: int) -> tuple[float, int, int]:
-    """The count from which a value gets a bin of its own; the rows that leaves; and the cuts that it takes.
+    """Return the least count of a heavy value, the number of rows with light values, and the number of forced cuts.
 
-    A value is heavy if it has at least the share that a bin of the other values would have.
+    A heavy value gets a bin of its own, which forces a cut on either side. A value is heavy if it has at least the
+    share of the rows that a bin of the light values would have.
     """
     total, most = 0, 0
     for i in range(n):
@@ -260,7 +269,7 @@ def _heavy_values(counts: np.ndarray, n: int, n_bins: int) -> tuple[float, int, 
 
 @helper
 def _divide(values: np.ndarray, counts: np.ndarray, n: int, n_bins: int, cuts: np.ndarray) -> int:
-    """Cut around each heavy value, and share the other cuts evenly among the rest. Returns the number of cuts."""
+    """Cut around each heavy value, and share the other cuts evenly among the rest. Return the number of cuts."""
     threshold, light, n_forced = 0.0, 0, 0
     if n > n_bins:
         threshold, light, n_forced = _heavy_values(counts, n, n_bins)

@@ -19,14 +19,14 @@ _GROUP, _TILE = 16, 512  # Columns and rows that are scanned together, while the
 
 
 class DistinctValues(NamedTuple):
-    """Zero is kept apart, since a sparse matrix does not store it in its place."""
+    """Each column's first distinct values. Zero is noted apart, since a sparse matrix does not store it in place."""
 
     nonzero: Ragged
     has_zero: np.ndarray  # bool (n_columns,); only meaningful where the list is not full
 
     @classmethod
     def of(cls, values: Any, wanted: np.ndarray, limit: int, absent_is_zero: bool) -> Self:
-        """Scan the `wanted` columns of a dense or CSR matrix."""
+        """Scan the `wanted` columns of a dense or CSR matrix for up to `limit` values each."""
         n_rows, n_columns = values.shape
         if isinstance(values, np.ndarray):
             flat, row_step, column_step = flatten(values)
@@ -38,7 +38,7 @@ class DistinctValues(NamedTuple):
 
     @classmethod
     def merge(cls, parts: Sequence[Self], limit: int) -> Self:
-        """The result for the rows of `parts`, in order."""
+        """Return what one scan over the rows of all `parts`, in order, would have found."""
         has_zero = np.any([part.has_zero for part in parts], axis=0)
         lists = [part.nonzero for part in parts if len(part.nonzero.values)] or [parts[0].nonzero]
         if len(lists) == 1 or (lists[0].lengths == limit).all():
@@ -70,9 +70,9 @@ class _Columns(NamedTuple):
 def _find_distinct(
     columns: _Columns, tables: np.ndarray, out: RaggedArrays, n_found: np.ndarray, has_zero: np.ndarray
 ) -> None:
-    """List the distinct values among ``flat[firsts[j] + i * step]``, for i below ``lengths[j]``.
+    """List the distinct nonzero values of each column. `tables` has a hash table for each column of a group.
 
-    On entry `starts` gives each column its room in `found`; on exit the lists are packed and `starts` bounds them.
+    On entry `out.starts` gives each column its room; on exit the lists are packed and it bounds them.
     """
     flat, firsts, lengths, step = columns
     starts, found = out

@@ -14,7 +14,7 @@ from daskboost.runtime.randomness import mix
 
 
 def hash_rows(first_row: int, table: Table, targets: Targets, absent: float) -> np.ndarray:
-    """uint64 (n_rows,). `absent` is what a sparse matrix leaves out, zero or NaN."""
+    """Return each row's hash: uint64 (n_rows,). `absent` is what a sparse matrix leaves out, zero or NaN."""
     values = table.values
     n_rows, n_columns = values.shape
     hashes = np.zeros(n_rows, np.uint64)
@@ -45,7 +45,7 @@ def _hash_level(level: Level) -> int:
 
 @helper
 def _word(value: float) -> np.uint64:
-    """The bits of a value, with one zero and one NaN, folded so that round numbers differ in the low bits too."""
+    """Return a value's bits, with one zero and one NaN, folded so that round numbers differ in the low bits too."""
     bits = np.uint64(bits_of_float64(value + 0.0 if value == value else np.nan))
     return bits ^ (bits >> np.uint64(32))
 

@@ -1,6 +1,7 @@
-"""The one pass over the rows that comes before binning: per piece, merge, conclude.
+"""The sketch: the one pass over the rows that comes before binning, and finds the levels, cuts and checksums.
 
-What it finds is bounded in size, and the same however the rows are divided.
+Each piece of rows gives a `PartialSketch`, these are merged in row order, and the result is finished as a `Sketch`. All
+are bounded in size, and the result is the same however the rows are divided.
 """
 
 import functools
@@ -29,13 +30,13 @@ from daskboost.data.ragged import Ragged
 from daskboost.data.ranges import even_edges, snap
 from daskboost.runtime.threads import run_in_threads
 
-_TASK_ENTRIES = 2**22  # Smaller chunks are surveyed together.
+_TASK_ENTRIES = 2**22  # Smaller chunks are sketched together.
 _THREAD_ENTRIES = 2**18  # Less is not worth another thread.
 _CHECKSUMS_PER_TASK = 32
 
 
 class SketchSpec(NamedTuple):
-    """What a survey is to find out."""
+    """What a sketch is to find out."""
 
     schema: Schema  # with the levels that are known beforehand
     n_rows: int
@@ -49,7 +50,7 @@ class SketchSpec(NamedTuple):
 
 
 class Checksums(NamedTuple):
-    """The hashes of the rows, summed over short stretches, so that whoever reads some rows again can check them."""
+    """The hashes of the rows, summed over short ranges, so that whoever reads some rows again can check them."""
 
     edges: np.ndarray
     sums: np.ndarray  # uint64 (len(edges) - 1,)
@@ -63,7 +64,7 @@ class Checksums(NamedTuple):
 
 
 def check_same_reading(checksum: int, expected: int, first_row: int, n_rows: int) -> None:
-    """Refuse rows whose hashes do not add up to what the survey found."""
+    """Refuse rows whose hashes do not add up to what the sketch found."""
     if checksum != expected:
         raise ValueError(
             f"The data changed between two readings, in rows {first_row:,} to {first_row + n_rows - 1:,}. "
@@ -72,6 +73,8 @@ def check_same_reading(checksum: int, expected: int, first_row: int, n_rows: int
 
 
 class Sketch(NamedTuple):
+    """The result of the pass. It has cuts and checksums only if the spec asked for them."""
+
     schema: Schema
     cuts: Ragged | None
     summary: Summary
@@ -81,7 +84,7 @@ class Sketch(NamedTuple):
 
 
 class PartialSketch(NamedTuple):
-    """What some consecutive rows have shown."""
+    """The sketch of some consecutive rows, in a form that can be merged with its neighbours'."""
 
     summary: Summary
     n_entries: int
@@ -110,7 +113,7 @@ class PartialSketch(NamedTuple):
 def sketch_source(
     source: Source, spec: SketchSpec, executor: Executor, on_progress: Callable[[int], None] | None = None
 ) -> Sketch:
-    """Answer the questions. `on_progress` is given the number of rows in each step."""
+    """Sketch all rows. `on_progress` is given the number of rows in each step."""
     run = _sketch_lazy if source.is_lazy else _sketch_in_memory
     result = run(source, spec, executor, on_progress)
     if result.summary.max_weight == 0:
@@ -158,6 +161,7 @@ def _sketch_lazy(
 def _sketch_rows(
     rows: RawRows, checksum_edges: np.ndarray, spec: SketchSpec, on_piece: Callable[[int], None] | None = None
 ) -> PartialSketch:
+    """Sketch some rows a piece at a time, summing their hashes between each two of `checksum_edges`."""
     parts: list[PartialSketch] = []
     sums = np.zeros(len(checksum_edges) - 1, np.uint64)
     unfilled = ~spec.schema.is_categorical
@@ -185,7 +189,10 @@ def _sketch_rows(
 def _sketch_table(
     table: Table, first_row: int, counted: np.ndarray | None, unfilled: np.ndarray, spec: SketchSpec
 ) -> tuple[list[Any], DistinctValues | None, dict[int, LevelCounts]]:
-    """The sample, distinct values and levels of one piece. Rows of weight zero are not `counted`."""
+    """Return the sample, the distinct values and the levels of one piece.
+
+    `counted` marks the rows of positive weight, and `unfilled` the columns whose distinct values are still wanted.
+    """
     values, takes_all = table.values, spec.n_sampled == spec.n_rows
     every = slice(None) if counted is None else np.flatnonzero(counted)
     sampled: Any = every
@@ -215,7 +222,7 @@ def _finish(sketch: PartialSketch, checksum_edges: np.ndarray, spec: SketchSpec,
 
 
 def find_fingerprint(source: Source, sketch: Sketch, executor: Executor) -> Callable[[], int]:
-    """A function that gives the fingerprint. It hashes the rows only when called, if the survey has not."""
+    """Return a function that gives the fingerprint. If the sketch did not hash the rows, that function does."""
     if sketch.checksums is not None:
         return functools.partial(int, sketch.checksums.fingerprint(source.query_starts))
     return functools.partial(_hash_source, source, sketch.schema, executor._replace(client=None))

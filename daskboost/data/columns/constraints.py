@@ -10,7 +10,7 @@ from daskboost.data.columns.schema import Schema
 
 
 def monotone_directions(given: Any, schema: Schema) -> np.ndarray:
-    """int8 (n_columns,): 1 for rising, -1 for falling and 0 for free."""
+    """Return each column's direction as int8 (n_columns,): 1 for rising, -1 for falling and 0 for free."""
     directions = np.zeros(schema.n_columns, np.int8)
     for column, direction in given_directions(given, schema).items():
         if direction and schema.levels[column] is not None:
@@ -24,6 +24,7 @@ def monotone_directions(given: Any, schema: Schema) -> np.ndarray:
 
 
 def interaction_groups(given: Any, schema: Schema) -> list[list[int]] | None:
+    """Return the groups of `interaction_constraints` as sorted lists of positions, or None if there are none."""
     if given is None:
         return None
     groups = _as_list(given, "interaction_constraints")
@@ -35,7 +36,7 @@ def interaction_groups(given: Any, schema: Schema) -> list[list[int]] | None:
 
 
 def given_directions(given: Any, schema: Schema) -> dict[int, Any]:
-    """The entries of `monotone_constraints`, by the position of their column."""
+    """Return the entries of `monotone_constraints` by the position of their column."""
     if given is None:
         return {}
     if isinstance(given, Mapping):
@@ -54,7 +55,7 @@ def given_directions(given: Any, schema: Schema) -> dict[int, Any]:
 
 
 def _as_list(given: Any, argument: str) -> list[Any]:
-    """XGBoost also takes constraints as text, such as "(1,0,-1)"."""
+    """Return constraints as a list. As in XGBoost, they may be given as text, such as "(1,0,-1)"."""
     try:
         return list(json.loads(given.replace("(", "[").replace(")", "]")) if isinstance(given, str) else given)
     except (ValueError, TypeError):

@@ -45,7 +45,7 @@ def is_categorical_dtype(dtype: Any) -> bool:
 
 
 def category_order(column: pd.Series) -> tuple[Level, ...] | None:
-    """The categories of an ordered column, from the lowest."""
+    """Return the categories of an ordered column from the lowest, and None for any other column."""
     dtype = column.dtype
     if _is_dictionary(dtype) and dtype.pyarrow_dtype.ordered:
         dtype = pa.array(column).to_pandas().dtype
@@ -58,14 +58,14 @@ def dense(column: Any) -> Any:
 
 
 def kinds_in(column: pd.Series) -> frozenset[str]:
-    """The kinds of a dense column's values; none if all are missing. What is of no other kind counts as a number."""
+    """Return the kinds of a dense column's values, if it has any. What is of no other kind counts as a number."""
     if pd.isna(column.array[:1]).all() and pd.isna(column.array).all():
         return frozenset()
     return _kinds_of(column.dtype.categories if isinstance(column.dtype, pd.CategoricalDtype) else column)
 
 
 def _kinds_of(values: Any) -> frozenset[str]:
-    """The kinds of a Series or an Index, by its dtype unless that is object."""
+    """Return the kinds in a Series or an Index, judging by its dtype unless that is object."""
     dtype = values.dtype
     if dtype == np.dtype(object):
         if pd.api.types.infer_dtype(values) == "string":
@@ -91,7 +91,7 @@ def _kind_of_class(cls: type) -> str:
 def read_frame(
     frame: pd.DataFrame, categorical: tuple[int, ...], missing: float, types: ColumnTypes, label: Callable[[int], str]
 ) -> tuple[np.ndarray, dict[int, Factorized]]:
-    """The numeric columns in a matrix that has room for all, and the categorical ones apart."""
+    """Return a matrix (n_rows, n_columns) with the numeric columns filled in, and the categorical ones apart."""
     dtypes = frame.dtypes.tolist()
     if not categorical and not types.others and len(set(dtypes)) == 1 and is_plain(dtypes[0]):
         return as_floats(frame.to_numpy(), missing), {}
@@ -112,7 +112,7 @@ def read_frame(
 
 
 def _check_codes(column: pd.Series, subject: str) -> None:
-    """XGBoost reads a category's position in the dtype, which may be another one here than it was in training."""
+    """Refuse categories where the model knows only XGBoost's codes, since their dtype may differ from training's."""
     dtype = column.dtype
     are_codes = isinstance(dtype, pd.CategoricalDtype) and dtype.categories.tolist() == [*range(len(dtype.categories))]
     if not are_codes and (is_categorical_dtype(dtype) or kinds_in(dense(column)) - {NUMBER}):
@@ -123,7 +123,7 @@ def _check_codes(column: pd.Series, subject: str) -> None:
 
 
 def _measurements(column: pd.Series, expected: ColumnType, subject: str) -> np.ndarray:
-    """A numeric column, which must hold the kind of value that it held in training, or text that spells it."""
+    """Read a numeric column, which must hold the kind of value that it held in training, or text that spells it."""
     if expected.kind is None:
         return numbers(column, subject)
     kinds = kinds_in(column)
@@ -151,7 +151,7 @@ def is_arrow_text(dtype: Any) -> bool:
 
 
 def factorize(column: Any, missing: float, subject: str) -> Factorized:
-    """The levels that occur in a Series or a 1-D array, and each row's."""
+    """Return the levels that occur in a Series or a 1-D array, and each row's position among them."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         codes, uniques = _used_categories(column.array)
     elif isinstance(column.dtype, pd.ArrowDtype):
@@ -169,7 +169,7 @@ def factorize(column: Any, missing: float, subject: str) -> Factorized:
 
 
 def _renumber(codes: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
-    """Positions among the levels that are kept; -1 for the others."""
+    """Return the codes as positions among the levels that are kept, with -1 for the others."""
     return codes if is_kept.all() else np.append(np.where(is_kept, np.cumsum(is_kept) - 1, -1), -1).take(codes)
 
 
@@ -183,7 +183,7 @@ def _used_categories(column: pd.Categorical) -> tuple[np.ndarray, pd.Index]:
 
 
 def numbers(column: Any, subject: str) -> np.ndarray:
-    """A column as a numeric array, with NaN for nulls. Dates, times and durations are in seconds."""
+    """Return a column as a numeric array, with NaN for nulls. Dates, times and durations are in seconds."""
     column = dense(column if isinstance(column, pd.Series) else pd.Series(column))
     if column.dtype == np.dtype(object) and _kinds_of(column) == {INSTANT} and _classes_in(column) != {datetime.date}:
         # Arrow would cut every value to a date if the first is one.

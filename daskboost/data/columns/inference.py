@@ -17,7 +17,7 @@ Profiles = dict[int, Any]  # A `Profile` for each column that holds anything but
 
 
 def profile_columns(X: Any) -> Profiles:
-    """What the columns of a container hold."""
+    """Profile the columns of a container that hold anything but numbers."""
     if not is_frame(X):
         return {}
     from daskboost.data.columns.profiles import profile_frame
@@ -26,7 +26,7 @@ def profile_columns(X: Any) -> Profiles:
 
 
 def merge_profiles(parts: Sequence[Profiles]) -> Profiles:
-    """The profiles of all rows, from those of each chunk."""
+    """Return the profiles of all rows, given those of each chunk."""
     if not any(parts):
         return {}
     from daskboost.data.columns.profiles import NUMBERS, Profile
@@ -37,9 +37,10 @@ def merge_profiles(parts: Sequence[Profiles]) -> Profiles:
 def infer_schema(
     example: Any, profiles: Profiles, options: Options, reference: Schema | None, initial: Schema | None
 ) -> Schema:
-    """The columns of X, with no new levels yet. `example` is X or an empty chunk of it.
+    """Return the schema of X, with no new levels yet. `example` is X or an empty chunk of it.
 
-    `reference`, a training set, or else `initial`, a model, brings a schema with which X and the options must agree.
+    If there is a `reference`, the training set's schema, or else an `initial` model's, X and the options must agree
+    with it.
     """
     known = reference or initial
     if known is None:
@@ -55,7 +56,7 @@ def infer_schema(
 
 
 def _with_types(schema: Schema, profiles: Profiles, marked: set[int], options: Options) -> Schema:
-    """`schema` with the type of each profiled column. Those that are categorical or `marked` have no levels yet."""
+    """Give each profiled column its type. Those that are categorical or `marked` get an empty tuple of levels."""
     types, levels = dict(schema.types.others), dict.fromkeys(marked, ())
     for j, profile in profiles.items():
         subject = f"Column {schema.label(j)}"
@@ -72,7 +73,7 @@ def _with_types(schema: Schema, profiles: Profiles, marked: set[int], options: O
 
 
 def _with_filled_columns(known: Schema, profiles: Profiles, places: Sequence[int] | None, options: Options) -> Schema:
-    """A column that was empty when the earlier model was trained takes its type from the new rows."""
+    """Give each column that was empty when the earlier model was trained its type from the new rows."""
     empty = [j for j, column in known.types.others.items() if column.kind == EMPTY]
     if not empty:
         return known
@@ -103,6 +104,7 @@ def check_agreement(known: Schema, options: Options) -> None:
 
 
 def _marked_columns(schema: Schema, options: Options) -> set[int]:
+    """Return the positions of the columns that `categorical_features` names or flags."""
     marked = [] if options.categorical_features is None else list(options.categorical_features)
     if len(marked) == schema.n_columns and all(isinstance(flag, bool | np.bool_) for flag in marked):
         return set(np.flatnonzero(marked).tolist())

@@ -46,7 +46,7 @@ UNRECORDED = ColumnTypes(ColumnType(None), {})
 
 
 def other_kind(subject: str, expected: str, found: str, example: object) -> ValueError:
-    """The error for a column that holds another kind of value than it did in training."""
+    """Return the error for a column that holds another kind of value than it did in training."""
     return ValueError(
         f"{subject} held {KIND_NAMES[expected]} in training, but now holds {KIND_NAMES[found]} such as {example!r}. "
         f"Convert it to {KIND_NAMES[expected]}, or train on the column as it is now."

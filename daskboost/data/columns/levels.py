@@ -13,7 +13,7 @@ UNSEEN = -1  # The position of a level that training did not see.
 
 
 def level_of(value: Any) -> Level:
-    """The one spelling of a value, whatever its type: 1, 1.0 and True are one level. Other objects become text."""
+    """Return the one level for a value, whatever its type: 1, 1.0 and True are equal. Other objects become text."""
     if type(value) is str:
         return value
     if isinstance(value, numbers.Integral | np.bool_) and -(2**63) <= int(value) < 2**64:
@@ -25,13 +25,13 @@ def level_of(value: Any) -> Level:
 
 
 def in_order(levels: Iterable[Level]) -> list[Level]:
-    """Numbers in ascending order, then strings."""
+    """Sort levels, numbers before strings."""
     listed: list[Any] = list(levels)
     return sorted(level for level in listed if type(level) is not str) + sorted(x for x in listed if type(x) is str)
 
 
 def extend_levels(known: Sequence[Level], found: Iterable[Level], limit: int = MAX_LEVELS) -> tuple[Level, ...]:
-    """`known` in their places, followed by as many of the others as `limit` allows."""
+    """Return the `known` levels in their places, followed by as many of the others as `limit` allows."""
     listed = set(known)
     new = [level for level in found if level not in listed]
     return (*known, *in_order(new[: max(limit - len(known), 0)]))
@@ -45,16 +45,17 @@ class Factorized(NamedTuple):
     is_text: bool = False  # Dates and decimals have levels that are strings too.
 
     def translate(self, per_level: Iterable[Any], for_missing: Any, dtype: Any) -> np.ndarray:
-        """Each row's entry in a table that has one entry per level."""
+        """Return each row's entry in a table that has one entry per level."""
         return np.array([*per_level, for_missing], dtype).take(self.codes)
 
     def tally(self, rows: np.ndarray | slice) -> dict[Level, int]:
+        """Count each level that occurs in some of the rows."""
         counts = np.bincount(self.codes[rows] + 1, minlength=len(self.levels) + 1)[1:].tolist()
         return {level: count for level, count in zip(self.levels, counts, strict=True) if count}
 
 
 class LevelCounts(NamedTuple):
-    """What is known of a column's levels. Its size is bounded, and it does not depend on how rows are divided."""
+    """A column's levels and their sampled counts. The size is bounded, however the rows are divided."""
 
     levels: set[Level] | None  # None once there are too many
     sampled: Counter[Level]  # counts in the sample of rows
@@ -69,7 +70,7 @@ class LevelCounts(NamedTuple):
         return cls(None if levels is None or len(levels) > limit else levels, sampled)
 
     def by_frequency(self) -> dict[Level, int]:
-        """Each level with its count in the sample, the most frequent first.
+        """Return each level with its count in the sample, the most frequent first.
 
         If there were too many, only those that the sample holds twice are given, which an identifier is not.
         """

@@ -74,7 +74,7 @@ _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def as_texts(values: Iterable[Any]) -> Any:
-    """Values as text without padding. An exponent keeps a float such as 1.234 from having two meanings."""
+    """Return values as text without padding. An exponent keeps a float such as 1.234 from having two meanings."""
     spelled = (f"{value!r}e0" if type(value) is float and "." in repr(value)[-4:-3] else str(value) for value in values)
     return trimmed(pa.array([text.encode(errors="replace") for text in spelled], pa.binary()).cast(pa.string()))
 
@@ -84,7 +84,7 @@ def trimmed(texts: Any) -> Any:
 
 
 def matches(texts: Any, pattern: str) -> np.ndarray:
-    """Whether the whole of each text matches."""
+    """Return whether the whole of each text matches."""
     return pc.match_substring_regex(texts, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
 
 
@@ -93,18 +93,18 @@ def is_null_word(texts: Any) -> np.ndarray:
 
 
 def has_shape(texts: Any) -> np.ndarray:
-    """Whether each text looks like a number, a date or a duration."""
+    """Return whether each text looks like a number, a date or a duration."""
     is_possible = matches(texts, rf"(?s:.*\d.*)|(?i:true|false)|{_INFINITY}")
     return matches(texts, _ANY_SHAPE) if is_possible.any() else is_possible
 
 
 def shapes_of(texts: Any) -> np.ndarray:
-    """The kind of value that each text looks like."""
+    """Return the kind of value that each text looks like."""
     return np.select([matches(texts, shape) for shape in _SHAPES.values()], list(_SHAPES), TEXT)
 
 
 def split_amounts(texts: Any) -> tuple[Any, Any, np.ndarray]:
-    """Each amount's digits, its unit and its sign. Other text has no digits, and an unclear sign is NaN."""
+    """Return each amount's digits, unit and sign. Other text has no digits, and an unclear sign is NaN."""
     parts = pc.extract_regex(texts.cast(pa.string()), f"^{_AMOUNT}$").flatten()
     sign, before, inner, digits, after, end = (part.fill_null("") for part in parts)
     marks = pc.binary_join_element_wise(sign, inner, end, "")
@@ -113,7 +113,7 @@ def split_amounts(texts: Any) -> tuple[Any, Any, np.ndarray]:
 
 
 def read_texts(texts: Any, column: ColumnType, subject: str) -> np.ndarray:
-    """The value of each text, in seconds for dates and durations, and NaN for a word that means missing."""
+    """Return the value of each text, in seconds for dates and durations, and NaN for a word that means missing."""
     values = values_of(texts, column)
     unread = texts.filter(np.isnan(values))
     if len(unread := unread.filter(~is_null_word(unread))):
@@ -122,7 +122,7 @@ def read_texts(texts: Any, column: ColumnType, subject: str) -> np.ndarray:
 
 
 def values_of(texts: Any, column: ColumnType) -> np.ndarray:
-    """Like `read_texts`, but with NaN for text that has no meaning or two."""
+    """Return what `read_texts` does, but with NaN in place of an error for text that has no meaning or two."""
     if column.kind == DURATION:
         return _read_durations(texts)
     if column.notation is not None:
@@ -132,7 +132,7 @@ def values_of(texts: Any, column: ColumnType) -> np.ndarray:
 
 
 def find_notation(texts: Any, column: ColumnType) -> str | None:
-    """The notation in which more of the texts can be read; None if they do not show one."""
+    """Return the notation in which more of the texts can be read, or None if they do not show one."""
     if column.kind not in NOTATIONS:
         return None
     notations = NOTATIONS[column.kind]
@@ -141,7 +141,7 @@ def find_notation(texts: Any, column: ColumnType) -> str | None:
 
 
 def _readings(texts: Any, column: ColumnType, notations: Sequence[str]) -> list[np.ndarray]:
-    """The values in each notation."""
+    """Return the texts' values in each of the notations, with NaN where one cannot be read."""
     if column.kind == INSTANT:
         plain = _read_dates(texts, is_plain := matches(texts, _PLAIN_DATE))
         if is_plain.all():
@@ -159,7 +159,7 @@ def _readings(texts: Any, column: ColumnType, notations: Sequence[str]) -> list[
 
 
 def _read_amounts(texts: Any, unit: str, notations: Sequence[str]) -> list[np.ndarray]:
-    """Numbers with separators, units or other signs, and flags."""
+    """Read flags, and numbers that have separators, units or unusual signs, in each of the notations."""
     digits, units, signs = split_amounts(texts)
     has_unit = ~matches(units, "")
     signs[has_unit & ~pc.equal(units, unit).to_numpy(zero_copy_only=False)] = np.nan
@@ -181,7 +181,7 @@ def _read_digits(digits: Any, notation: str) -> np.ndarray:
 
 
 def _read_local_dates(texts: Any, notation: str) -> np.ndarray:
-    """Dates that end in the year. pandas would swap day and month where it had to, so they are put in order first."""
+    """Read dates that end in the year. They are put in ISO order first, or pandas would swap day and month at will."""
     first, second, order = (_DAY, _MONTH, r"\3-\2-\1") if notation == DAY_FIRST else (_MONTH, _DAY, r"\3-\1-\2")
     date = rf"({first})[-/.] ?({second})[-/.] ?(\d{{4}})"
     is_valid = matches(texts, date + _CLOCK)
@@ -205,20 +205,21 @@ def _read_durations(texts: Any) -> np.ndarray:
 
 
 def _spread(values: np.ndarray, is_valid: np.ndarray) -> np.ndarray:
+    """Return an array with `values` in the valid places, and NaN in the others."""
     spread = np.full(len(is_valid), np.nan)
     spread[is_valid] = values
     return spread
 
 
 def seconds(array: Any) -> np.ndarray:
-    """Arrow times in seconds. Whole seconds and the fraction are converted apart, so every unit gives one float."""
+    """Return Arrow times in seconds. Whole seconds and the fraction are converted apart, so all units agree."""
     per_second = _TICKS_PER_SECOND[array.type.unit]
     whole, ticks = np.divmod(array.cast(pa.int64()).fill_null(0).to_numpy(), per_second)
     return np.where(array.is_null().to_numpy(zero_copy_only=False), np.nan, whole + ticks / per_second)
 
 
 def _unreadable(text: Any, column: ColumnType, subject: str) -> ValueError:
-    """The error for `text`, an array of one value that cannot be read."""
+    """Return the error for `text`, an array of one value that cannot be read."""
     kind, value = column.kind or NUMBER, text[0].as_py()
     readings = _readings(text, column, NOTATIONS[kind]) if kind in NOTATIONS else []
     if np.isnan(readings).all():

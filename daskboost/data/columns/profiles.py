@@ -92,7 +92,7 @@ class TextProfile(NamedTuple):
         return len(self.hashes) if len(self.hashes) < _SAMPLE_SIZE else _SAMPLE_SIZE * 2.0**64 / float(self.hashes[-1])
 
     def decide(self) -> ColumnType:
-        """The type to read the column as. Reading it then refuses any value that does not fit, by name."""
+        """Return the type to read the column as. Reading it then refuses any value that does not fit, by name."""
         if len(self.words) > _MOST_WORDS or self.n_shaped <= len(self.words):
             return ColumnType(TEXT)
         texts = pa.array(self.sample, pa.string())
@@ -117,7 +117,7 @@ class TextProfile(NamedTuple):
         return column if is_meant else ColumnType(TEXT)
 
     def _are_measurements(self, texts: Any, column: ColumnType, n_values: float, has_strays: bool) -> bool:
-        """Whether numbers measure something, rather than name it as postcodes, versions and sizes do."""
+        """Return whether numbers measure something, rather than name it as postcodes, versions and sizes do."""
         values, digits, are_many = values_of(texts, column), split_amounts(texts)[0], n_values > _FEW
         if np.isnan(values_of(digits, ColumnType(NUMBER))).mean() > 0.5 and not matches(digits, r"|\d+[.,]\d+").any():
             return False  # Network addresses, section numbers and lists.
@@ -179,7 +179,7 @@ class Profile(NamedTuple):
         )
 
     def decide(self, is_marked: bool, subject: str) -> tuple[ColumnType, bool]:
-        """The column's type, and whether it is categorical. `is_marked` says that `categorical_features` names it."""
+        """Return the column's type and whether it is categorical. `is_marked` says that the user named it as such."""
         is_categorical, others = is_marked or self.is_declared, sorted(self.kinds - {TEXT})
         if not self.kinds:
             return ColumnType(EMPTY), is_categorical or self.has_text_dtype
@@ -196,7 +196,7 @@ class Profile(NamedTuple):
         return ColumnType(others[0]), False
 
     def order(self, subject: str) -> tuple[Level, ...] | None:
-        """The categories from lowest to highest, if the column is ordered. A chunk may list only some of them."""
+        """Return the categories from lowest to highest, if the column is ordered. A chunk may list only some."""
         longest = max(self.orders, key=len, default=None)
         for order in self.orders:
             remaining = iter(longest or ())
@@ -212,7 +212,7 @@ NUMBERS = Profile(frozenset([NUMBER]))
 
 
 def profile_frame(frame: pd.DataFrame) -> dict[int, Profile]:
-    """The profile of each column that is not simply `NUMBERS`."""
+    """Return the profile of each column that is not simply `NUMBERS`."""
     starts_with_value = frame.iloc[:256].notna().to_numpy(bool).any(axis=0)
     doubtful = (j for j, dtype in enumerate(frame.dtypes) if not (is_plain(dtype) and starts_with_value[j]))
     return {j: profile for j in doubtful if (profile := Profile.of(frame.iloc[:, j])) != NUMBERS}

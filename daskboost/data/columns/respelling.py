@@ -22,15 +22,15 @@ from daskboost.data.columns.notation import (
 )
 
 _FLAGS = FLAG_WORDS | {"t": 1, "f": 0, "y": 1, "n": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
-_RARE = 10  # A spelling is a slip if another one of the same word is this many times as frequent.
+_RARE = 10  # A spelling is taken for a typing error if another of the same word is this many times as frequent.
 
 Meaning = tuple[str, Any]  # A kind and a value. A date that cannot be read, or has two readings, keeps its text.
 
 
 def distinct_levels(counts: Mapping[Level, int], kind: str, is_verbatim: bool) -> list[Level]:
-    """The levels that deserve a place of their own, in the order given. `Respellings` finds the others among them.
+    """Return the levels that need a code of their own, in the order given. `Respellings` maps the others to them.
 
-    Equal values keep their shortest spelling. Unless `is_verbatim`, text also loses its blanks and its slips.
+    Equal values keep their shortest spelling. Unless `is_verbatim`, blanks and rare respellings are dropped too.
     """
     levels = list(counts)
     keys = list(map(str, levels)) if kind == TEXT and is_verbatim else _identities(levels, kind)
@@ -71,7 +71,7 @@ class Respellings:
         self._has_unread_dates = any(kind == INSTANT and isinstance(value, str) for kind, value in meanings)
 
     def find(self, levels: Sequence[Level], is_text: bool, subject: str) -> list[float]:
-        """The position of the one known level that each of `levels` stands for; else `UNSEEN`, or NaN for missing.
+        """Return the position of the one known level that each of `levels` stands for, else `UNSEEN`; NaN is missing.
 
         `is_text` says that they arrived as text. A level that could never have been among the known ones is refused.
         """
@@ -88,6 +88,7 @@ class Respellings:
         return positions
 
     def _check_new(self, level: Level, meaning: Meaning, is_text: bool, subject: str) -> None:
+        """Refuse an unknown level that is of another kind than the known ones, or a date that might be one of them."""
         kind, value = meaning
         if kind not in self._kinds and self._kinds and not (is_text and self._kind == TEXT):
             if is_text or kind != self._kind:
@@ -108,20 +109,20 @@ class Respellings:
 
 
 def _index(keys: Iterable[Hashable]) -> dict[Hashable, int]:
-    """Each key's position. One that several levels share stands for none of them."""
+    """Map each key to its position. A key that several levels share maps to `UNSEEN`."""
     counts = Counter(listed := list(keys))
     return {key: position if counts[key] == 1 else UNSEEN for position, key in enumerate(listed)}
 
 
 def _identities(levels: Sequence[Level], kind: str) -> Sequence[Hashable]:
-    """Keys that are equal for equal values: padded text, and dates or numbers in any zone, scale or width."""
+    """Return keys that are equal for equal values: padded text, and dates or numbers in any zone, scale or width."""
     if kind == TEXT:
         return [unicodedata.normalize("NFC", str(level).strip()) for level in levels]
     return [(found, _widened(value) if found == NUMBER else value) for found, value in _read(levels, None)]
 
 
 def _read(levels: Sequence[Level], date_notation: str | None) -> list[Meaning]:
-    """What each level says, if it is read as a number, a date or a duration where it can be."""
+    """Return the meaning of each level, reading it as a number, a date or a duration where that is possible."""
     meanings: list[Meaning] = [(NUMBER, level) for level in levels]
     places = np.flatnonzero([isinstance(level, str) for level in levels]).tolist()
     if not places:
@@ -145,13 +146,13 @@ def _read(levels: Sequence[Level], date_notation: str | None) -> list[Meaning]:
 
 
 def _folded(level: Level) -> str:
-    """Text without its case, padding, width or closing full stop, and an interval without the ".0" of its ends."""
+    """Return text without its case, padding, width or closing full stop, and an interval without any ".0"."""
     text = " ".join(unicodedata.normalize("NFKC", str(level)).casefold().split()).rstrip(".\0")
     return re.sub(r"\.0(?=[,)\]])", "", text) if text.endswith(("]", ")")) else text
 
 
 def _rounded(value: Any) -> Any:
-    """A fraction as float32 has it. One that shows the rounding error of float16 loses that first."""
+    """Round a fraction to float32. One that shows the rounding error of float16 loses that first."""
     if type(value) is not float or abs(value) >= 2**24:
         return value
     is_half = abs(value) < 2**10 and float(np.float16(value)) == value and round(value, 4) != value
@@ -159,6 +160,6 @@ def _rounded(value: Any) -> Any:
 
 
 def _widened(value: Any) -> Any:
-    """The decimal fraction that a float32 stands for: 0.1 for 0.10000000149."""
+    """Return the decimal fraction that a float32 stands for: 0.1 for 0.10000000149."""
     is_float32 = type(value) is float and abs(value) < 2**24 and float(np.float32(value)) == value
     return float(str(np.float32(value))) if is_float32 else value

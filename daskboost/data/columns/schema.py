@@ -54,7 +54,7 @@ class Schema:
         levels: Iterable[Iterable[Any] | None] | None = None,
         missing: float = math.nan,
     ) -> Self:
-        """A checked schema; all columns are numeric unless `levels` says otherwise."""
+        """Return a checked schema. All columns are numeric unless `levels` says otherwise."""
         if not isinstance(n_columns, numbers.Integral) or not 0 < n_columns <= MAX_COLUMNS:
             raise ValueError(f"The number of columns must be from 1 to {MAX_COLUMNS:,}, but is {n_columns!r}.")
         names = None if names is None else tuple(names)
@@ -68,7 +68,7 @@ class Schema:
         return cls(int(n_columns), names, listed, float(missing))
 
     def with_levels(self, levels: Mapping[int, tuple[Level, ...] | None]) -> Self:
-        """This schema with other levels in some columns."""
+        """Return this schema with other levels in some columns."""
         if not levels:
             return self
         listed = list(self.levels)
@@ -77,7 +77,7 @@ class Schema:
         return replace(self, levels=tuple(listed))
 
     def extended(self, found: Mapping[int, Mapping[Level, int]], limit: int) -> Self:
-        """This schema with more levels, up to `limit` in a column. `found` counts them, the most frequent first."""
+        """Return this schema with more levels, up to `limit` a column. `found` counts them, most frequent first."""
         extended = self.with_levels({j: self._extended_levels(j, counts, limit) for j, counts in found.items()})
         return replace(extended, verbatim=frozenset()) if self.verbatim else extended
 
@@ -108,7 +108,7 @@ class Schema:
         return {field.name: getattr(self, field.name) for field in fields(self)}  # Not the cached look-up tables.
 
     def to_json(self) -> dict[str, Any]:
-        """Plain JSON values. JSON has no NaN or infinity, so `missing` is text, and so is such a level, in a list."""
+        """Return plain JSON values. JSON has no NaN or infinity, so `missing` and such levels are written as text."""
         document = {
             "n_columns": self.n_columns,
             "names": None if self.names is None else list(self.names),
@@ -150,7 +150,7 @@ class Schema:
         return int(stored)
 
     def kind(self, column: int) -> str | None:
-        """What a column held in training: "number", "instant", "duration", "text" or "empty"; None if unknown."""
+        """Return what a column held in training: "number", "instant", "duration", "text", "empty", or None."""
         return self.types.of(column).kind
 
     @cached_property
@@ -204,7 +204,7 @@ class Schema:
         return not self.categorical and not self.types.others and math.isnan(self.missing)
 
     def column_index(self, label: Any, argument: str) -> int:
-        """The position of a column that the user named in `argument`.
+        """Return the position of a column that the user named in `argument`.
 
         An integer names the column that bears it as its label. If there is none, it is a position.
         """
@@ -249,11 +249,11 @@ class Schema:
         return options | {"interaction_constraints": keyed(groups)} if groups else options
 
     def label(self, column: int) -> str:
-        """How messages refer to a column."""
+        """Return the name by which messages refer to a column."""
         return repr(self.names[column]) if self.names else str(column)
 
     def encode(self, X: Any) -> Any:
-        """Any in-memory input as a C-contiguous float matrix, or as canonical CSR if it is sparse.
+        """Return any in-memory input as a C-contiguous float matrix, or as canonical CSR if it is sparse.
 
         Missing values are NaN. A category is its position in `levels`, or -1. The result may be `X` itself.
         """
@@ -275,12 +275,12 @@ class Schema:
         return table
 
     def select(self, X: Any) -> Any:
-        """This schema's columns of a container."""
+        """Return this schema's columns of a container."""
         places = self.locate(X)
         return X if places is None else X.iloc[:, places]
 
     def locate(self, X: Any) -> list[int] | None:
-        """Where this schema's columns are in a container: by label if both have labels. None if they are in order."""
+        """Return this schema's places in a container, by label if both have labels, or None if they are in order."""
         if has_labels(X) and (given := frame_column_names(X)) != self.names:
             if self.names is not None:
                 return _find(self.names, given or list(map(str, X.columns)), X.columns)
@@ -297,7 +297,7 @@ class Schema:
             )
 
     def encode_table(self, table: Table) -> Any:
-        """Like `encode`, in whatever memory order the table has."""
+        """Encode what `read` gave, in place and in whatever memory order the table has."""
         values = table.values
         positions = (self._encode_column(j, table.categories[j], values.dtype) for j in self.categorical)
         _write_columns(values, self.categorical, positions)
@@ -307,7 +307,7 @@ class Schema:
         return factors.translate(self.find_levels(column, factors.levels, factors.is_text), np.nan, dtype)
 
     def find_levels(self, column: int, levels: Sequence[Level], is_text: bool) -> list[float]:
-        """The position of each of `levels` among a column's own: `UNSEEN` if it is new, NaN if it means missing."""
+        """Return the position of each of `levels` among a column's own: `UNSEEN` if new, NaN if it means missing."""
         known, kind = self._positions[column], self.types.of(column).kind
         positions: list[float] = list(map(known.get, levels, itertools.repeat(UNSEEN)))
         if not known or UNSEEN not in positions or kind == CODE:
@@ -330,6 +330,7 @@ class Schema:
 
 
 def _find(wanted: Sequence[str], given: Sequence[str], labels: Iterable[Any]) -> list[int]:
+    """Return the place of each wanted name among the given ones, and refuse any that is absent."""
     indices = {name: j for j, name in enumerate(given)}
     if not all(name in indices for name in wanted):
         # A CSV's header may be padded, and XGBoost's files join the parts of a tuple with spaces.
@@ -371,6 +372,7 @@ def _parse_type(entry: Any) -> ColumnType:
 
 
 def _fits(column: ColumnType, has_levels: bool) -> bool:
+    """Return whether a column of this type can have levels, or lack them, as it does."""
     return not has_levels if column.order is not None else has_levels or column.kind not in (TEXT, CODE)
 
 

@@ -1,4 +1,4 @@
-"""Some rows of any container, read into the one form that surveying and encoding share."""
+"""Some rows of any container, read into the one form that sketching and encoding share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from daskboost.data.containers import as_floats, is_frame, is_sparse
 
 
 class Table(NamedTuple):
-    """Numbers and categories. If there are categories, `values` is a private copy that may be written to."""
+    """The numbers and categories of some rows. If there are categories, `values` is a copy that may be written to."""
 
     values: Any  # float32 or float64, dense or canonical CSR, NaN for missing; undefined in categorical columns
     categories: dict[int, Factorized]
@@ -42,7 +42,7 @@ def read_table(
 
 
 def _check_no_times(X: Any, categorical: tuple[int, ...], types: ColumnTypes, label: Callable[[int], str]) -> None:
-    """A number does not say whether it counts seconds, nanoseconds or a spreadsheet's days."""
+    """Refuse numbers where training had times: they might count seconds, nanoseconds or a spreadsheet's days."""
     for j, column in types.others.items():
         if column.kind in (INSTANT, DURATION) and j not in categorical:
             values = as_floats(X[:, [j]].toarray() if is_sparse(X) else X[:, j])
@@ -58,7 +58,7 @@ def _read_sparse(X: Any, missing: float) -> Any:
 
 
 def read_only(array: np.ndarray, dtype: Any = None) -> np.ndarray:
-    """A contiguous, read-only view. Inputs may be writable or not, and each would be compiled for separately."""
+    """Return a contiguous, read-only view, so that writable inputs do not make kernels compile a second time."""
     view = np.require(array, dtype, ("C", "A")).view()
     view.flags.writeable = False
     return view

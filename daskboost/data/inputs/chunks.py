@@ -1,6 +1,6 @@
 """Dask collections and zarr arrays as row chunks in one plain task graph, from which any range of rows can be taken.
 
-Finding the shuffles and joins in a task graph, which decide the order of its rows.
+Shuffles and joins decide the order of a collection's rows, so collections that do not share theirs are refused.
 """
 
 import itertools
@@ -43,14 +43,14 @@ def is_dask_frame(value: Any) -> bool:
 
 
 def is_lazy(X: Any) -> bool:
-    """Whether `X` is a Dask collection or a zarr array."""
+    """Return whether `X` is a Dask collection or a zarr array."""
     if type(X) is np.ndarray:
         return False
     return is_instance(X, "dask.array", "Array") or is_dask_frame(X) or is_instance(X, "zarr", "Array")
 
 
 def new_name(purpose: str) -> str:
-    """A name for tasks. Dask would otherwise hash their arguments; the scheduler remembers only the words in it."""
+    """Return a unique name for tasks, which spares Dask hashing their arguments. The scheduler groups by its words."""
     return f"daskboost-{purpose}-{uuid.uuid4().hex}"
 
 
@@ -64,7 +64,7 @@ class Chunks:
     shape: tuple[Any, ...]  # NaN where unknown
 
     def chunk(self, index: int) -> Any:
-        """A task argument that stands for one chunk of whole rows."""
+        """Return a task argument that stands for one chunk of whole rows."""
         references = [TaskRef(key) for key in self.keys[index]]
         return references[0] if len(references) == 1 else Task(None, concatenate, List(*references), 1)
 
@@ -74,7 +74,7 @@ class Chunks:
 
 
 def overlaps(edges: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """For each chunk that has rows of a range: its index, and the start and stop of those rows within it."""
+    """Yield the index of each chunk that has rows of a range, with the start and stop of those rows within it."""
     first, last = int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop))
     for index, (low, high) in enumerate(itertools.pairwise(edges[first : last + 1].tolist()), first):
         if low < high:
@@ -82,7 +82,7 @@ def overlaps(edges: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, in
 
 
 def open_chunks(collections: Mapping[str, Any]) -> tuple[Graph, dict[str, Chunks]]:
-    """One graph for several collections. They are optimised together, so what they share is computed once."""
+    """Return one graph for several collections, and the chunks of each. What they share is computed once."""
     frames = {name: value for name, value in collections.items() if is_dask_frame(value)}
     arrays = {name: _as_dask_array(value, name) for name, value in collections.items() if name not in frames}
     graph: Graph = {}
@@ -112,7 +112,7 @@ def open_chunks(collections: Mapping[str, Any]) -> tuple[Graph, dict[str, Chunks
 
 
 def _lower_together(frames: list[Any]) -> tuple[Graph, list[list[Any]]]:
-    """The graph of some Dask DataFrames and the keys of each, in which they still share the shuffles that they did."""
+    """Return the graph of some Dask DataFrames and the keys of each, keeping their shared shuffles shared."""
     given = dask.base.collections_to_expr(frames)
     # Full optimisation would join the partitions of narrow selections, and so set y's apart from X's.
     expression = given.simplify().lower_completely()
@@ -139,7 +139,7 @@ def _as_dask_array(value: Any, argument: str) -> Any:
 
 
 def find_shuffles(graph: Iterable[Any]) -> Counter[str]:
-    """The name of each shuffle and join, with its number of tasks."""
+    """Return the name of each shuffle and join in a graph, with its number of tasks."""
     names = Counter(key[0] for key in graph if isinstance(key, tuple) and isinstance(key[0], str))
     return Counter({name: count for name, count in names.items() if name.startswith((_RANDOM, *_REPEATABLE))})
 
@@ -156,5 +156,5 @@ def check_shuffled_alike(shuffles: Mapping[str, Counter[str]]) -> None:
 
 
 def _order_of(shuffles: Counter[str]) -> tuple[set[str], list[int]]:
-    """What has to be equal for two graphs to give one order."""
+    """Return what has to be equal for two graphs to give their rows in one order."""
     return {name for name in shuffles if name.startswith(_RANDOM)}, sorted(shuffles.values())

@@ -1,4 +1,4 @@
-"""Work on the rows of X beside the same rows of other arguments, however each is held and cut.
+"""Applying a function to the rows of X and the same rows of other arguments, however each is held and chunked.
 
 Rows are matched by position, and every path here refuses indexes that show different orders.
 """
@@ -25,12 +25,12 @@ Look = Callable[[Any, str], Any]
 
 
 def as_rows(value: Any, argument: str) -> Any:
-    """An argument, or a chunk of one, in a container that the data layer knows."""
+    """Return an argument, or a chunk of one, in a container that the data layer knows."""
     return as_container(value) if argument == "X" else as_column(value, argument)
 
 
 def fetch_beside(executor: Executor, arguments: Arguments) -> dict[str, Any]:
-    """The arguments in memory, where the first is already. The lazy ones are computed together."""
+    """Return the arguments with the lazy ones brought into memory. Those are computed together."""
     lazy = {name: value for name, value in arguments.items() if is_lazy(value)}
     if not lazy:
         return dict(arguments)
@@ -40,7 +40,7 @@ def fetch_beside(executor: Executor, arguments: Arguments) -> dict[str, Any]:
 
 
 def rows_beside(X: Any, others: Arguments) -> dict[str, Any]:
-    """`others` in memory, once they are seen to be in the order of an `X` that is in memory."""
+    """Return `others` in memory, once they are seen to be in the order of an `X` that is in memory."""
     if any(map(is_lazy, others.values())):
         others = fetch_beside(_default_executor(), others)
     check_order({"X": X, **others})
@@ -54,9 +54,9 @@ def _default_executor() -> Executor:
 def inspect_chunks(
     executor: Executor, graph: Graph, chunks: dict[str, Chunks], in_memory: Arguments, look: Look | None = None
 ) -> dict[str, list[Any]]:
-    """One pass that fills in the lengths of `chunks`, and compares their indexes and those `in_memory`.
+    """Fill in the lengths of `chunks` in one pass, and compare their indexes with each other and those `in_memory`.
 
-    Returns ``look(chunk, name)`` for each chunk of each argument.
+    Return ``look(chunk, name)`` for each chunk of each argument.
     """
     indexed = [name for name, lazy in chunks.items() if has_index(lazy.meta)]
     if not indexed:
@@ -127,7 +127,7 @@ class _SideBySide:
         self.is_counted = True
 
     def chunks(self) -> list[Task]:
-        """For each chunk of the first argument, a task argument that gives those rows of all arguments by name."""
+        """Return, for each chunk of the first argument, a task that gives those rows of all arguments by name."""
         cut = {self._first: list(map(self.rows.chunk, range(len(self.rows.keys))))}
         cut |= {name: self._cut(name) for name in self._others}
         return [_by_name(dict(zip(cut, each, strict=True))) for each in zip(*cut.values(), strict=True)]
@@ -168,7 +168,7 @@ def _lengths_of(chunks: Arguments) -> dict[str, int]:
 def map_rows(
     X: Any, function: Callable[..., Any], shared: Any, others: Arguments, *, shape: tuple[int, ...], dtype: Any
 ) -> Any:
-    """A Dask array of ``function(shared, X=chunk, **other_chunks)`` over the chunks of whole rows of a lazy `X`.
+    """Return a Dask array of ``function(shared, X=chunk, **other_chunks)`` over the row chunks of a lazy `X`.
 
     `shared` is in the graph once. `others` have one entry per row, and arrive as `as_column` gives them, cut at the
     same rows as `X`; those that are None are left out. `shape` is that of one row of the result. Chunks with no rows
@@ -230,7 +230,7 @@ def summarise_rows(executor: Executor, function: Callable[..., Any], shared: Any
 def _summarise_chunk(
     function: Callable[..., Any], shared: Any, chunks: Arguments, is_counted: bool
 ) -> tuple[dict[str, IndexSketch], list[Any]] | None:
-    """None if the chunks prove to be cut at different rows, which counting them will mend."""
+    """Return a chunk's index sketches and summary, or None if its arguments prove to be cut at different rows."""
     lengths = _lengths_of(chunks)
     if not is_counted and len(set(lengths.values())) > 1:
         return None
@@ -240,5 +240,5 @@ def _summarise_chunk(
 
 
 def _as_columns(arguments: Arguments) -> dict[str, Any]:
-    """X stays as the user gave it, which is how a model expects it."""
+    """Apply `as_column` to all but X, which a model expects as the user gave it."""
     return {name: value if name == "X" else as_column(value, name) for name, value in arguments.items()}

@@ -1,9 +1,8 @@
 """Refusing row arguments whose pandas indexes show that they are in different orders.
 
 Rows are always matched by position. The indexes are compared through sketches, which have a bounded size and merge, so
-that a Dask DataFrame's index is never gathered.
-
-Whether labels depend on features, which tells rows that belong together from rows that were paired by accident.
+that a Dask DataFrame's index is never gathered. An index that was merely reset looks like one in another order; there,
+a test of whether y depends on X tells rows that belong together from rows paired by accident.
 """
 
 import itertools
@@ -23,7 +22,7 @@ _INDEPENDENT, _DEPENDENT = 5.0, 6.0
 
 
 class IndexSketch(NamedTuple):
-    """What the index of some consecutive rows shows. Sums wrap at 2**64."""
+    """A summary of the index of some consecutive rows. Its sums wrap at 2**64."""
 
     n_rows: int
     name: Any
@@ -41,7 +40,7 @@ class IndexSketch(NamedTuple):
 
     @classmethod
     def blank(cls, index: Any) -> Self:
-        """For rows on which all the indexes agree, and which so need not be hashed."""
+        """Return a sketch without hashes, for rows on which all the indexes agree."""
         return cls.of(index[:0])._replace(n_rows=len(index), is_reset=_counts_rows(index))
 
     @classmethod
@@ -59,7 +58,7 @@ class IndexSketch(NamedTuple):
         )
 
     def contradicts(self, other: Self) -> bool:
-        """Whether the labels that the two share, which may be all or only some, are in different orders."""
+        """Return whether the labels that the two share, which may be all or only some, are in different orders."""
         if self.total == other.total:
             return self.moment != other.moment
         if self.is_reset or other.is_reset or self.name != other.name:  # Any labels in common are so by chance.
@@ -69,7 +68,10 @@ class IndexSketch(NamedTuple):
         return not np.array_equal(own_positions[here].argsort(), other_positions[there].argsort())
 
     def _unrepeated(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sampled labels that only one row has. The largest is left out, since the sample may end within it."""
+        """Return the sampled labels that only one row has, and their positions.
+
+        The largest is left out, since the sample may hold only some of its rows.
+        """
         labels, firsts, counts = np.unique(self.sampled, return_index=True, return_counts=True)
         is_single = counts == 1
         is_single[-1:] &= len(self.sampled) < _SAMPLE_SIZE
@@ -77,7 +79,7 @@ class IndexSketch(NamedTuple):
 
 
 def _hash_labels(index: Any) -> np.ndarray:
-    """Equal labels get equal hashes, whatever the width or unit of their type."""
+    """Hash each label, so that equal labels get equal hashes whatever the width or unit of their type."""
     import pandas as pd
 
     if isinstance(index, pd.CategoricalIndex) or (index.dtype == object and index.nlevels == 1):
@@ -96,7 +98,7 @@ def _least(hashes: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _counts_rows(index: Any) -> bool:
-    """Whether each label is one more than the last, or starts again from zero as in concatenated partitions."""
+    """Return whether each label is one more than the last, or starts again from zero as joined partitions do."""
     if is_instance(index, "pandas", "RangeIndex"):
         return index.step == 1 or len(index) < 2
     if not (isinstance(index.dtype, np.dtype) and index.dtype.kind in "iu"):
@@ -110,7 +112,7 @@ def has_index(rows: Any) -> bool:
 
 
 def sketch_indexes(arguments: Mapping[str, Any]) -> dict[str, IndexSketch]:
-    """A sketch for each in-memory argument that has an index. Several arguments must be all that will be compared."""
+    """Sketch the index of each in-memory argument that has one. If several are given, no others may be compared."""
     indexes = {name: rows.index for name, rows in arguments.items() if has_index(rows)}
     agree = len(arguments) > 1 and _are_equal(indexes.values())
     return {name: (IndexSketch.blank if agree else IndexSketch.of)(index) for name, index in indexes.items()}
@@ -141,7 +143,7 @@ def check_order(arguments: Mapping[str, Any]) -> None:
 
 
 def _was_merely_reset(X: Any, y: Any, sketches: Mapping[str, IndexSketch]) -> bool:
-    """Whether one of the two had its index reset after both were shuffled, which leaves the positions right.
+    """Return whether X or y had its index reset after both were shuffled, which leaves the positions right.
 
     Their indexes are then just as if only the other had been shuffled, so the values have to tell the two apart.
     """
@@ -156,7 +158,7 @@ def _are_equal(indexes: Iterable[Any]) -> bool:
 
 
 def _fits_only_by_position(X: Any, y: Any) -> bool:
-    """Whether `y` clearly depends on `X` as the rows stand, and not when they are matched by their unique indexes."""
+    """Return whether `y` clearly depends on `X` as the rows stand, and not when they are matched by index."""
     rng = np.random.default_rng(0)
     limits = zip(X.shape, (_MOST_ROWS, _MOST_COLUMNS), strict=True)
     rows, columns = (rng.choice(n, min(n, most), replace=False) for n, most in limits)
@@ -169,7 +171,7 @@ def _fits_only_by_position(X: Any, y: Any) -> bool:
 
 
 def _groups(column: Any) -> np.ndarray:
-    """Each row's group: a range of values if they are ordered, and otherwise some of the levels."""
+    """Return each row's group: a range of values if they are ordered, and otherwise some of the levels."""
     import pandas as pd
 
     is_ordered = column.dtype.kind in "biufMm"
@@ -181,7 +183,7 @@ def _groups(column: Any) -> np.ndarray:
 
 
 def _dependence(first: np.ndarray, second: np.ndarray) -> float:
-    """The G-test of independence between two groupings, in standard deviations by Fisher's approximation."""
+    """Return the G-test of independence of two groupings, in standard deviations by Fisher's approximation."""
     counts = np.bincount(first * _N_GROUPS + second, minlength=_N_GROUPS**2).reshape(_N_GROUPS, _N_GROUPS)
     across, down = counts.sum(axis=1), counts.sum(axis=0)
     expected, is_filled = np.outer(across, down) / len(first), counts > 0

@@ -44,6 +44,7 @@ def _has_whole_rows(value: Any) -> bool:
 
 
 def _lined_up(operand: Any, n_chunks: int) -> Any:
+    """Join the chunks of each `PartitionedArray` in an operand until it has `n_chunks`."""
     if type(operand) in (tuple, list):
         return type(operand)(_lined_up(each, n_chunks) for each in operand)
     if not (isinstance(operand, PartitionedArray) and _has_whole_rows(operand)) or operand.npartitions < n_chunks:
@@ -52,7 +53,7 @@ def _lined_up(operand: Any, n_chunks: int) -> Any:
 
 
 def _lining_up(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`method` of `dask.array.Array`, on operands that have been cut alike, with a result that lines up in its turn."""
+    """Wrap a method of `dask.array.Array`, so that its operands are cut alike and its result lines up in turn."""
 
     def lined_up(*operands: Any, **options: Any) -> Any:
         arrays = list(filter(_has_whole_rows, flatten(operands, (tuple, list))))

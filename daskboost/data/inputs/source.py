@@ -62,7 +62,7 @@ class RawRows:
         return type(self)(self.first_row + start, stop - start, segments, queries, self.encoder)
 
     def pieces(self) -> Iterator[Self]:
-        """Stretches of bounded size, whose X is in one container."""
+        """Yield consecutive pieces of bounded size, each with its X in one container."""
         for start, X in zip(_edges_of(self.segments["X"]).tolist(), self.segments["X"], strict=False):
             n_pieces = (
                 min(count_stored_values(X) // _PIECE_ENTRIES, X.shape[0] // (1 if is_sparse(X) else _PIECE_ROWS)) + 1
@@ -87,7 +87,7 @@ def _edges_of(segments: list[Any]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Source:
-    """Any range of rows can be taken from it, however each argument is chunked."""
+    """All the row arguments, from which any range of rows can be taken, however each argument is chunked."""
 
     n_rows: int
     example: Any  # X or an empty chunk of it, for its columns
@@ -135,7 +135,7 @@ class Source:
         return min(self.example.shape[1], _GUESSED_SPARSE_ROW if is_sparse(self.example) else math.inf)
 
     def take(self, start: int, stop: int) -> Any:
-        """A task argument that gives these rows as `RawRows`; if the source is in memory, the rows themselves."""
+        """Return these rows as `RawRows`, or a task that gives them if the source is lazy."""
         queries = slice_queries(self.query_starts, start, stop)
         segments: dict[str, Any] = {name: [slice_rows(rows, start, stop)] for name, rows in self.held.items()}
         if not self.is_lazy:
@@ -149,7 +149,7 @@ class Source:
 
 
 def _cut_chunks(chunks: list[Any], bounds: list[tuple[int, int, int]], argument: str) -> list[Any]:
-    """The wanted rows of each chunk; tiny arrays are joined, since every later step has a cost per container."""
+    """Return the wanted rows of each chunk. Tiny arrays are joined, since every later step has a cost per container."""
     segments = []
     for chunk, (n_rows, start, stop) in zip(chunks, bounds, strict=True):
         rows = as_rows(chunk, argument)
@@ -168,7 +168,7 @@ def _cut_chunks(chunks: list[Any], bounds: list[tuple[int, int, int]], argument:
 def _inspect(
     executor: Executor, graph: Graph, chunks: dict[str, Chunks], in_memory: dict[str, Any], held: dict[str, Any]
 ) -> tuple[Any, Profiles, list[QueryRuns]]:
-    """An example of X, its profiles and the runs of qid. Fills in chunk lengths, in one pass if any is needed."""
+    """Return an example of X, its profiles and the runs of qid, and fill in the chunk lengths, in one pass at most."""
     unclear = [name for name, lazy in chunks.items() if name == "qid" or not _is_clear(lazy)]
     found = inspect_chunks(executor, graph, {name: chunks[name] for name in unclear}, in_memory, _look_at)
     runs = [QueryRuns.of(held["qid"])] if "qid" in held else found.get("qid", [])
@@ -182,6 +182,7 @@ def _inspect(
 
 
 def _is_clear(lazy: Chunks) -> bool:
+    """Return whether a collection's shape and the kinds of its columns are known without reading it."""
     return not any(map(math.isnan, lazy.shape)) and lazy.meta.dtype.kind in NUMERIC_KINDS
 
 

@@ -28,7 +28,7 @@ class Targets(NamedTuple):
         return type(self)(self.labels[rows], *(None if other is None else other[..., rows] for other in self[1:]))
 
     def filled(self, summary: "Summary") -> Self:
-        """Replace the values in rows of weight zero that a loss could not take. It is given those rows too."""
+        """Replace the values in rows of weight zero that a loss could not take, since losses see those rows too."""
         labels, weights, margin = self
         if counted_rows(weights) is None:
             return self
@@ -37,7 +37,7 @@ class Targets(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What can be checked against the options before training starts. Labels at weight zero play no part."""
+    """The facts about the targets that are checked before training starts. Labels at weight zero play no part."""
 
     label_min: float
     label_max: float
@@ -78,19 +78,19 @@ class Summary(NamedTuple):
         return cls._make(kind(fields[name]) for name, kind in get_type_hints(cls).items())
 
     def admits(self, labels: np.ndarray) -> np.ndarray:
-        """Whether each label is of the range and kind that this summary states."""
+        """Return whether each label is of the range and kind that this summary states."""
         is_within = (self.label_min <= labels) & (labels <= self.label_max)
         return is_within & (np.rint(labels) == labels) if self.labels_are_integers else is_within
 
     def covers(self, targets: Targets) -> bool:
-        """Whether these labels and weights could be among those that were summarised."""
+        """Return whether these labels and weights could be among those that were summarised."""
         own = self.of(targets, self.has_queries)
         has_weights_within = self.min_weight <= own.min_weight and own.max_weight <= self.max_weight
         return has_weights_within and bool(self.admits(targets.labels).all())
 
 
 def as_column(values: Any, argument: str) -> Any:
-    """An argument with an entry per row, of shape (n,), or (n, k) for a base margin. pandas keeps its index."""
+    """Return a row argument with shape (n,), or (n, k) for a base margin. A pandas object keeps its index."""
     if is_sparse(values):
         raise TypeError(f"{argument} must be dense, but is a sparse matrix. Pass {argument}.toarray().")
     if is_frame(values) and values.shape[1] == 1:
@@ -106,7 +106,7 @@ def as_column(values: Any, argument: str) -> Any:
 
 
 def join_columns(chunks: Sequence[Any], argument: str) -> Any:
-    """Consecutive chunks of an argument as one column, which keeps their index if they have one."""
+    """Join consecutive chunks of an argument into one column, which keeps their index if they have one."""
     columns = [as_column(chunk, argument) for chunk in chunks]
     columns = [column for column in columns if len(column)] or columns[:1]  # Empty chunks may have any dtype.
     if len(columns) > 1 and not isinstance(columns[0], np.ndarray):
@@ -117,7 +117,7 @@ def join_columns(chunks: Sequence[Any], argument: str) -> Any:
 
 
 def counted_rows(weights: np.ndarray | None) -> np.ndarray | None:
-    """A mask of the rows of positive weight, or None if that is all of them."""
+    """Return a mask of the rows of positive weight, or None if that is all of them."""
     return None if weights is None or weights.all() else weights > 0
 
 
@@ -146,7 +146,7 @@ def _as_numbers(column: Any, argument: str) -> np.ndarray:
 
 
 def read_target(column: Any, argument: str, first_row: int, counted: np.ndarray | None = None) -> np.ndarray:
-    """What `as_column` gave as a new array of float64, rows last. It is finite in the rows that are `counted`."""
+    """Return what `as_column` gave as a new float64 array, rows last. It must be finite in the `counted` rows."""
     try:
         values = _as_numbers(column, argument)
     except (TypeError, ValueError):
@@ -170,7 +170,7 @@ def read_target(column: Any, argument: str, first_row: int, counted: np.ndarray 
 
 
 class QueryRuns(NamedTuple):
-    """The stretches of equal query ids in one chunk."""
+    """The runs of equal query ids in one chunk."""
 
     ids: np.ndarray
     lengths: np.ndarray
@@ -194,7 +194,7 @@ def _has_nulls(column: Any) -> bool:
 
 
 def find_query_starts(chunks: Sequence[QueryRuns]) -> np.ndarray:
-    """The first row of each query, and then the number of rows. A query may span chunks."""
+    """Return the first row of each query, and then the number of rows. A query may span chunks."""
     ids = np.concatenate([chunk.ids for chunk in chunks if len(chunk.ids)])
     ids = ids.astype(str) if ids.dtype == object else ids
     ends = np.cumsum(np.concatenate([chunk.lengths for chunk in chunks]))

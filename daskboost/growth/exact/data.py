@@ -19,7 +19,7 @@ from daskboost.runtime.threads import resolve_threads
 
 
 class RawDataset(Dataset):
-    """To a runner this is a Dataset whose blocks have no codes, so shards keep row state just as they always do."""
+    """A Dataset whose blocks have no codes, with the raw values beside it. Shards hold its row state as usual."""
 
     columns: SortedColumns  # of a training set only
 
@@ -35,14 +35,14 @@ class RawDataset(Dataset):
         self._slices: dict[tuple[int, int], Any] = {}
 
     def values_of(self, first_row: int, n_rows: int) -> Any:
-        """Some rows of the encoded matrix. They are kept, since slicing a sparse matrix copies it."""
+        """Return some rows of the encoded matrix. They are cached, since slicing a sparse matrix copies it."""
         if (first_row, n_rows) not in self._slices:
             self._slices[first_row, n_rows] = self._values[first_row : first_row + n_rows]
         return self._slices[first_row, n_rows]
 
 
 def load_raw_dataset(X: Any, y: Any, *, options: Options, reference: Dataset | None, **arguments: Any) -> RawDataset:
-    """Load a training set and sort it, or with that as `reference`, load an evaluation set. See `load_in_memory`."""
+    """Load a training set and sort it, or with that as `reference`, an evaluation set. See `load_in_memory`."""
     schema, budget = reference.schema if reference else None, memory_budget(options.memory_limit)
     rows = load_in_memory(X, y, options=options, reference=schema, max_bytes=budget, **arguments)
     if rows.n_rows > MAX_ROWS:
