@@ -270,6 +270,7 @@ class Schema:
         table = read_table(self.select(X), tuple(self._positions), self.missing, self.types, self.label)
         if not self.orders:
             return table
+        table = table.writable()
         ranks = (self._encode_column(j, table.categories.pop(j), table.values.dtype) for j in self.orders)
         _write_columns(table.values, self.orders, (np.where(rank == UNSEEN, np.nan, rank) for rank in ranks))
         return table
@@ -297,8 +298,10 @@ class Schema:
             )
 
     def encode_table(self, table: Table) -> Any:
-        """Encode what `read` gave, in place and in whatever memory order the table has."""
-        values = table.values
+        """Encode what `read` gave, in any memory order."""
+        if not self.categorical:
+            return table.values
+        values = table.writable().values
         positions = (self._encode_column(j, table.categories[j], values.dtype) for j in self.categorical)
         _write_columns(values, self.categorical, positions)
         return values
@@ -351,7 +354,7 @@ def _write_columns(values: Any, columns: Collection[int], contents: Iterable[np.
     if not is_sparse(values):
         for j, column in zip(columns, contents, strict=True):
             values[:, j] = column
-    elif columns:
+    else:
         places = type(values)((np.arange(values.nnz), values.indices, values.indptr), shape=values.shape).tocsc()
         for j, column in zip(columns, contents, strict=True):
             stored = slice(places.indptr[j], places.indptr[j + 1])

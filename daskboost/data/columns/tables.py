@@ -1,7 +1,7 @@
 """Some rows of any container, read into the one form that sketching and encoding share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,10 +11,15 @@ from daskboost.data.containers import as_floats, is_frame, is_sparse
 
 
 class Table(NamedTuple):
-    """The numbers and categories of some rows. If there are categories, `values` is a copy that may be written to."""
+    """The numbers and categories of some rows."""
 
     values: Any  # float32 or float64, dense or canonical CSR, NaN for missing; undefined in categorical columns
     categories: dict[int, Factorized]
+    is_copy: bool = False  # If not, `values` may be the user's own memory.
+
+    def writable(self) -> Self:
+        """Return this table with values that may be written to."""
+        return self if self.is_copy else self._replace(values=self.values.copy(), is_copy=True)
 
 
 def read_table(
@@ -28,7 +33,7 @@ def read_table(
     from daskboost.data.columns.frames import factorize, read_frame
 
     if is_frame(X):
-        return Table(*read_frame(X, categorical, missing, types, label))
+        return Table(*read_frame(X, categorical, missing, types, label), is_copy=bool(categorical))
     if is_sparse(X):
         values = _read_sparse(X, missing)
         by_column = values[:, list(categorical)].tocsc()
@@ -38,7 +43,7 @@ def read_table(
         is_exact = type(X) is np.ndarray and X.dtype.kind in "iu"  # Floats would merge identifiers past 2^53.
         columns = (X[:, j].astype(X.dtype.type) if is_exact else values[:, j] for j in categorical)
     categories = {j: factorize(column, missing, f"Column {j}") for j, column in zip(categorical, columns, strict=True)}
-    return Table(values.copy(), categories)
+    return Table(values, categories)
 
 
 def _check_no_times(X: Any, categorical: tuple[int, ...], types: ColumnTypes, label: Callable[[int], str]) -> None:
