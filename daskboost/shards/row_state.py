@@ -44,6 +44,10 @@ class ShardArrays(NamedTuple):
     column_starts: Any = None
     column_rows: Any = None
 
+    def present(self) -> dict[str, np.ndarray]:
+        """Return the arrays that are not None, by name. The codes come last, since bundling may shorten them."""
+        return {name: array for name, array in reversed(self._asdict().items()) if array is not None}
+
 
 @dataclass(frozen=True)
 class ShardLayout:

@@ -95,7 +95,7 @@ class ShardStore:
         with self._lock:
             if row_range in self._held or self._is_closed:
                 return row_range
-            fits = self._held_bytes + size <= self.budget.row_bytes and self.budget.process_has_room(size)
+            fits = self._has_room(size)
             if not fits and self._scratch is None:
                 self._scratch = ScratchFile(self._cache_dir)
             self._held[row_range] = size if fits else 0
@@ -103,8 +103,7 @@ class ShardStore:
         try:
             shard = Shard(block, data_set, self.config, self._is_tight)
             if not fits:
-                arrays = {name: array for name, array in shard.detach()._asdict().items() if array is not None}
-                self.pages[row_range] = self.scratch.write(arrays)
+                self.pages[row_range] = self.scratch.write(shard.detach().present())
         except BaseException:
             self.drop(row_range)
             raise
@@ -131,17 +130,39 @@ class ShardStore:
 
     @contextmanager
     def paged_in(self, shard: Shard) -> Iterator[Shard]:
-        page = self.pages.get(row_range_of(shard))
-        if page is None:
-            yield shard
-            return
-        mapped = ShardArrays(**self.scratch.map(page))
-        shard.attach(mapped)
+        """Give a shard its arrays for a while. If it replaces some, they must be no larger than the old ones."""
+        row_range = row_range_of(shard)
+        if page := self.pages.get(row_range):
+            shard.attach(ShardArrays(**self.scratch.map(page)))
+        before = shard.arrays
         try:
             yield shard
         finally:
-            if (arrays := shard.detach()) is not mapped:
-                _write_back(arrays, mapped, page)
+            if shard.arrays is not before:
+                self._shrink(shard, before)
+            if row_range in self.pages:
+                shard.detach()
+
+    def _shrink(self, shard: Shard, before: ShardArrays) -> None:
+        """Take note that a shard has bundled its columns, which may leave room for it in RAM."""
+        row_range, arrays = row_range_of(shard), shard.arrays.present()
+        size, page = sum(array.nbytes for array in arrays.values()), self.pages.get(row_range)
+        with self._lock:
+            self._held_bytes -= self._held[row_range]
+            fits = page is None or self._has_room(size)
+            self._held[row_range] = size if fits else 0
+            self._held_bytes += self._held[row_range]
+        if page and fits:
+            shard.attach(ShardArrays(**{name: array.copy() for name, array in arrays.items()}))
+            self.scratch.release(self.pages.pop(row_range))
+        elif page:
+            for name, old in before.present().items():
+                if (new := arrays[name]) is not old:
+                    old.reshape(-1)[: new.size] = new.reshape(-1)
+                    page.arrays[name] = page.arrays[name][0], new.shape, new.dtype
+
+    def _has_room(self, size: int) -> bool:
+        return self._held_bytes + size <= self.budget.row_bytes and self.budget.process_has_room(size)
 
     @contextmanager
     def lent_buffers(self) -> Iterator[Buffers]:
@@ -157,11 +178,3 @@ class ShardStore:
             self.shards, self.pages, self._idle_buffers, self.caches = {}, {}, [], {}
             if self._scratch is not None:
                 self._scratch.close()
-
-
-def _write_back(arrays: ShardArrays, mapped: ShardArrays, page: Page) -> None:
-    """Put the arrays that a shard has replaced in the places of the old ones, which bundling only makes smaller."""
-    for name, new, old in zip(ShardArrays._fields, arrays, mapped, strict=True):
-        if new is not old:
-            old.reshape(-1)[: new.size] = new.reshape(-1)
-            page.arrays[name] = page.arrays[name][0], new.shape, new.dtype
