@@ -38,7 +38,7 @@ class Forest:
 
     @classmethod
     def scaled(cls, rounds: Sequence[Round]) -> Self:
-        """The forest of `rounds`, with their multipliers folded into the values."""
+        """Return the forest of `rounds`, with their multipliers folded into the values."""
         forest = cls.of(rounds)
         forest.nodes["value"] *= round_multipliers(rounds)[forest.rounds][forest.tree_of_node]
         return forest
@@ -95,7 +95,7 @@ class Forest:
         return np.maximum.reduceat(self.depths, self.node_starts[:-1])
 
     def levels_sent_right(self, splits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The levels of the categorical nodes at `splits` end to end, and which of those nodes lists each."""
+        """Return the levels of the categorical nodes at `splits` end to end, and which of those nodes lists each."""
         starts = self.nodes["category_start"][splits].astype(np.int64)
         sizes = self.nodes["category_stop"][splits] - starts
         owners = np.repeat(np.arange(len(splits)), sizes)
@@ -103,12 +103,13 @@ class Forest:
         return self.categories[np.arange(len(owners)) + shifts[owners]], owners
 
     def narrowed(self) -> tuple[Self, np.ndarray]:
-        """This forest over only the columns that it uses, and those columns."""
+        """Return this forest renumbered for only the columns that it uses, and those columns."""
         nodes = self.nodes.copy()
         columns, nodes["feature"][self.splits] = np.unique(nodes["feature"][self.splits], return_inverse=True)
         return replace(self, nodes=nodes), columns
 
     def trees(self) -> list[Tree]:
+        """Return the trees, as views of the forest's arrays."""
         nodes, categories = self.node_starts.tolist(), self.category_starts.tolist()
         return [
             Tree(self.nodes[nodes[i] : nodes[i + 1]], self.categories[categories[i] : categories[i + 1]], output)
@@ -143,10 +144,11 @@ class Forest:
 
 
 def count_levels(levels: Sequence[Any]) -> np.ndarray:
-    """The number of levels in each column of a schema; -1 for a numeric column."""
+    """Return the number of levels in each column of a schema, with -1 for a numeric column."""
     return np.array([-1 if column is None else len(column) for column in levels], np.int64)
 
 
 def require(holds: Any, fault: str) -> None:
+    """Raise ValueError with the message `fault` unless everything in `holds` is true."""
     if not np.all(holds):
         raise ValueError(fault)

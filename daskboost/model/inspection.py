@@ -6,20 +6,20 @@ import numpy as np
 
 from daskboost.data.columns.schema import Schema
 from daskboost.model.forest import Forest
+from daskboost.model.tree import Ensemble
 from daskboost.options import check_argument, one_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from daskboost.model.model import Model
-
 
 def display_names(schema: Schema) -> list[Any]:
-    """The columns' own names, or "f0", "f1", ... for an array."""
+    """Return the columns' own names, or "f0", "f1", ... for an array."""
     return list(schema.names) if schema.names is not None else [f"f{j}" for j in range(schema.n_columns)]
 
 
-def feature_importance(model: "Model", kind: str) -> np.ndarray:
+def feature_importance(model: Ensemble, kind: str) -> np.ndarray:
+    """Return the total gain, cover or count of each column's splits, as float64 (n_columns,)."""
     check_argument("kind", kind, one_of("gain", "cover", "count"))
     forest = Forest.of(model.rounds)
     weights = None if kind == "count" else forest.nodes[kind][forest.splits]
@@ -27,7 +27,8 @@ def feature_importance(model: "Model", kind: str) -> np.ndarray:
     return totals.astype(np.float64)
 
 
-def node_frame(model: "Model") -> "pd.DataFrame":
+def node_frame(model: Ensemble) -> "pd.DataFrame":
+    """Return the table that `Model.to_frame` gives, with the rounds' multipliers folded into the values."""
     import pandas as pd
 
     forest = Forest.scaled(model.rounds)
@@ -60,23 +61,22 @@ def node_frame(model: "Model") -> "pd.DataFrame":
 
 
 def _categories_sent_right(forest: Forest, schema: Schema) -> np.ndarray:
+    """Return an object array (n_nodes,) with a list of values at each categorical split, and None elsewhere."""
     lists = np.full(len(forest.nodes), None, object)
     for position in forest.splits[forest.nodes["is_categorical"][forest.splits]]:
-        node, categories = (
-            forest.nodes[position],
-            forest.categories[forest.category_starts[forest.tree_of_node[position]] :],
-        )
-        lists[position] = level_values(schema, node, categories)
+        categories = forest.categories[forest.category_starts[forest.tree_of_node[position]] :]
+        lists[position] = level_values(schema, forest.nodes[position], categories)
     return lists
 
 
 def level_values(schema: Schema, node: Any, categories: np.ndarray) -> list[Any]:
-    """The values that a categorical node sends right, given its tree's `categories`."""
+    """Return the values that a categorical node sends right, given its tree's `categories`."""
     levels: Any = schema.levels[node["feature"]]
     return [levels[level] for level in categories[node["category_start"] : node["category_stop"]].tolist()]
 
 
-def summary(model: "Model") -> str:
+def summary(model: Ensemble) -> str:
+    """Return the one line that a model prints as."""
     n_leaves = [(len(tree.nodes) + 1) // 2 for this in model.rounds for tree in this.trees]
     n_categorical = sum(levels is not None for levels in model.schema.levels)
     parts = [

@@ -1,9 +1,8 @@
-"""The fitted model."""
+"""`Model`, the fitted ensemble as users see it, and `load`."""
 
 import hashlib
 import os
 import threading
-from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -13,15 +12,15 @@ from daskboost.data.columns.schema import Encoded, Schema
 from daskboost.data.containers import as_container
 from daskboost.data.inputs.map_rows import is_lazy, map_rows, rows_beside
 from daskboost.losses.objectives import objective_from
-from daskboost.model.atomic import PathLike, read_bytes, write_atomically
 from daskboost.model.forest import Forest, count_levels
 from daskboost.model.inspection import feature_importance, node_frame, summary
 from daskboost.model.io.json_format import decode, encode
-from daskboost.model.io.xgboost_export import export_to_xgboost
+from daskboost.model.io.xgboost_export import encode_for_xgboost
 from daskboost.model.plots import plot_history, plot_importance, plot_tree
 from daskboost.model.predict.predictor import Predictor
-from daskboost.model.tree import Round
+from daskboost.model.tree import Ensemble
 from daskboost.options import check_argument, integer, one_of
+from daskboost.runtime.locations import PathLike, locate
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +28,15 @@ if TYPE_CHECKING:
 _OUTPUTS = one_of("response", "margin", "leaf", "contributions")
 
 
-class Model:
+class _Request(NamedTuple):
+    """The checked arguments of `Model.predict`, which travel with each chunk's task."""
+
+    output: str
+    n_rounds: int
+    n_jobs: int | None
+
+
+class Model(Ensemble):
     """A fitted ensemble, as `daskboost.train`, `daskboost.load` and `daskboost.from_xgboost` return it.
 
     It is plain data: it pickles, and predicts without a cluster. Treat it as read-only.
@@ -51,34 +58,10 @@ class Model:
         The round, counted from 0, that scored best, if training looked for one.
     """
 
-    def __init__(
-        self,
-        *,
-        schema: Schema,
-        objective: dict[str, Any],
-        base_margin: Any,
-        rounds: Sequence[Round],
-        options: dict[str, Any] | None = None,
-        history: dict[str, Any] | None = None,
-        best_iteration: int | None = None,
-    ) -> None:
-        self.schema, self.objective, self.rounds = schema, objective, list(rounds)
-        self.base_margin = np.array(base_margin, np.float64, ndmin=1)
-        self.options, self.history, self.best_iteration = options or {}, history or {}, best_iteration
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._predictors: dict[int, Predictor] = {}
         self._packing = threading.Lock()
-
-    @property
-    def n_rounds(self) -> int:
-        return len(self.rounds)
-
-    @property
-    def n_trees(self) -> int:
-        return sum(len(this.trees) for this in self.rounds)
-
-    @property
-    def n_outputs(self) -> int:
-        return len(self.base_margin)
 
     def predict(
         self,
@@ -118,7 +101,7 @@ class Model:
             X, _predict_rows, (self, request), {"base_margin": base_margin}, shape=empty.shape[1:], dtype=empty.dtype
         )
 
-    def _checked_request(self, output: str, n_rounds: int | None, base_margin: Any, n_jobs: int | None) -> "_Request":
+    def _checked_request(self, output: str, n_rounds: int | None, base_margin: Any, n_jobs: int | None) -> _Request:
         check_argument("output", output, _OUTPUTS)
         if output == "leaf" and base_margin is not None:
             raise ValueError("base_margin would be ignored: it has no effect on output='leaf'.")
@@ -129,7 +112,8 @@ class Model:
         check_argument("n_rounds", n_rounds, integer(0, self.n_rounds))
         return _Request(output, int(n_rounds), n_jobs)
 
-    def _predict_encoded(self, X: Any, base_margin: Any, request: "_Request") -> np.ndarray:
+    def _predict_encoded(self, X: Any, base_margin: Any, request: _Request) -> np.ndarray:
+        """Predict for rows that the schema has encoded, as a dense array or a CSR matrix."""
         predictor = self._predictors.get(request.n_rounds) or self._pack(request.n_rounds)
         if request.output == "leaf":
             return predictor.leaves(X, request.n_jobs)
@@ -146,7 +130,7 @@ class Model:
         return result[:, 0] if len(self.base_margin) == 1 else result
 
     def _pack(self, n_rounds: int) -> Predictor:
-        """The predictor for `n_rounds`. That of the whole model is kept, and the latest other one."""
+        """Return the predictor for `n_rounds`. That of the whole model is kept, and so is the latest other one."""
         with self._packing:
             if n_rounds not in self._predictors:
                 forest, n_levels = Forest.scaled(self.rounds[:n_rounds]), count_levels(self.schema.levels)
@@ -161,17 +145,17 @@ class Model:
         return objective_from(self.objective).response
 
     def thresholds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The column and the threshold of every numeric split."""
+        """Return the column and the threshold of every numeric split, as two arrays."""
         forest = Forest.of(self.rounds)
         numeric = forest.splits[~forest.nodes["is_categorical"][forest.splits]]
         return forest.nodes["feature"][numeric], forest.nodes["threshold"][numeric]
 
     def feature_importance(self, kind: str = "gain") -> np.ndarray:
-        """For each column, in order, the total "gain" or "cover" of the splits on it, or their "count"."""
+        """Return for each column, in order, the total "gain" or "cover" of the splits on it, or their "count"."""
         return feature_importance(self, kind)
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row for each node of each tree."""
+        """Return a DataFrame with one row for each node of each tree."""
         return node_frame(self)
 
     def plot_importance(self, kind: str = "gain", *, max_features: int = 20, ax: Any = None) -> Any:
@@ -183,12 +167,12 @@ class Model:
         return plot_history(self, metric, ax)
 
     def plot_tree(self, tree: int = 0, *, max_depth: int = 4, ax: Any = None) -> Any:
-        """Draw the top `max_depth` levels of one tree, numbered as in `to_frame`. Returns the matplotlib axes."""
+        """Draw one tree, numbered as in `to_frame`, down to `max_depth`. Returns the matplotlib axes."""
         return plot_tree(self, tree, max_depth, ax)
 
     def save(self, path: PathLike) -> None:
         """Write the model as JSON, atomically, at a local path or an fsspec URL. `daskboost.load` reads it."""
-        write_atomically(path, self.to_bytes())
+        _write_atomically(path, self.to_bytes())
 
     def to_xgboost(self, path: PathLike, *, like: "pd.DataFrame | None" = None) -> None:
         """Write the model in XGBoost's JSON format. What that cannot express raises ValueError.
@@ -196,15 +180,19 @@ class Model:
         XGBoost refuses a DataFrame whose dtypes list categories that the file does not. Pass such a frame as `like`,
         with or without rows, to list them too: they go where unseen categories go.
         """
-        export_to_xgboost(self, path, like)
+        if os.fspath(path).lower().endswith(".ubj"):
+            raise ValueError(
+                f"XGBoost would read {os.fspath(path)} as binary, but the export is JSON. End it in .json."
+            )
+        _write_atomically(path, encode_for_xgboost(self, like))
 
     def to_bytes(self) -> bytes:
-        """What `save` writes. Equal models give equal bytes."""
+        """Return what `save` writes. Equal models give equal bytes."""
         return encode(self)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
-        """The model that `to_bytes` described, checked as `daskboost.load` checks a file."""
+        """Return the model that `to_bytes` described, checked as `daskboost.load` checks a file."""
         return cls(**decode(content, "The model"))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -225,16 +213,19 @@ def load(path: PathLike) -> Model:
 
     No code is run. A file that is truncated, inconsistent or from a newer release raises ValueError.
     """
-    return Model(**decode(read_bytes(path), f"The model file {os.fspath(path)}"))
+    return Model(**decode(locate(path).read(), f"The model file {os.fspath(path)}"))
 
 
-class _Request(NamedTuple):
-    output: str
-    n_rounds: int
-    n_jobs: int | None
+def _write_atomically(path: PathLike, content: bytes) -> None:
+    """Write `content` at a local path or an fsspec URL, creating its folder. A failure leaves what was there."""
+    location = locate(path)
+    if os.fspath(path).endswith(("/", os.sep)) or location.is_folder():
+        raise IsADirectoryError(f"{os.fspath(path)} is a folder. Give the path of a file.")
+    location.write(content)
 
 
 def _predict_rows(shared: tuple[Model, _Request], X: Any, base_margin: Any = None) -> np.ndarray:
+    """Encode rows that are in memory, and predict for them. Each chunk of lazy input runs this as its task."""
     model, request = shared
     if isinstance(X, np.ndarray | Encoded):
         return model._predict_encoded(model.schema.encode(X), base_margin, request)

@@ -1,16 +1,13 @@
 """Pictures of a model, drawn with matplotlib."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from daskboost.data.columns.schema import Schema
-from daskboost.model.inspection import display_names, level_values
-from daskboost.model.tree import LEAF, Tree, round_multipliers
+from daskboost.model.inspection import display_names, feature_importance, level_values
+from daskboost.model.tree import LEAF, Ensemble, Tree, round_multipliers
 from daskboost.options import check_argument, integer, one_of
-
-if TYPE_CHECKING:
-    from daskboost.model.model import Model
 
 # Names come from data, so "$" and "_" in them must not be read as markup.
 _PLAIN = {"parse_math": False, "usetex": False}
@@ -19,9 +16,9 @@ _MAX_DRAWN_DEPTH = 8
 _SPLIT_COLOUR, _LEAF_COLOUR, _CUT_COLOUR = "#e3edf7", "#e5f3e0", "#eeeeee"
 
 
-def plot_importance(model: "Model", kind: str, max_features: int, ax: Any) -> Any:
+def plot_importance(model: Ensemble, kind: str, max_features: int, ax: Any) -> Any:
     check_argument("max_features", max_features, integer(1))
-    importance, names = model.feature_importance(kind), display_names(model.schema)
+    importance, names = feature_importance(model, kind), display_names(model.schema)
     leading = np.argsort(-importance, kind="stable")[:max_features][::-1]
     ax = ax or _new_axes(7, 1 + 0.28 * len(leading))
     ax.barh(range(len(leading)), importance[leading])
@@ -31,7 +28,7 @@ def plot_importance(model: "Model", kind: str, max_features: int, ax: Any) -> An
     return ax
 
 
-def plot_history(model: "Model", metric: str | None, ax: Any) -> Any:
+def plot_history(model: Ensemble, metric: str | None, ax: Any) -> Any:
     metrics = list(dict.fromkeys(name for curves in model.history.values() for name in curves))
     if not metrics:
         raise ValueError("This model has no history to plot. Train it with eval_set=[(X_valid, y_valid)].")
@@ -52,7 +49,7 @@ def plot_history(model: "Model", metric: str | None, ax: Any) -> Any:
     return ax
 
 
-def plot_tree(model: "Model", index: int, max_depth: int, ax: Any) -> Any:
+def plot_tree(model: Ensemble, index: int, max_depth: int, ax: Any) -> Any:
     trees = [
         (tree, factor)
         for this, factor in zip(model.rounds, round_multipliers(model.rounds), strict=True)
@@ -84,14 +81,17 @@ def plot_tree(model: "Model", index: int, max_depth: int, ax: Any) -> Any:
 
 
 def _lay_out(tree: Tree, max_depth: int) -> dict[int, tuple[int, float]]:
-    """The (depth, line) of each node drawn: each tip has a line of its own, and a parent lies between its children."""
+    """Return the (depth, line) of each node that is drawn.
+
+    A node with no drawn children has a line of its own, and a parent lies between its children.
+    """
     places: dict[int, tuple[int, float]] = {}
     lines = iter(range(len(tree.nodes)))
 
     def place(position: int, depth: int) -> float:
         left = int(tree.nodes["left"][position])
-        is_tip = tree.nodes["feature"][position] == LEAF or depth == max_depth
-        line = next(lines) if is_tip else (place(left, depth + 1) + place(left + 1, depth + 1)) / 2
+        is_end = tree.nodes["feature"][position] == LEAF or depth == max_depth
+        line = next(lines) if is_end else (place(left, depth + 1) + place(left + 1, depth + 1)) / 2
         places[position] = depth, line
         return line
 
@@ -100,6 +100,7 @@ def _lay_out(tree: Tree, max_depth: int) -> dict[int, tuple[int, float]]:
 
 
 def _question(schema: Schema, tree: Tree, node: Any) -> str:
+    """Return the text of a split's box."""
     name = _shorten(display_names(schema)[node["feature"]], 24)
     if not node["is_categorical"]:
         return f"{name} is present" if node["threshold"] == np.inf else f"{name}\n≤ {node['threshold']:.7g}"

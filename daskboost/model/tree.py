@@ -1,12 +1,12 @@
-"""Fitted trees as plain arrays.
-
-What momentum and dropout make of each round's trees.
-"""
+"""A fitted ensemble as plain data: its nodes, trees and rounds, and the factors on them from momentum and dropout."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+
+from daskboost.data.columns.schema import Schema
 
 LEAF = -1
 
@@ -51,6 +51,35 @@ class Round:
     dropped: tuple[int, ...] = ()
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
+class Ensemble:
+    """The data of a `Model`, which is all that files, tables and plots read. `Model` documents the attributes."""
+
+    schema: Schema
+    objective: dict[str, Any]
+    base_margin: np.ndarray
+    rounds: list[Round]
+    options: dict[str, Any] = field(default_factory=dict)
+    history: dict[str, Any] = field(default_factory=dict)
+    best_iteration: int | None = None
+
+    def __post_init__(self) -> None:
+        self.base_margin, self.rounds = np.array(self.base_margin, np.float64, ndmin=1), list(self.rounds)
+        self.options, self.history = self.schema.with_column_keys(self.options or {}), self.history or {}
+
+    @property
+    def n_rounds(self) -> int:
+        return len(self.rounds)
+
+    @property
+    def n_trees(self) -> int:
+        return sum(len(this.trees) for this in self.rounds)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.base_margin)
+
+
 def has_split(trees: Iterable[Tree]) -> bool:
     return any(len(tree.nodes) > 1 for tree in trees)
 
@@ -64,7 +93,7 @@ class Multipliers:
         self._first_changed = 0  # The last round left the factors before this one as they were.
 
     def of(self, rounds: Sequence[Round]) -> np.ndarray:
-        """The factors once all of `rounds` are done. They must begin with the rounds of the previous call."""
+        """Return the factors once all of `rounds` are done. They must begin with the rounds of the previous call."""
         if len(rounds) > len(self._current):
             spare = np.zeros(len(rounds))
             self._current, self._previous = np.append(self._current, spare), np.append(self._previous, spare)
@@ -90,7 +119,7 @@ class Multipliers:
 
 
 def round_multipliers(rounds: Sequence[Round]) -> np.ndarray:
-    """The factor on each round's trees once all of `rounds` are done.
+    """Return the factor on each round's trees once all of `rounds` are done, as float64 (n_rounds,).
 
     Later rounds change the factors of earlier ones, so a model cut back needs those of its own rounds.
     """

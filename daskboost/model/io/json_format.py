@@ -5,7 +5,7 @@ Decimal text would take several times as long to read, and JSON has no number fo
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import orjson
@@ -17,10 +17,7 @@ from daskboost.data.ragged import starts_of
 from daskboost.losses.objectives import objective_from
 from daskboost.model.forest import Forest, count_levels, require
 from daskboost.model.thresholds import to_float32
-from daskboost.model.tree import LEAF, NODE, Round
-
-if TYPE_CHECKING:
-    from daskboost.model.model import Model
+from daskboost.model.tree import LEAF, NODE, Ensemble, Round
 
 FORMAT, VERSION = "daskboost-model", 2
 
@@ -32,7 +29,8 @@ _INTEGERS, _FLOATS = ("int8", "int16", "int32", "int64"), ("float32", "float64")
 _CACHED_NODES = 4096  # Records are filled a run at a time, so that they stay in cache from field to field.
 
 
-def encode(model: "Model") -> bytes:
+def encode(model: Ensemble) -> bytes:
+    """Return the content of a model's file."""
     forest = Forest.of(model.rounds)
     document = {
         "format": FORMAT,
@@ -59,13 +57,13 @@ def encode(model: "Model") -> bytes:
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _version_of(model: "Model") -> int:
+def _version_of(model: Ensemble) -> int:
     """Version 2 added the columns' types. A model without them keeps its bytes, on which checksums were taken."""
     return 1 if model.schema.types == UNRECORDED else VERSION
 
 
 def decode(content: bytes, source: str) -> dict[str, Any]:
-    """The checked arguments of `Model`. `source` names the content in errors."""
+    """Return the checked arguments of `Model`. `source` names the content in errors."""
     try:
         document = orjson.loads(content)
     except orjson.JSONDecodeError as error:
@@ -173,7 +171,7 @@ def _decode_nodes(stored: dict[str, str], n_nodes: int) -> np.ndarray:
 
 
 def _to_text(column: np.ndarray) -> dict[str, Any]:
-    """A column in the narrowest type that holds it exactly."""
+    """Return the entry for a column, which is stored in the narrowest type that holds it exactly."""
     column = np.ascontiguousarray(column)
     if column.dtype.kind == "f":
         narrow = to_float32(column)
@@ -186,7 +184,7 @@ def _to_text(column: np.ndarray) -> dict[str, Any]:
 
 
 def _from_text(stored: dict[str, Any], name: str, dtype: np.dtype, length: int) -> np.ndarray:
-    """A column whose values all fit `dtype`, though it may be of a narrower type."""
+    """Return the column ``stored[name]``. Its values all fit `dtype`, though it may be of a narrower type."""
     type_name, content = stored[name]["type"], pybase64.b64decode(stored[name]["base64"], validate=True)
     is_known = type_name in (_FLOATS if dtype.kind == "f" else _INTEGERS)
     require(is_known and np.dtype(type_name).itemsize <= dtype.itemsize, f"{name!r} has the type {type_name!r}")
@@ -208,7 +206,7 @@ def _finite(values: Any, name: str) -> np.ndarray:
 
 
 def _spell(value: Any) -> Any:
-    """`value` with NaN and infinities, which JSON lacks, as objects such as {"$float": "nan"}."""
+    """Return `value` with NaN and infinities, which JSON lacks, written as objects such as {"$float": "nan"}."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -219,6 +217,7 @@ def _spell(value: Any) -> Any:
 
 
 def _unspell(value: Any) -> Any:
+    """Undo `_spell`."""
     if isinstance(value, dict):
         if value.keys() == {"$float"}:
             return float(value["$float"])

@@ -1,10 +1,9 @@
 """Writing a model in XGBoost's JSON format."""
 
 import math
-import os
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import orjson
@@ -12,7 +11,6 @@ import orjson
 from daskboost.data.columns.schema import Schema
 from daskboost.data.ragged import starts_of
 from daskboost.losses.objectives import objective_from
-from daskboost.model.atomic import PathLike, write_atomically
 from daskboost.model.forest import Forest
 from daskboost.model.io.xgboost_terms import (
     Coding,
@@ -24,20 +22,16 @@ from daskboost.model.io.xgboost_terms import (
     write_objective,
 )
 from daskboost.model.thresholds import to_float32
-from daskboost.model.tree import LEAF, NODE, Round, Tree
-
-if TYPE_CHECKING:
-    from daskboost.model.model import Model
+from daskboost.model.tree import LEAF, NODE, Ensemble, Round, Tree
 
 _VERSION = [3, 1, 0]  # The first with category names. Earlier ones read all the rest.
 _NO_PARENT = 2**31 - 1
 _NEGLIGIBLE_MARGIN = 1e-6
 
 
-def export_to_xgboost(model: "Model", path: PathLike, like: Any) -> None:
-    if os.fspath(path).lower().endswith(".ubj"):
-        raise ValueError(f"XGBoost would read {os.fspath(path)} as binary, but the export is JSON. End it in .json.")
-    write_atomically(path, orjson.dumps(_document(model, like), option=orjson.OPT_SERIALIZE_NUMPY))
+def encode_for_xgboost(model: Ensemble, like: Any) -> bytes:
+    """Return the content of the file, and warn of what it cannot record. See `Model.to_xgboost`."""
+    content = orjson.dumps(_document(model, like), option=orjson.OPT_SERIALIZE_NUMPY)
     if not math.isnan(model.schema.missing):
         warnings.warn(
             f"XGBoost's file cannot record missing={model.schema.missing}: give XGBoost that argument with the data.",
@@ -48,13 +42,14 @@ def export_to_xgboost(model: "Model", path: PathLike, like: Any) -> None:
             "XGBoost's file cannot hold a custom objective, so it names reg:squarederror. Predictions are the same.",
             stacklevel=3,
         )
+    return content
 
 
-def _document(model: "Model", like: Any) -> dict[str, Any]:
+def _document(model: Ensemble, like: Any) -> dict[str, Any]:
     schema, n_outputs = model.schema, model.n_outputs
     objective = write_objective(model.objective)
     forest = Forest.scaled(_with_every_output(model.rounds, n_outputs))
-    base_score = _settle_base_score(model, forest)
+    base_score = _choose_base_score(model, forest)
     _check_expressible(forest, base_score, schema)
     codings = codings_of(schema, like)
     booster = {
@@ -84,7 +79,7 @@ def _document(model: "Model", like: Any) -> dict[str, Any]:
 
 
 def _with_every_output(rounds: list[Round], n_outputs: int) -> list[Round]:
-    """At least one round, each with a tree for each output in order, as the readers of XGBoost's files expect."""
+    """Return at least one round, each with a tree for each output in order, as XGBoost's readers expect."""
     leaf = np.zeros(1, NODE)
     leaf["feature"], leaf["left"], leaf["cover"] = LEAF, LEAF, 1.0
     blanks = {output: Tree(leaf, np.empty(0, np.int32), output) for output in range(n_outputs)}
@@ -94,8 +89,8 @@ def _with_every_output(rounds: list[Round], n_outputs: int) -> list[Round]:
     ]
 
 
-def _settle_base_score(model: "Model", forest: Forest) -> np.ndarray:
-    """The base score, as an array of one. What it cannot hold of the margins goes to the first trees.
+def _choose_base_score(model: Ensemble, forest: Forest) -> np.ndarray:
+    """Return the base score, of shape (1,), and add what it cannot hold of the margins to the first trees.
 
     That is a probability's distance from 1, and the margins of several outputs: before 3.1 XGBoost has one score for
     all of them, and it ignores a list without a word.
@@ -124,7 +119,7 @@ def _check_expressible(forest: Forest, base_score: np.ndarray, schema: Schema) -
 
 
 def _limits(thresholds: np.ndarray) -> np.ndarray:
-    """XGBoost's form of each threshold: the float32 to which the least value that goes right is rounded."""
+    """Return XGBoost's form of each threshold: the float32 to which the least value that goes right is rounded."""
     with np.errstate(over="ignore"):
         limits = to_float32(np.nextafter(thresholds, np.inf))
     return np.where(thresholds == -np.inf, np.finfo(np.float32).min, limits)
@@ -168,7 +163,7 @@ def _tree(tree: Tree, index: int, codings: dict[int, Coding], n_columns: int) ->
 
 
 def _floats(values: np.ndarray) -> orjson.Fragment:
-    """A list of float32. JSON has no infinity, so that is written as a number that overflows to it."""
+    """Return a JSON list of float32. JSON has no infinity, so that is written as a number that overflows to it."""
     return orjson.Fragment(
         orjson.dumps(to_float32(values), option=orjson.OPT_SERIALIZE_NUMPY).replace(b"null", b"1e39")
     )

@@ -13,7 +13,6 @@ from daskboost.data.columns.kinds import CODE, UNRECORDED, ColumnType
 from daskboost.data.columns.schema import Schema
 from daskboost.data.ragged import starts_of
 from daskboost.losses.objectives import objective_from
-from daskboost.model.atomic import PathLike, read_bytes
 from daskboost.model.forest import Forest, count_levels, require
 from daskboost.model.io.xgboost_terms import (
     categories_like,
@@ -26,6 +25,7 @@ from daskboost.model.io.xgboost_terms import (
 from daskboost.model.model import Model
 from daskboost.model.thresholds import largest_below, to_float32
 from daskboost.model.tree import LEAF, NODE, Round, Tree
+from daskboost.runtime.locations import PathLike, locate
 
 _SAVE = "Write the model with booster.save_model('model.json')."
 
@@ -38,7 +38,7 @@ def from_xgboost(path: PathLike, *, missing: float = math.nan, like: Any = None)
     DataFrame with the dtypes of training, with or without rows. What daskboost cannot express raises ValueError.
     """
     try:
-        document = json.loads(read_bytes(path))  # Not orjson: XGBoost writes NaN and Infinity.
+        document = json.loads(locate(path).read())  # Not orjson: XGBoost writes NaN and Infinity.
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{os.fspath(path)} is truncated or is not JSON ({error}). It may be a text dump, or the binary format "
@@ -81,7 +81,7 @@ def _read_model(learner: dict[str, Any], missing: float, like: Any) -> Model:
 
 
 def _unwrap_booster(stored: dict[str, Any]) -> tuple[dict[str, Any], list[float]]:
-    """The object that holds the trees, and dropout's factor on each. Releases differ in where they put these."""
+    """Return the object that holds the trees, and dropout's factor on each. Releases put these in different places."""
     require(stored["name"] in ("gbtree", "dart"), f"its booster is {stored['name']!r}, and daskboost has only trees")
     booster = stored.get("gbtree", stored)["model"]
     multipliers = stored.get("weight_drop") or booster.get("weight_drop") or [1.0] * len(booster["trees"])
@@ -113,6 +113,7 @@ def _read_schema(learner: dict[str, Any], booster: dict[str, Any], missing: floa
 
 
 def _category_sets(tree: dict[str, Any]) -> dict[int, list[int]]:
+    """Return the codes that each categorical split sends right, by the number of its node."""
     lists = (tree.get(f"categories_{name}", ()) for name in ("nodes", "segments", "sizes"))
     return {node: tree["categories"][start : start + size] for node, start, size in zip(*lists, strict=True)}
 
@@ -120,7 +121,11 @@ def _category_sets(tree: dict[str, Any]) -> dict[int, list[int]]:
 def _read_tree(
     stored: dict[str, Any], output: int, multiplier: float, schema: Schema, codes: dict[int, np.ndarray] | None
 ) -> Tree:
-    """`codes` lists XGBoost's code for each level of each categorical column; None if those are the positions."""
+    """Convert one tree, and number its nodes breadth first.
+
+    `codes` lists XGBoost's code for each level of each categorical column. It is None if the codes are the levels'
+    positions.
+    """
     width = int(stored["tree_param"].get("size_leaf_vector", 1))
     require(width <= 1, "its leaves are vectors (multi_strategy='multi_output_tree'), and daskboost's are numbers")
     order = _breadth_first(stored["left_children"], stored["right_children"])
@@ -157,7 +162,7 @@ def _read_tree(
 
 
 def _breadth_first(lefts: list[int], rights: list[int]) -> list[int]:
-    """The nodes that can be reached from the root, which leaves out those that pruning deleted."""
+    """Return the nodes that can be reached from the root, which leaves out those that pruning deleted."""
     order, seen = [0], {0}
     for node in order:
         if lefts[node] != -1:
@@ -185,7 +190,10 @@ def _as_rounds(trees: list[Tree]) -> list[Round]:
 
 
 def _rounds_in_use(iterations: list[list[Round]], attributes: dict[str, str]) -> tuple[list[Round], int | None]:
-    """After early stopping, XGBoost's estimators predict with the best iteration, and its Booster with all."""
+    """Return the rounds with which XGBoost would predict, and the number of the best one if it is recorded.
+
+    After early stopping, XGBoost's estimators predict with the best iteration, and its Booster with all.
+    """
     rounds = list(itertools.chain(*iterations))
     if "best_iteration" not in attributes:
         return rounds, None

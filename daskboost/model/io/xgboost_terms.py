@@ -1,6 +1,4 @@
-"""How XGBoost's JSON format spells objectives and base scores, in both directions.
-
-How XGBoost's JSON format names columns and categories, in both directions.
+"""How XGBoost's JSON format spells objectives, base scores, columns and categories, for both export and import.
 
 Its trees list category codes. An array holds the codes themselves. For a DataFrame, XGBoost 3.1 and later look each
 value up in the file's `cats`, and earlier releases take its position in the column's dtype.
@@ -42,10 +40,15 @@ _PARAMETERS: dict[str, tuple[str, str, Any] | None] = {
 }
 _BEFORE_2_0 = {"lambda_rank_param": {"num_pairsample": "1", "fix_list_weight": "0"}}  # 1.7 loads no ranker without it.
 _LEAST_PROBABILITY = np.float32(1e-6)
+_MAX_CODE = 2**24 - 1  # XGBoost holds a category in a float32.
+_INT64 = 15  # XGBoost's code for the type of a list of integer categories.
 
 
 def write_objective(description: dict[str, Any]) -> dict[str, Any]:
-    """A custom objective becomes squared error, whose response is the margin too, as in XGBoost's own files."""
+    """Return XGBoost's entry for an objective.
+
+    A custom objective becomes squared error, whose response is the margin too, as in XGBoost's own files.
+    """
     name = "reg:squarederror" if description["name"] == "custom" else description["name"]
     if name not in _PARAMETERS:
         raise ValueError(f"XGBoost has no counterpart of the objective {name!r}.")
@@ -58,6 +61,7 @@ def write_objective(description: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_objective(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return our description of the objective in XGBoost's entry."""
     name = stored["name"]
     if name not in _PARAMETERS:
         raise ValueError(f"daskboost has no counterpart of its objective {name!r}. It reads {', '.join(_PARAMETERS)}")
@@ -72,12 +76,12 @@ def read_objective(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_parameter(text: str) -> np.ndarray:
-    """XGBoost writes a parameter as a string that holds a float32, or a bracketed list of them."""
+    """Return the numbers in a parameter, which XGBoost writes as a string with a float32 or a list of them."""
     return to_float32(np.array(json.loads(text), np.float64, ndmin=1))
 
 
 def base_score_of(margins: np.ndarray, link: Link) -> np.ndarray:
-    """The nearest float32 base score that XGBoost accepts."""
+    """Return the nearest float32 base score that XGBoost accepts."""
     if link is Link.LOGIT:
         return to_float32(link.response(margins)).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
     if link is Link.LOG:
@@ -86,16 +90,12 @@ def base_score_of(margins: np.ndarray, link: Link) -> np.ndarray:
 
 
 def margin_of(base_score: np.ndarray, link: Link) -> np.ndarray:
-    """The initial margin, rounded as XGBoost rounds it: that matters for probabilities near 1."""
+    """Return the initial margin, rounded as XGBoost rounds it. That matters for probabilities near 1."""
     with np.errstate(divide="ignore", invalid="ignore"):
         if link is Link.LOGIT:
             odds_against = 1 / base_score.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY) - 1
             return -np.log(odds_against.astype(np.float64))
         return np.log(base_score.astype(np.float64)) if link is Link.LOG else base_score.astype(np.float64)
-
-
-_MAX_CODE = 2**24 - 1  # XGBoost holds a category in a float32.
-_INT64 = 15  # XGBoost's code for the type of a list of integer categories.
 
 
 class Coding(NamedTuple):
@@ -105,7 +105,7 @@ class Coding(NamedTuple):
     positions: np.ndarray  # of each among our levels or ranks: -1 if it is unseen, NaN if it counts as missing
 
     def sent_right(self, node: Any, categories: np.ndarray) -> np.ndarray:
-        """The codes that a split sends right. An ordered column is split by a threshold on the ranks."""
+        """Return the codes that a split sends right. An ordered column is split by a threshold on the ranks."""
         if node["is_categorical"]:
             goes_right = np.isin(self.positions, categories[node["category_start"] : node["category_stop"]])
         else:
@@ -114,7 +114,7 @@ class Coding(NamedTuple):
 
 
 def codings_of(schema: Schema, like: Any) -> dict[int, Coding]:
-    """The coding of each categorical or ordered column. With `like`, the codes are those of that frame's dtypes."""
+    """Return the coding of each categorical or ordered column. With `like`, the codes are those of its dtypes."""
     listed = {} if like is None else categories_like(like, schema, (*schema.categorical, *schema.orders))
     codings = {}
     for j in (*schema.categorical, *schema.orders):
@@ -126,6 +126,7 @@ def codings_of(schema: Schema, like: Any) -> dict[int, Coding]:
 
 
 def _code_names(schema: Schema, column: int, levels: Any, listed: list[Level] | None) -> Sequence[Level]:
+    """Return the category that each code of a column stands for, beginning with any that are `listed`."""
     if listed is not None:
         if schema.kind(column) == CODE:
             raise ValueError(f"Column {schema.label(column)} has only category codes. Give like to from_xgboost first.")
@@ -146,7 +147,7 @@ def _code_names(schema: Schema, column: int, levels: Any, listed: list[Level] | 
 
 
 def categories_like(like: Any, schema: Schema, columns: Sequence[int]) -> dict[int, list[Level]]:
-    """The categories of some of a frame's columns, in the order of their codes."""
+    """Return the categories of some of a frame's columns, in the order of their codes."""
     if not is_frame(like):
         raise ValueError(f"like must be a pandas DataFrame, but is {type(like).__name__}.")
     frame = schema.select(like)
@@ -154,7 +155,7 @@ def categories_like(like: Any, schema: Schema, columns: Sequence[int]) -> dict[i
 
 
 def feature_names(schema: Schema) -> list[str]:
-    """XGBoost joins the parts of a MultiIndex's labels with spaces."""
+    """Return the columns' names as XGBoost has them. It joins the parts of a MultiIndex's labels with spaces."""
     names = list(schema.names or ())
     if not all(name.startswith("(") for name in names):
         return names
@@ -166,7 +167,10 @@ def feature_names(schema: Schema) -> list[str]:
 
 
 def write_categories(columns: Sequence[Sequence[Any]]) -> dict[str, Any]:
-    """The `cats` object, by which XGBoost recodes a DataFrame. Each column has only strings, only integers, or none."""
+    """Return the `cats` object, by which XGBoost recodes a DataFrame.
+
+    Each column has only strings, only integers, or no categories.
+    """
     encodings, orders = [], []
     for levels in columns:
         if levels and isinstance(levels[0], int):
@@ -182,7 +186,7 @@ def write_categories(columns: Sequence[Sequence[Any]]) -> dict[str, Any]:
 
 
 def read_categories(encoding: dict[str, Any]) -> list[Any]:
-    """One column's levels, from its entry in `cats`."""
+    """Return one column's levels, from its entry in `cats`."""
     if "offsets" not in encoding:
         return encoding["values"]
     text = bytes(value % 256 for value in encoding["values"])

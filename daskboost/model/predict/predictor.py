@@ -1,6 +1,6 @@
-"""A model packed for prediction on encoded rows: which kernel runs, on which threads.
+"""A model packed for prediction on encoded rows. It chooses the kernel, and shares the rows among threads.
 
-Reading CSR rows through a small dense window, at a cost that follows the stored entries.
+Sparse rows reach the same kernels through a small dense window, at a cost that follows their stored entries.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,10 +21,11 @@ from daskboost.runtime.threads import resolve_threads, run_in_threads
 _EXPLAIN_CYCLES_PER_NODE = 4.0
 _THREAD_CYCLES = 150_000  # The least work that is worth waking a thread for.
 _TASK_CYCLES = 30_000_000  # Work is handed out in pieces of this size, so that threads end together and Ctrl-C is felt.
+_WINDOW_BYTES = 2**20
 
 
 class Predictor:
-    """Each kernel's form of the forest is made on first use. Rows are what `Schema.encode` returns."""
+    """Predicts for rows that `Schema.encode` returned. Each kernel's form of the forest is made on first use."""
 
     def __init__(self, forest: Forest, n_levels: np.ndarray, absent_values: np.ndarray, n_outputs: int) -> None:
         self._forest, self._n_levels, self._absent_values, self._n_outputs = forest, n_levels, absent_values, n_outputs
@@ -42,14 +43,14 @@ class Predictor:
             self._run(self._add_dense_margins, X, out, cycles, n_jobs)
 
     def leaves(self, X: Any, n_jobs: int | None) -> np.ndarray:
-        """The node that each row reaches in each tree."""
+        """Return the node that each row reaches in each tree, as int32 (n_rows, n_trees)."""
         out = np.empty((X.shape[0], self._forest.n_trees), np.int32)
         by_row = self._by_row if isinstance(X, np.ndarray) else self._narrow._by_row
         self._run(by_row.write_leaves, X, out, self._row_cycles, n_jobs)
         return out
 
     def contributions(self, X: Any, n_jobs: int | None) -> np.ndarray:
-        """Shapley values (n_rows, n_outputs, n_columns + 1). The last column has the trees' expected sum."""
+        """Return Shapley values (n_rows, n_outputs, n_columns + 1). The last column has the trees' expected sum."""
         out = np.zeros((X.shape[0], self._n_outputs, X.shape[1] + 1))
         if not self._forest.n_trees:
             return out
@@ -68,7 +69,7 @@ class Predictor:
         (self._by_block if uses_blocks else self._by_row).add_margins(X, out)
 
     def _block_cycles(self, n_rows: int) -> float:
-        """A sweep costs the same for a few rows as for a whole block."""
+        """Estimate the cycles for each of `n_rows` by block. A few rows cost as much as a whole block."""
         return self._full_block_cycles * max(BLOCK_ROWS / max(n_rows, 1), 1.0)
 
     def _run(
@@ -91,23 +92,23 @@ class Predictor:
         if isinstance(X, np.ndarray):
             yield start, X[start:stop]
         else:
-            yield from dense_blocks(X, start, stop, self._places, self._narrow._absent_values)
+            yield from _dense_windows(X, start, stop, self._places, self._narrow._absent_values)
 
     @cached_property
-    def _rules(self) -> PackedNodes:
+    def _packed(self) -> PackedNodes:
         return pack_nodes(self._forest, self._n_levels)
 
     @cached_property
     def _by_row(self) -> RowPredictor:
-        return RowPredictor(self._forest, self._rules)
+        return RowPredictor(self._forest, self._packed)
 
     @cached_property
     def _by_block(self) -> BlockPredictor:
-        return BlockPredictor(self._forest, self._rules)
+        return BlockPredictor(self._forest, self._packed)
 
     @cached_property
     def _explainer(self) -> Explainer:
-        return Explainer(self._forest, self._rules, self._n_outputs)
+        return Explainer(self._forest, self._packed, self._n_outputs)
 
     @cached_property
     def _narrowed(self) -> tuple[Forest, np.ndarray]:
@@ -127,13 +128,10 @@ class Predictor:
         return places
 
 
-_WINDOW_BYTES = 2**20
-
-
-def dense_blocks(
+def _dense_windows(
     X: Any, start: int, stop: int, places: np.ndarray, absent_values: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield (first row, dense rows) for ``X[start:stop]``. Each block is valid until the next is asked for.
+    """Yield (first row, dense rows) for the CSR rows ``X[start:stop]``. Each is valid until the next is asked for.
 
     Column j of X becomes column ``places[j]``, or is left out if that is -1.
     """
@@ -152,6 +150,7 @@ def dense_blocks(
 def _write_entries(
     row_starts: Any, columns: Any, values: Any, places: Any, absent_values: Any, erase: bool, rows: Any
 ) -> None:
+    """Write the stored entries of CSR rows to the dense `rows`, or with `erase`, put the absent values back."""
     for row in range(len(rows)):
         for entry in range(np.uint64(row_starts[row]), np.uint64(row_starts[row + 1])):
             place = places[np.uint64(columns[entry])]

@@ -10,7 +10,7 @@ exactly. For each point, one pass down the tree builds the products, and one pas
 each edge with the change that it makes to its feature's `a`. Every factor lies in [0, 1], so depth costs no accuracy.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,38 +33,52 @@ _EDGE = np.dtype(
 )
 
 
+class _Trees(NamedTuple):
+    """The forest, with each tree's quadrature rule."""
+
+    nodes: np.ndarray  # PACKED_NODE (n_nodes,)
+    edges: np.ndarray  # _EDGE (n_nodes,)
+    values: np.ndarray  # float64 (n_nodes,)
+    splits: np.ndarray  # (n_splits,): the number of each within its tree
+    node_starts: np.ndarray  # (n_trees + 1,)
+    outputs: np.ndarray  # (n_trees,)
+    point_starts: np.ndarray  # (n_trees,): where each tree's rule starts in `points`
+    n_points: np.ndarray  # (n_trees,)
+    points: np.ndarray  # float64 (any, 2): a point of [0, 1] and its weight
+
+
 class Explainer:
-    def __init__(self, forest: Forest, rules: PackedNodes, n_outputs: int) -> None:
-        self._rules, self._tables = rules
-        self._node_starts, self._outputs = forest.node_starts, forest.outputs
-        self._splits = forest.splits - forest.node_starts[forest.tree_of_node[forest.splits]]
-        self._values = np.ascontiguousarray(forest.nodes["value"])
-        self._edges, n_path_features = _describe_edges(forest)
-        self._n_points = (np.maximum.reduceat(n_path_features, forest.node_starts[:-1]) + 1) // 2
-        self._point_starts, self._points = _quadrature_rules(self._n_points)
+    """Computes the Shapley values of one forest. `expected` (n_outputs,) is the mean of its trees' sum, by cover."""
+
+    def __init__(self, forest: Forest, packed: PackedNodes, n_outputs: int) -> None:
+        edges, n_path_features = _describe_edges(forest)
+        n_points = (np.maximum.reduceat(n_path_features, forest.node_starts[:-1]) + 1) // 2
+        point_starts, points = _quadrature_rules(n_points)
+        splits = forest.splits - forest.node_starts[forest.tree_of_node[forest.splits]]
+        values = np.ascontiguousarray(forest.nodes["value"])
+        self._trees = _Trees(
+            packed.nodes, edges, values, splits, forest.node_starts, forest.outputs, point_starts, n_points, points
+        )
+        self._tables, self._n_outputs = packed.tables, n_outputs
         self._max_nodes = int(np.diff(forest.node_starts).max(initial=1))
         self._block = min(_BLOCK, max(_SCRATCH_CELLS // self._max_nodes, 8))
-        self._n_outputs = n_outputs
-        self.expected = _expected_margins(forest, self._edges["share"], n_outputs)
+        self.expected = _expected_margins(forest, edges["share"], n_outputs)
 
     def write_contributions(self, X: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
         """Write the values of the columns of X to ``out[:, :, columns]``, for `out` (n_rows, n_outputs, any)."""
         cells = self._max_nodes * min(len(X), self._block)
-        passes, products = np.empty(cells, np.bool_), np.empty(cells)
+        all_passes, all_products = np.empty(cells, np.bool_), np.empty(cells)
         for first in range(0, len(X), self._block):
             by_column = np.array(X[first : first + self._block].T, np.float64, order="C")
             shape = self._max_nodes, by_column.shape[1]
+            passes, products = np.ndarray(shape, np.bool_, all_passes), np.ndarray(shape, np.float64, all_products)
             contributions = np.zeros((self._n_outputs, *by_column.shape))
-            _add_contributions(
-                by_column, self._rules, self._tables, self._edges, self._values, self._splits, self._node_starts,
-                self._outputs, self._point_starts, self._n_points, self._points,
-                np.ndarray(shape, np.bool_, passes), np.ndarray(shape, np.float64, products), contributions,
-            )  # fmt: skip
+            _add_contributions(by_column, self._trees, self._tables, passes, products, contributions)
             out[first : first + self._block, :, columns] = contributions.transpose(2, 0, 1)
 
 
 def _describe_edges(forest: Forest) -> tuple[np.ndarray, np.ndarray]:
-    """The _EDGE of each node, and the number of distinct features on the path to it."""
+    """Return the _EDGE of each node, and the number of distinct features on the path to it."""
     edges = np.zeros(len(forest.nodes), _EDGE)
     edges["share"] = edges["passing"] = 1.0
     covers = np.nan_to_num(forest.nodes["cover"], posinf=0.0).clip(0.0)
@@ -79,6 +93,7 @@ def _describe_edges(forest: Forest) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _link_edges(parents: Any, features: Any, roots: Any, edges: Any, n_path_features: Any) -> None:
+    """Fill in the edges' `earlier` and `passing`, and `n_path_features`. Parents come before their children."""
     for node in range(len(parents)):
         parent = earlier = parents[node]
         if parent < 0:
@@ -98,59 +113,59 @@ def _expected_margins(forest: Forest, shares: np.ndarray, n_outputs: int) -> np.
 
 
 def _quadrature_rules(n_points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each tree's rule starts, and all the rules' (point, weight) pairs on [0, 1]."""
+    """Return where each tree's rule starts, and all the rules' points on [0, 1] with their weights."""
     sizes, rule_of_tree = np.unique(n_points, return_inverse=True)
     rules = [np.column_stack(np.polynomial.legendre.leggauss(size)) for size in sizes if size]
     return starts_of(sizes)[rule_of_tree], (np.concatenate([np.empty((0, 2)), *rules]) + np.array([1.0, 0.0])) / 2
 
 
 @kernel
-def _add_contributions(
-    X: Any, rules: Any, tables: Any, edges: Any, values: Any, splits: Any, node_starts: Any, outputs: Any,
-    point_starts: Any, n_points: Any, points: Any, passes: Any, products: Any, out: Any,
-) -> None:  # fmt: skip
-    """X is (n_columns, n_rows) and `out` (n_outputs, n_columns, n_rows). `passes` and `products` are scratch."""
+def _add_contributions(X: Any, trees: _Trees, tables: Any, passes: Any, products: Any, out: Any) -> None:
+    """Add the Shapley values of X (n_columns, n_rows) to `out` (n_outputs, n_columns, n_rows).
+
+    `passes` and `products` are scratch, of shape (nodes in the largest tree, n_rows).
+    """
     for i in range(X.shape[1]):
         passes[0, i] = True
-    for tree in range(len(outputs)):
-        root, stop = node_starts[tree], node_starts[tree + 1]
-        tree_rules, tree_edges = rules[root:stop], edges[root:stop]
+    for tree in range(len(trees.outputs)):
+        root, stop = trees.node_starts[tree], trees.node_starts[tree + 1]
+        nodes, edges, values = trees.nodes[root:stop], trees.edges[root:stop], trees.values[root:stop]
         # Looping over listed splits, not a range of nodes, keeps LLVM from judging that the inner loops overlap.
-        tree_splits = splits[(root - tree) // 2 : (stop - tree) // 2]
-        _route(X, tree_splits, tree_rules, tables, tree_edges, root, passes)
-        for point in range(point_starts[tree], point_starts[tree] + n_points[tree]):
-            t, weight = points[point, 0], points[point, 1]
-            _multiply_down(tree_splits, tree_rules, tree_edges, values[root:stop], root, t, passes, products)
-            _credit_up(tree_splits, tree_rules, tree_edges, root, t, weight, passes, products, out[outputs[tree]])
+        splits = trees.splits[(root - tree) // 2 : (stop - tree) // 2]
+        _route(X, splits, nodes, tables, edges, root, passes)
+        for point in range(trees.point_starts[tree], trees.point_starts[tree] + trees.n_points[tree]):
+            t, weight = trees.points[point, 0], trees.points[point, 1]
+            _multiply_down(splits, nodes, edges, values, root, t, passes, products)
+            _credit_up(splits, nodes, edges, root, t, weight, passes, products, out[trees.outputs[tree]])
 
 
 @helper
-def _route(X: Any, splits: Any, rules: Any, tables: Any, edges: Any, root: int, passes: Any) -> None:
+def _route(X: Any, splits: Any, nodes: Any, tables: Any, edges: Any, root: int, passes: Any) -> None:
     """Set ``passes[node]`` to the o of the feature that leads to the node."""
     for node in splits:
-        rule = rules[node]
-        left = rule.left - root
-        column, before = X[rule.feature], passes[edges[left].earlier]
+        split = nodes[node]
+        left = split.left - root
+        column, before = X[split.feature], passes[edges[left].earlier]
         to_left, to_right = passes[left], passes[left + 1]
         for i in range(len(column)):
-            right = goes_right(rule, column[i], tables)
+            right = goes_right(split, column[i], tables)
             to_left[i], to_right[i] = before[i] & (not right), before[i] & right
 
 
 @helper
 def _multiply_down(
-    splits: Any, rules: Any, edges: Any, values: Any, root: int, t: float, passes: Any, products: Any
+    splits: Any, nodes: Any, edges: Any, values: Any, root: int, t: float, passes: Any, products: Any
 ) -> None:
     """Set ``products[node]`` to the product of f(t) down to the node, times the value at a leaf."""
     for i in range(products.shape[1]):
         products[0, i] = 1.0
     for node in splits:
-        left = rules[node].left - root
+        left = nodes[node].left - root
         earlier = edges[left].earlier
         above, before = products[node], passes[earlier]
         inverse = 1 / (edges[earlier].passing * (1 - t) + t)
         for child in (left, left + 1):
-            scale = 1.0 if rules[child].is_split else values[child]
+            scale = 1.0 if nodes[child].is_split else values[child]
             fails_here = scale * edges[child].passing * (1 - t) * inverse
             still_passes, failed_before = fails_here + scale * t * inverse, scale * edges[child].share
             now, below = passes[child], products[child]
@@ -161,17 +176,17 @@ def _multiply_down(
 
 @helper
 def _credit_up(
-    splits: Any, rules: Any, edges: Any, root: int, t: float, weight: float, passes: Any, sums: Any, out: Any
+    splits: Any, nodes: Any, edges: Any, root: int, t: float, weight: float, passes: Any, sums: Any, out: Any
 ) -> None:
     """Turn the products into their sums over the leaves below each node, crediting features on the way."""
     for node in splits[::-1]:
-        left = rules[node].left - root
+        left = nodes[node].left - root
         earlier = edges[left].earlier
         a_before = _a_if_passing(edges[earlier].passing, t)
         fails = weight * (-1 / (1 - t) - a_before)
         left_passes = weight * (_a_if_passing(edges[left].passing, t) - a_before)
         right_passes = weight * (_a_if_passing(edges[left + 1].passing, t) - a_before)
-        before, to_left, credit = passes[earlier], passes[left], out[rules[node].feature]
+        before, to_left, credit = passes[earlier], passes[left], out[nodes[node].feature]
         total, left_sum, right_sum = sums[node], sums[left], sums[left + 1]
         for i in range(len(total)):
             on_left, on_right = left_sum[i], right_sum[i]

@@ -1,26 +1,26 @@
-"""The two vector operations behind `sweep`, in portable LLVM."""
+"""The two vector operations with which blocks of rows are quantized and routed, in portable LLVM."""
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-BLOCK_ROWS = 256  # rows routed at once: eight AVX2 registers
-FAN_OUT = 16  # keys compared at once
+from daskboost.runtime.intrinsics import element_address, indexed_address
 
-# The columns of one step. All but PLANE hold one byte four times, so that spreading it over a vector is a plain load.
-PLANE, MASK, LIMIT, FIRST_LEAF, RIGHT_LEAF = range(5)
-STEP_WIDTH = 5
+BLOCK_ROWS = 256  # Rows that are routed at once: eight AVX2 registers.
+FAN_OUT = 16  # Keys that are compared at once.
 
-_LANES = 64  # One vector of BLOCK lanes makes LLVM spill registers; several of this width do not.
+# A split as `route_block` tests it. All fields but the first hold one byte four times, so that spreading that byte over
+# a vector is a plain load.
+_TEST_FIELDS = "codes_start", "mask", "limit", "first_exit", "right_exit"
+SPLIT_TEST = np.dtype([(name, np.uint32) for name in _TEST_FIELDS], align=True)
+
+_LANES = 64  # One vector of BLOCK_ROWS lanes makes LLVM spill registers; several of this width do not.
 _BYTES = ir.VectorType(ir.IntType(8), _LANES)
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
-
-
-def _data(context: Any, builder: Any, signature: Any, arguments: Any, position: int) -> Any:
-    return context.make_array(signature.args[position])(context, builder, arguments[position]).data
 
 
 def _spread(builder: Any, value: Any, n_lanes: int) -> Any:
@@ -28,54 +28,58 @@ def _spread(builder: Any, value: Any, n_lanes: int) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, n_lanes), None))
 
 
-def _load(builder: Any, data: Any, index: Any, vector_type: Any) -> Any:
-    return builder.load(builder.bitcast(builder.gep(data, [index]), vector_type.as_pointer()), align=1)
-
-
 def _count_below(_: Any, keys: Any, start: Any, value: Any) -> Any:
-    """How many of ``keys[start : start + FAN_OUT]`` are below `value`, which has their type."""
+    """Return how many of ``keys[start : start + FAN_OUT]`` are below `value`, which has their type."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = _spread(builder, arguments[2], FAN_OUT)
-        some_keys = _load(builder, _data(context, builder, signature, arguments, 0), arguments[1], values.type)
+        address = indexed_address(context, builder, signature, arguments, FAN_OUT)
+        some_keys = builder.load(builder.bitcast(address, values.type.as_pointer()), align=1)
         below = builder.bitcast(builder.fcmp_ordered("<", some_keys, values), ir.IntType(FAN_OUT))
         return builder.ctpop(builder.zext(below, _INT64))
 
     return types.int64(keys, types.int64, keys.dtype), generate
 
 
-def _route_block(_: Any, planes: Any, steps: Any, tables: Any, leaves: Any) -> Any:
-    """Write the leaf of each of BLOCK rows, counted from the left, to `leaves`. Parents come first in `steps`::
+def _route_block(_: Any, codes: Any, tests: Any, tables: Any, exits: Any) -> Any:
+    """Write to `exits` the exit node of each of BLOCK_ROWS rows, counted from the left. Parents come first in `tests`::
 
-        leaves[:] = 0
-        for step in steps:
-            goes_right = (planes[step[PLANE] :][:BLOCK] & step[MASK]) > step[LIMIT]    # as signed bytes
-            leaves[goes_right & (leaves == step[FIRST_LEAF])] = step[RIGHT_LEAF]
+        exits[:] = 0
+        for test in tests:
+            goes_right = (codes[test.codes_start :][:BLOCK_ROWS] & test.mask) > test.limit    # as signed bytes
+            exits[goes_right & (exits == test.first_exit)] = test.right_exit
 
-    The loop is in here so that `leaves` stays in registers. Masks are skipped if `tables` is None.
+    The loop is in here so that `exits` stays in registers. Masks are skipped if `tables` is None.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        plane_data, step_data, leaf_data = (_data(context, builder, signature, arguments, i) for i in (0, 1, 3))
-        n_steps = builder.extract_value(context.make_array(steps)(context, builder, arguments[1]).shape, 0)
-        starts = [_INT64(start) for start in range(0, BLOCK_ROWS, _LANES)]
-        states = [cgutils.alloca_once_value(builder, ir.Constant(_BYTES, None)) for _ in starts]
-        with cgutils.for_range(builder, n_steps) as loop:
-            step = builder.gep(step_data, [builder.mul(loop.index, _INT64(STEP_WIDTH))])
-            words = [builder.load(builder.gep(step, [_INT64(column)])) for column in range(STEP_WIDTH)]
-            lanes = [builder.bitcast(_spread(builder, word, _LANES // 4), _BYTES) for word in words]
-            plane = builder.gep(plane_data, [builder.zext(words[PLANE], _INT64)])
-            for start, state in zip(starts, states, strict=True):
-                codes, current = _load(builder, plane, start, _BYTES), builder.load(state)
-                if tables != types.none:
-                    codes = builder.and_(codes, lanes[MASK])
-                is_here = builder.icmp_signed("==", current, lanes[FIRST_LEAF])
-                moves = builder.and_(is_here, builder.icmp_signed(">", codes, lanes[LIMIT]))
-                builder.store(builder.select(moves, lanes[RIGHT_LEAF], current), state)
-        for start, state in zip(starts, states, strict=True):
-            builder.store(builder.load(state), builder.bitcast(builder.gep(leaf_data, [start]), _BYTES.as_pointer()), 1)
+        code_array, test_array, _, exit_array = arguments
 
-    return types.void(planes, steps, tables, leaves), generate
+        def vectors_at(kind: Any, array: Any, start: Any) -> list[Any]:
+            first = element_address(context, builder, kind, array, start, BLOCK_ROWS)
+            vectors = builder.bitcast(first, _BYTES.as_pointer())
+            return [builder.gep(vectors, [_INT64(i)]) for i in range(BLOCK_ROWS // _LANES)]
+
+        targets = vectors_at(exits, exit_array, _INT64(0))
+        states = [cgutils.alloca_once_value(builder, ir.Constant(_BYTES, None)) for _ in targets]
+        with cgutils.for_range(builder, context.make_array(tests)(context, builder, test_array).nitems) as loop:
+            test = builder.bitcast(
+                element_address(context, builder, tests, test_array, loop.index), _INT32.as_pointer()
+            )
+            words = {name: builder.load(builder.gep(test, [_INT64(i)])) for i, name in enumerate(_TEST_FIELDS)}
+            sources = vectors_at(codes, code_array, builder.zext(words.pop("codes_start"), _INT64))
+            lanes = {name: builder.bitcast(_spread(builder, word, _LANES // 4), _BYTES) for name, word in words.items()}
+            for source, state in zip(sources, states, strict=True):
+                some_codes, current = builder.load(source, align=1), builder.load(state)
+                if tables != types.none:
+                    some_codes = builder.and_(some_codes, lanes["mask"])
+                is_here = builder.icmp_signed("==", current, lanes["first_exit"])
+                moves = builder.and_(is_here, builder.icmp_signed(">", some_codes, lanes["limit"]))
+                builder.store(builder.select(moves, lanes["right_exit"], current), state)
+        for target, state in zip(targets, states, strict=True):
+            builder.store(builder.load(state), target, align=1)
+
+    return types.void(codes, tests, tables, exits), generate
 
 
 count_below: Any = intrinsic(_count_below)
