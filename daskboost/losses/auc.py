@@ -17,7 +17,7 @@ _CLASSES_AT_ONCE = 8  # Bounds the size of a message.
 
 
 def roc_terms(distribution: Distribution) -> tuple[np.ndarray, np.ndarray]:
-    """Each bin's part of the area, and how far the order of the rows inside it could move that part."""
+    """Return each bin's part of the area, and how far the order of the rows inside it could move that part."""
     bins = distribution.bins
     if not distribution.negative_weight:
         return np.array([np.nan]), np.zeros(1)
@@ -26,7 +26,7 @@ def roc_terms(distribution: Distribution) -> tuple[np.ndarray, np.ndarray]:
 
 
 def precision_terms(distribution: Distribution) -> tuple[np.ndarray, np.ndarray]:
-    """The same for average precision: the mean, over positive rows, of the precision at their score."""
+    """Do as `roc_terms` does for average precision: the mean, over positive rows, of the precision at their score."""
     bins = distribution.bins
     hits, misses = bins.positives * distribution.positive_weight, bins.negatives * distribution.negative_weight
     hits_through, misses_through = np.cumsum(hits[::-1])[::-1], np.cumsum(misses[::-1])[::-1]
@@ -42,7 +42,7 @@ def precision_terms(distribution: Distribution) -> tuple[np.ndarray, np.ndarray]
 
 @dataclass
 class CurveArea(Metric):
-    """With several outputs, the mean of each class against the rest, by the classes' weights."""
+    """The area under a curve. With several outputs it is the weighted mean over each class against the rest."""
 
     terms: Callable[[Distribution], tuple[np.ndarray, np.ndarray]]
     n_outputs: int
@@ -65,6 +65,7 @@ class CurveArea(Metric):
         return min(math.fsum(area * (weight / total) for area, weight in zip(areas, weights, strict=True)), 1.0)
 
     def _scores(self, classes: range, rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield for each class every row's score, and the share of its weight that is positive."""
         self.check_labels(rows)
         if self.n_outputs == 1:
             yield rows.margins[0], rows.labels
@@ -74,7 +75,7 @@ class CurveArea(Metric):
             yield rows.margins[k] - normalisers, (rows.labels == k).astype(np.float64)
 
     def _doubtful_bins(self, distribution: Distribution) -> np.ndarray:
-        """None if the error is within tolerance; else the worst bins, until the others hold half the tolerance."""
+        """Return the worst bins, until the others hold half the tolerance, or none if the error is within it."""
         errors = self.terms(distribution)[1]
         if total_to_float(exact_sum(errors)) <= _TOLERANCE:
             return np.empty(0, np.intp)

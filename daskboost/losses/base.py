@@ -1,9 +1,5 @@
-"""What objectives and metrics see of the data.
+"""What objectives and metrics see of the data, and what a metric is."""
 
-What a metric is, and the common case: a weighted mean of each row's loss.
-"""
-
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,10 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from daskboost.losses import row_losses
-from daskboost.losses.links import Labels, Link
-from daskboost.losses.sums import add_totals, ratio, weighted_totals
-from daskboost.runtime.scratch import scratch_floats
+from daskboost.losses.links import Labels
+from daskboost.losses.sums import add_totals, ratio
 
 
 class Rows(NamedTuple):
@@ -45,10 +39,11 @@ class Metric(ABC):
     labels: Labels | None = field(default=None, kw_only=True)  # None when the objective's own check suffices.
 
     @abstractmethod
-    def evaluate(self, reduce: Reduce) -> float: ...
+    def evaluate(self, reduce: Reduce) -> float:
+        """Return the value for the rows that `reduce` visits."""
 
     def find_direction(self, reduce: Reduce) -> bool:
-        """Whether higher values are better. A metric that does not know tries itself out on these rows."""
+        """Return whether higher values are better. A metric that does not know tries itself out on these rows."""
         return self.higher_is_better
 
     def check_labels(self, rows: Rows) -> None:
@@ -62,35 +57,13 @@ class OnePassMetric(Metric):
 
     @abstractmethod
     def per_block(self, rows: Rows) -> tuple[int, int]:
-        """The exact totals of the weighted values and of the weights."""
+        """Return the exact totals of the weighted values and of the weights."""
 
     combine = staticmethod(add_totals)
 
     def finish(self, total: tuple[int, int]) -> float:
+        """Return the metric's value, given the combined totals of all blocks."""
         return ratio(*total)
 
     def evaluate(self, reduce: Reduce) -> float:
         return self.finish(reduce(self.per_block, self.combine))
-
-
-@dataclass
-class MeanLoss(OnePassMetric):
-    """The mean of what ``losses(labels, scores, out, *parameters)`` writes for each row."""
-
-    losses: str  # A function of row_losses.py, by name: a kernel that had been pickled would be compiled afresh.
-    parameters: tuple[float, ...] = ()
-    links: tuple[Link, Link] | None = None  # That of the margins and the one that `losses` expects, if they differ.
-    root: bool = False
-
-    def per_block(self, rows: Rows) -> tuple[int, int]:
-        self.check_labels(rows)
-        scores = rows.margins if len(rows.margins) > 1 else rows.margins[0]
-        if self.links:
-            scores = self.links[1].margin(self.links[0].response(scores))
-        losses = scratch_floats("losses", len(rows.labels))
-        with np.errstate(invalid="ignore"):  # Rows of weight 0 may hold anything.
-            getattr(row_losses, self.losses)(rows.labels, scores, losses, *self.parameters)
-        return weighted_totals(losses, rows.weights)
-
-    def finish(self, total: tuple[int, int]) -> float:
-        return math.sqrt(ratio(*total)) if self.root else ratio(*total)

@@ -58,12 +58,13 @@ def _name_of(function: Any) -> str:
 
 
 def _counted(rows: Rows) -> tuple[np.ndarray | slice, np.ndarray, np.ndarray]:
-    """Which rows have weight, and copies of their labels and (n_rows, n_outputs) margins."""
+    """Return which rows have weight, and copies of their labels and (n_rows, n_outputs) margins."""
     kept = slice(None) if rows.weights is None or rows.weights.all() else rows.weights > 0
     return kept, rows.labels[kept].copy(), rows.margins.T[kept].copy()
 
 
 def custom_gradients(function: Callable[..., Any], rows: Rows, out: np.ndarray) -> None:
+    """Call the user's objective on the rows that have weight, and check and weight its result into `out`."""
     kept, labels, margins = _counted(rows)
     if len(labels) < len(rows.labels):
         out[:] = 0
@@ -71,12 +72,12 @@ def custom_gradients(function: Callable[..., Any], rows: Rows, out: np.ndarray) 
         return
     margins = margins[:, 0] if len(out) == 1 else margins
     shape = margins.shape
-    pair = function(labels, margins)
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise ValueError(f"objective must return the pair (gradient, hessian), but returned {type(pair).__name__}.")
+    returned = function(labels, margins)
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise ValueError(f"objective must return the pair (gradient, hessian), but returned {type(returned).__name__}.")
     weights = 1.0 if rows.weights is None else rows.weights[kept]
     for position, kind in enumerate(["gradient", "hessian"]):
-        values = np.asarray(pair[position])
+        values = np.asarray(returned[position])
         if values.shape != shape or values.dtype.kind not in "biuf":
             raise ValueError(
                 f"objective must return a {kind} of numbers with the margin's shape {shape}, but returned "
@@ -96,13 +97,13 @@ def _gather(rows: Rows) -> list[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
 
 
 def _gathered(reduce: Reduce) -> list[np.ndarray]:
-    """The labels, (n_rows, n_outputs) margins and weights of all rows that have weight, in order."""
+    """Return the labels, (n_rows, n_outputs) margins and weights of all rows that have weight, in order."""
     parts = sorted(reduce(_gather, operator.add), key=operator.itemgetter(0))
     return [np.concatenate(column) for column in list(zip(*parts, strict=True))[1:]]
 
 
 def _trial_margins(labels: np.ndarray, n_outputs: int, link: Link | None) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Several (n_rows, n_outputs) margins that predict the labels all but perfectly, and several that do badly."""
+    """Return some (n_rows, n_outputs) margins that predict the labels all but perfectly, and some that do badly."""
     if n_outputs > 1:
         perfect = -math.log(_DOUBT) * (labels[:, None] == np.arange(n_outputs))
         return [perfect], [np.roll(perfect, 1, axis=1)]
@@ -164,7 +165,7 @@ class CustomMetric(Metric):
         )
 
     def _trial_value(self, labels: np.ndarray, margins: np.ndarray, weights: np.ndarray) -> float:
-        """NaN if the function is not defined there, as a correlation is not for constant predictions."""
+        """Return the value, or NaN where it is undefined, as a correlation is for constant predictions."""
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError, ArithmeticError):
             return self._value(labels.copy(), margins, weights.copy())
         return math.nan

@@ -21,7 +21,7 @@ CORNER = 0.04
 
 @helper
 def store(out: np.ndarray, weights: np.ndarray | None, row: Any, gradient: Any, hessian: Any) -> None:
-    """Write one row's pair. A weight of 0 gives zeros even if a stale margin made the pair NaN."""
+    """Write one row's weighted gradient and hessian. A weight of 0 gives zeros, even from a stale margin's NaN."""
     position = np.uint64(row)
     weighted_gradient, weighted_hessian = np.float32(gradient), np.float32(hessian)
     if weights is not None:
@@ -42,14 +42,14 @@ def squared_gradients(labels: np.ndarray, margins: np.ndarray, weights: np.ndarr
 def logistic_gradients(
     labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, positive_weight: float
 ) -> None:
-    """Three sweeps over each tile: a loop that touches no float64 runs twice as many lanes."""
+    """Make three passes over each tile, since a loop that touches no float64 runs twice as many lanes."""
     for start in range(0, len(labels), _TILE):
         first, count = np.uint64(start), min(_TILE, len(labels) - start)
-        pairs, one = out[2 * start :], np.uint64(1)
+        target, one = out[2 * start :], np.uint64(1)
         for i in range(np.uint64(count)):
-            store(pairs, None, i, labels[first + i], margins[first + i])
+            store(target, None, i, labels[first + i], margins[first + i])
         for i in range(np.uint64(count)):
-            label, margin = pairs[i + i], pairs[i + i + one]
+            label, margin = target[i + i], target[i + i + one]
             odds = exp32(-abs(margin))
             likelier = _ONE / (_ONE + odds)
             rarer = odds * likelier
@@ -58,11 +58,11 @@ def logistic_gradients(
             hessian = likelier * rarer
             hessian = _LEAST_HESSIAN if hessian < _LEAST_HESSIAN else hessian
             factor = np.float32(positive_weight) if label == _ONE else _ONE
-            store(pairs, None, i, gradient * factor, hessian * factor)
+            store(target, None, i, gradient * factor, hessian * factor)
         if weights is not None:
             tile_weights = weights[start:]
             for i in range(np.uint64(count)):
-                store(pairs, tile_weights, i, pairs[i + i], pairs[i + i + one])
+                store(target, tile_weights, i, target[i + i], target[i + i + one])
 
 
 @kernel
@@ -91,7 +91,7 @@ def huber_gradients(
 def absolute_gradients(
     labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float, corner: float
 ) -> None:
-    """The sign of the residual times `scale`, rounded off within `corner` of 0, with XGBoost's hessian.
+    """Write the sign of the residual times `scale`, rounded off within `corner` of 0, and XGBoost's hessian.
 
     That is the gradient of the pseudo-Huber loss whose slope is `corner`, times ``scale / corner``.
     """
@@ -104,16 +104,16 @@ def absolute_gradients(
 
 @kernel
 def quantile_gradients(
-    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float, level: float
+    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, scale: float, alpha: float
 ) -> None:
-    """The pinball loss times `scale`, with the step in its gradient smoothed to a tanh."""
+    """Differentiate the pinball loss times `scale`, with the step in its gradient smoothed to a tanh."""
     sharpness = 1 / (CORNER * scale) if scale > 0 else 0.0
     peak = 0.5 / CORNER if scale > 0 else 0.0
     for i in range(len(labels)):
         x = (margins[i] - labels[i]) * sharpness
         tanh = 1 - 2 / (exp(2 * x) + 1)
         slope = 1.0 if abs(x) < 1e-6 else tanh / x
-        store(out, weights, i, 0.5 * scale * (tanh + 1 - 2 * level), peak * (3e-4 if slope < 3e-4 else slope))
+        store(out, weights, i, 0.5 * scale * (tanh + 1 - 2 * alpha), peak * (3e-4 if slope < 3e-4 else slope))
 
 
 @kernel
@@ -142,10 +142,10 @@ def softmax_gradients(
                 shares[i] = share
                 totals[i] += share
         for k in range(n_classes):
-            shares, pairs = work[k], out[k]
+            shares, target = work[k], out[k]
             for i in range(count):
                 row = first + np.uint64(i)
                 probability = shares[i] / totals[i]
                 gradient = probability - _ONE if classes[i] == np.float32(k) else probability
                 hessian = (probability + probability) * (_ONE - probability)
-                store(pairs, weights, row, gradient, _LEAST_HESSIAN if hessian < _LEAST_HESSIAN else hessian)
+                store(target, weights, row, gradient, _LEAST_HESSIAN if hessian < _LEAST_HESSIAN else hessian)

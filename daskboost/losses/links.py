@@ -1,7 +1,4 @@
-"""Links: how margins become responses, and back.
-
-Which labels a loss can take.
-"""
+"""The two ends of a loss: links, which turn margins into responses and back, and the labels that it accepts."""
 
 import enum
 import math
@@ -23,7 +20,7 @@ class Link(enum.Enum):
     SOFTMAX = enum.auto()
 
     def response(self, margins: np.ndarray) -> np.ndarray:
-        """Responses in the shape of `margins`: (n_rows, n_classes) for softmax, else (n_rows,)."""
+        """Return responses in the shape of `margins`: (n_rows, n_classes) for softmax, and else (n_rows,)."""
         if self is Link.IDENTITY:
             return margins
         out = np.empty(margins.shape)
@@ -31,7 +28,7 @@ class Link(enum.Enum):
         return out
 
     def margin(self, responses: np.ndarray) -> np.ndarray:
-        """The margins of (n,) responses, which are first moved inside the link's domain."""
+        """Return the margins of (n,) responses, which are first moved inside the link's domain."""
         if self is Link.LOG:
             return logarithms(np.maximum(responses, _LEAST_MEAN))
         if self is Link.LOGIT:
@@ -41,6 +38,7 @@ class Link(enum.Enum):
 
 
 def logarithms(values: np.ndarray) -> np.ndarray:
+    """Return the natural logarithms of a vector. Unlike NumPy's, they have the same bits on every processor."""
     out = np.empty(len(values))
     _fill_logarithms(np.ascontiguousarray(values, np.float64), out)
     return out
@@ -84,6 +82,8 @@ _RESPONSES = {Link.LOGIT: _sigmoid, Link.LOG: _exponential, Link.SOFTMAX: _softm
 
 
 class Labels(NamedTuple):
+    """A range of labels, with the `text` that describes it in errors."""
+
     text: str
     low: float = -math.inf
     high: float = math.inf
@@ -113,4 +113,5 @@ POSITIVE_LABELS = Labels("above 0", math.ulp(0))
 
 
 def indices(count: int, limited_by: str) -> Labels:
+    """Return the labels 0 to ``count - 1``. Errors point to the option `limited_by`."""
     return Labels(f"integers from 0 to {count - 1} (see {limited_by})", 0, count - 1, integers=True)

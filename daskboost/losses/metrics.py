@@ -1,14 +1,14 @@
-"""Metrics by name."""
+"""The metrics by name, and the reading of the option `eval_metric`."""
 
 import contextlib
 import difflib
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from daskboost.losses.auc import CurveArea, precision_terms, roc_terms
-from daskboost.losses.base import MeanLoss, Metric
+from daskboost.losses.base import Metric
 from daskboost.losses.custom import CustomMetric
 from daskboost.losses.links import (
     ANY_LABELS,
@@ -19,17 +19,49 @@ from daskboost.losses.links import (
     Link,
     indices,
 )
-from daskboost.losses.ranking import DEFAULT_GAINS, Ndcg
+from daskboost.losses.ndcg import DEFAULT_GAINS, Ndcg
+from daskboost.losses.row_losses import (
+    MeanLoss,
+    RowLoss,
+    absolute_errors,
+    binary_errors,
+    class_errors,
+    huber_losses,
+    logistic_losses,
+    pinball_losses,
+    poisson_losses,
+    relative_errors,
+    softmax_losses,
+    squared_errors,
+    squared_log_errors,
+    tweedie_deviances,
+    tweedie_losses,
+)
 from daskboost.options import POSITIVE, Options, Range, integer, interval
 
-if TYPE_CHECKING:
-    from daskboost.losses.objectives import Objective
+
+class Measured(Protocol):
+    """What metrics need to know of the `Objective` whose margins they measure."""
+
+    name: ClassVar[str]
+    link: ClassVar[Link]
+
+    @property
+    def n_outputs(self) -> int: ...
+
+    @property
+    def labels(self) -> Labels: ...
+
+    @property
+    def default_metric(self) -> str: ...
+
+    def response(self, margins: np.ndarray) -> np.ndarray: ...
 
 
 class _Mean(NamedTuple):
     """A metric that averages a function of row_losses.py."""
 
-    losses: str
+    losses: RowLoss
     link: Link = Link.IDENTITY  # The scale on which it takes predictions.
     labels: Labels = ANY_LABELS
     parameters: tuple[float, ...] = ()
@@ -37,22 +69,22 @@ class _Mean(NamedTuple):
 
 
 _MEANS = {
-    "rmse": _Mean("squared_errors", root=True),
-    "rmsle": _Mean("squared_log_errors", labels=NON_NEGATIVE_LABELS, root=True),
-    "mae": _Mean("absolute_errors"),
-    "mape": _Mean("relative_errors"),
-    "mphe": _Mean("huber_losses"),
-    "quantile": _Mean("pinball_losses"),
-    "logloss": _Mean("logistic_losses", Link.LOGIT, PROBABILITIES, (1.0,)),
-    "error": _Mean("binary_errors", Link.LOGIT, PROBABILITIES),
-    "mlogloss": _Mean("softmax_losses", Link.SOFTMAX),
-    "merror": _Mean("class_errors", Link.SOFTMAX),
-    "poisson-nloglik": _Mean("poisson_losses", Link.LOG, NON_NEGATIVE_LABELS),
-    "poisson-deviance": _Mean("tweedie_deviances", Link.LOG, NON_NEGATIVE_LABELS, (1.0,)),
-    "gamma-nloglik": _Mean("tweedie_losses", Link.LOG, POSITIVE_LABELS, (2.0,)),
-    "gamma-deviance": _Mean("tweedie_deviances", Link.LOG, POSITIVE_LABELS, (2.0,)),
-    "tweedie-nloglik": _Mean("tweedie_losses", Link.LOG, NON_NEGATIVE_LABELS),
-    "tweedie-deviance": _Mean("tweedie_deviances", Link.LOG, NON_NEGATIVE_LABELS),
+    "rmse": _Mean(squared_errors, root=True),
+    "rmsle": _Mean(squared_log_errors, labels=NON_NEGATIVE_LABELS, root=True),
+    "mae": _Mean(absolute_errors),
+    "mape": _Mean(relative_errors),
+    "mphe": _Mean(huber_losses),
+    "quantile": _Mean(pinball_losses),
+    "logloss": _Mean(logistic_losses, Link.LOGIT, PROBABILITIES, (1.0,)),
+    "error": _Mean(binary_errors, Link.LOGIT, PROBABILITIES),
+    "mlogloss": _Mean(softmax_losses, Link.SOFTMAX),
+    "merror": _Mean(class_errors, Link.SOFTMAX),
+    "poisson-nloglik": _Mean(poisson_losses, Link.LOG, NON_NEGATIVE_LABELS),
+    "poisson-deviance": _Mean(tweedie_deviances, Link.LOG, NON_NEGATIVE_LABELS, (1.0,)),
+    "gamma-nloglik": _Mean(tweedie_losses, Link.LOG, POSITIVE_LABELS, (2.0,)),
+    "gamma-deviance": _Mean(tweedie_deviances, Link.LOG, POSITIVE_LABELS, (2.0,)),
+    "tweedie-nloglik": _Mean(tweedie_losses, Link.LOG, NON_NEGATIVE_LABELS),
+    "tweedie-deviance": _Mean(tweedie_deviances, Link.LOG, NON_NEGATIVE_LABELS),
 }
 _CURVES = {"auc": roc_terms, "aucpr": precision_terms}
 METRIC_NAMES = [*_MEANS, *_CURVES, "ndcg"]
@@ -78,7 +110,7 @@ _PARAMETERS = {
 
 
 def listed_metrics(eval_metric: Any) -> list[Any]:
-    """The option `eval_metric` as a list, once it is seen to hold only functions and known names."""
+    """Return the option `eval_metric` as a list, once it is seen to hold only functions and known names."""
     wanted = list(eval_metric) if isinstance(eval_metric, list | tuple) else [eval_metric]
     if not wanted or not all(isinstance(item, str) or callable(item) for item in wanted):
         raise ValueError(f"eval_metric must be a name, a function or a list of them, but is {eval_metric!r}.")
@@ -88,8 +120,8 @@ def listed_metrics(eval_metric: Any) -> list[Any]:
     return wanted
 
 
-def make_metrics(eval_metric: Any, objective: "Objective") -> list[Metric]:
-    """The metrics that the option `eval_metric` asks for, in order and with distinct names."""
+def make_metrics(eval_metric: Any, objective: Measured) -> list[Metric]:
+    """Return the metrics that the option `eval_metric` asks for, in order and with distinct names."""
     wanted = listed_metrics(objective.default_metric if eval_metric is None else eval_metric)
     metrics: dict[str, Metric] = {}
     link = None if objective.name == "custom" else objective.link
@@ -101,7 +133,8 @@ def make_metrics(eval_metric: Any, objective: "Objective") -> list[Metric]:
     return list(metrics.values())
 
 
-def metric_named(name: str, objective: "Objective") -> Metric:
+def metric_named(name: str, objective: Measured) -> Metric:
+    """Return a built-in metric for the margins of `objective`, or raise ValueError if it does not suit them."""
     family, parameters = _parse(name, objective)
     is_multiclass = objective.n_outputs > 1
     if family not in _CURVES and is_multiclass != (family in _MEANS and _MEANS[family].link is Link.SOFTMAX):
@@ -121,7 +154,8 @@ def metric_named(name: str, objective: "Objective") -> Metric:
     return metric if labels.covers(objective.labels) else replace(metric, labels=labels)
 
 
-def _parse(name: str, objective: "Objective | None") -> tuple[str, tuple[float, ...]]:
+def _parse(name: str, objective: Measured | None) -> tuple[str, tuple[float, ...]]:
+    """Return the family and the parameters in a name such as "quantile@0.9"."""
     family, at, text = (name.removesuffix("-") if name.startswith("ndcg") else name).partition("@")
     if family not in METRIC_NAMES:
         nearest = difflib.get_close_matches(family, METRIC_NAMES, n=1, cutoff=0.0)[0]
@@ -139,7 +173,8 @@ def _parse(name: str, objective: "Objective | None") -> tuple[str, tuple[float, 
     raise ValueError(f"In eval_metric {name!r}, what follows '@' must be {parameter.values.text}.")
 
 
-def _mean_loss(name: str, family: str, parameters: tuple, objective: "Objective") -> tuple[Metric, Labels]:
+def _mean_loss(name: str, family: str, parameters: tuple, objective: Measured) -> tuple[Metric, Labels]:
+    """Return a metric of `_MEANS`, and the labels that it accepts."""
     mean = _MEANS[family]
     parameters = parameters or mean.parameters
     # A custom objective's link is unknown, so its margins are taken to be on the metric's own scale.

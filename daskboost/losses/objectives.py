@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from daskboost.losses.base import MeanLoss, Metric, OnePassMetric, Reduce, Rows
+from daskboost.losses.base import Metric, OnePassMetric, Reduce, Rows
 from daskboost.losses.custom import custom_gradients
 from daskboost.losses.gradients import (
     CORNER,
@@ -23,6 +23,7 @@ from daskboost.losses.gradients import (
     squared_gradients,
     tweedie_gradients,
 )
+from daskboost.losses.lambdamart import lambda_gradients
 from daskboost.losses.links import (
     ANY_LABELS,
     NON_NEGATIVE_LABELS,
@@ -34,7 +35,8 @@ from daskboost.losses.links import (
     logarithms,
 )
 from daskboost.losses.metrics import make_metrics, metric_named
-from daskboost.losses.ranking import DEFAULT_GAINS, lambda_gradients
+from daskboost.losses.ndcg import DEFAULT_GAINS
+from daskboost.losses.row_losses import MeanLoss, logistic_losses, root_errors
 from daskboost.losses.score_histogram import label_quantile
 from daskboost.losses.sums import ONE, add_totals, exact_sum, ratio, weighted_totals
 from daskboost.options import NON_NEGATIVE, Options
@@ -61,7 +63,7 @@ class Objective(ABC):
         return cls(**given | {name: float(given[name]) for name in given if isinstance(getattr(cls, name), float)})
 
     def describe(self) -> dict[str, Any]:
-        """What a model stores, and `objective_from` reads."""
+        """Return the name and parameters, which a model stores and `objective_from` reads."""
         return {"name": self.name} | {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
@@ -70,6 +72,7 @@ class Objective(ABC):
 
     @property
     def labels(self) -> Labels:
+        """The labels that the loss accepts."""
         return ANY_LABELS
 
     @property
@@ -78,14 +81,16 @@ class Objective(ABC):
 
     @property
     def line_search_loss(self) -> Metric:
+        """The metric by which line search judges a step."""
         return metric_named(self.default_metric, self)
 
     def check_labels(self, summary: Any, argument: str) -> None:
+        """Raise ValueError unless the labels in a Dataset's `summary` suit the loss. `argument` names them."""
         user = f"objective {self.name!r}"
         self.labels.check(summary.label_min, summary.label_max, summary.labels_are_integers, argument, user)
 
     def base_margin(self, reduce: Reduce, base_score: float | None) -> np.ndarray:
-        """The (n_outputs,) margins before any tree: those of `base_score`, or else an estimate from the labels."""
+        """Return the (n_outputs,) margins before any tree: those of `base_score`, or an estimate from the labels."""
         if base_score is None:
             return np.full(self.n_outputs, self._estimate_margin(reduce), np.float64)
         low, high = {Link.LOGIT: (0, 1), Link.LOG: (0, math.inf)}.get(self.link, (-math.inf, math.inf))
@@ -94,6 +99,7 @@ class Objective(ABC):
         return self.link.margin(np.full(self.n_outputs, base_score, np.float64))
 
     def _estimate_margin(self, reduce: Reduce) -> float | np.ndarray:
+        """Return the best constant margin, which by default is that of the mean label."""
         mean = ratio(*reduce(_label_totals, add_totals))
         if self.link is not Link.IDENTITY and mean == 0:
             mean = _ABSENT
@@ -102,7 +108,7 @@ class Objective(ABC):
         return self.link.margin(np.array([mean]))
 
     def round_constant(self, reduce: Reduce) -> float:
-        """A statistic of all rows that this round's `gradients` need."""
+        """Return a statistic of all rows, which this round's `gradients` receive as `constant`."""
         return 0.0
 
     @abstractmethod
@@ -110,7 +116,7 @@ class Objective(ABC):
         """Write weighted gradients and hessians to `out`, C-contiguous float32 (n_outputs, n_rows, 2)."""
 
     def response(self, margins: np.ndarray) -> np.ndarray:
-        """Predictions from (n_rows, n_outputs) margins."""
+        """Return the predictions for (n_rows, n_outputs) margins."""
         return self.link.response(margins[:, 0] if margins.shape[1] == 1 else margins)
 
 
@@ -118,17 +124,12 @@ def _label_totals(rows: Rows) -> tuple[int, int]:
     return weighted_totals(rows.labels, rows.weights)
 
 
-def _flat(rows: Rows, out: np.ndarray) -> tuple:
-    """The arguments with which every single-output gradient kernel starts."""
-    return rows.labels, rows.margins[0], rows.weights, out.reshape(-1)
-
-
 @dataclass(frozen=True)
 class SquaredError(Objective):
     name = "reg:squarederror"
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        squared_gradients(*_flat(rows, out))
+        squared_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel())
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ class _Smoothed(Objective):
     """A loss with a corner, which is rounded off in proportion to the current residuals so that sums suffice."""
 
     def round_constant(self, reduce: Reduce) -> float:
-        mean_root = MeanLoss("", "root_errors").evaluate(reduce)
+        mean_root = MeanLoss("", root_errors).evaluate(reduce)
         return mean_root * mean_root
 
     def _estimate_margin(self, reduce: Reduce) -> float:
@@ -149,7 +150,7 @@ class AbsoluteError(_Smoothed):
     default_metric = "mae"
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        absolute_gradients(*_flat(rows, out), constant, CORNER * constant)
+        absolute_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel(), constant, CORNER * constant)
 
 
 @dataclass(frozen=True)
@@ -172,9 +173,9 @@ class PseudoHuber(_Smoothed):
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
         if self.huber_hessian == "scaled":
-            absolute_gradients(*_flat(rows, out), constant, self.huber_slope)
+            absolute_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel(), constant, self.huber_slope)
         else:
-            huber_gradients(*_flat(rows, out), self.huber_slope)
+            huber_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel(), self.huber_slope)
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,7 @@ class QuantileError(_Smoothed):
     quantile_alpha: float = Options.quantile_alpha
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        quantile_gradients(*_flat(rows, out), constant, self.quantile_alpha)
+        quantile_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel(), constant, self.quantile_alpha)
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,7 @@ class Logistic(Objective):
 
     @property
     def line_search_loss(self) -> Metric:
-        return MeanLoss("logloss", "logistic_losses", (self.scale_pos_weight,))
+        return MeanLoss("logloss", logistic_losses, (self.scale_pos_weight,))
 
     def _estimate_margin(self, reduce: Reduce) -> float | np.ndarray:
         if self.scale_pos_weight == 1:
@@ -210,7 +211,7 @@ class Logistic(Objective):
         return weighted_totals(rows.labels, factors if rows.weights is None else factors * rows.weights)
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        logistic_gradients(*_flat(rows, out), self.scale_pos_weight)
+        logistic_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel(), self.scale_pos_weight)
 
 
 @dataclass(frozen=True)
@@ -269,7 +270,7 @@ class Poisson(Objective):
     max_delta_step: float = 0.7
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        tweedie_gradients(*_flat(rows, out), 1.0, self.max_delta_step)
+        tweedie_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel(), 1.0, self.max_delta_step)
 
 
 @dataclass(frozen=True)
@@ -281,7 +282,7 @@ class Gamma(Objective):
     safe_max_delta_step = 1.0  # No step upwards is longer in any case.
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        tweedie_gradients(*_flat(rows, out), 2.0, 0.0)
+        tweedie_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel(), 2.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -300,7 +301,7 @@ class Tweedie(Objective):
         return f"tweedie-nloglik@{self.tweedie_variance_power}".removesuffix(".0")
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        tweedie_gradients(*_flat(rows, out), self.tweedie_variance_power, 0.0)
+        tweedie_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel(), self.tweedie_variance_power, 0.0)
 
 
 @dataclass(frozen=True)
@@ -402,7 +403,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
 
 
 def make_objective(options: Options, summary: Any) -> Objective:
-    """The objective that `options` ask for, once the training labels in `summary` are seen to suit it."""
+    """Return the objective that `options` ask for, once the training labels in `summary` are seen to suit it."""
     objective = _kind(options.objective).from_options(options)
     if isinstance(objective, Softprob) and options.num_class is None:
         objective = replace(objective, num_class=min(max(int(summary.label_max) + 1, 2), _MOST_CLASSES))
@@ -411,7 +412,7 @@ def make_objective(options: Options, summary: Any) -> Objective:
 
 
 def objective_from(description: Mapping[str, Any]) -> Objective:
-    """The objective that `Objective.describe` described. It is checked, since it may come from a file."""
+    """Return the objective that `Objective.describe` described. It is checked, since it may come from a file."""
     parameters = dict(description)
     name = parameters.pop("name", None)
     if not isinstance(name, str):

@@ -58,6 +58,21 @@ class _Request(NamedTuple):
     negative_unit: float
 
 
+class _Directory(NamedTuple):
+    """An even grid over a request's ranges, by which a score finds its range."""
+
+    n_ended: np.ndarray  # int64: entry c counts the ranges that end before cell c
+    cells_per_unit: float
+    bins_per_unit: np.ndarray  # float64, for each range
+
+
+class _Table(NamedTuple):
+    """The bins of a request, with two entries for each in both arrays."""
+
+    sums: np.ndarray  # int64: the positive weight, and the negative
+    ends: np.ndarray  # float64: minus the least score, and the greatest, so that both join by a maximum
+
+
 def refine_distributions(
     reduce: Reduce, scorer: Scorer, choose: Callable[[Distribution], np.ndarray]
 ) -> list[Distribution]:
@@ -66,7 +81,7 @@ def refine_distributions(
     It gives ascending indices, at most MOST_SPLIT, of bins that are not ties. It is not asked about a distribution
     with a non-finite score or with no weight, whose one bin has NaN ends.
     """
-    extents = reduce(functools.partial(_survey, scorer), _join_extents)
+    extents = reduce(functools.partial(_find_extents, scorer), _join_extents)
     distributions = [_whole(extent) for extent in extents]
     while True:
         chosen = [choose(d) if np.isfinite(d.bins.lows[0]) else np.empty(0, np.intp) for d in distributions]
@@ -77,12 +92,12 @@ def refine_distributions(
         distributions = [_refined(*parts) for parts in zip(distributions, chosen, tables, strict=True)]
 
 
-def label_quantile(reduce: Reduce, level: float) -> float:
-    """The least label at which the cumulative weight reaches `level` of the total."""
+def label_quantile(reduce: Reduce, alpha: float) -> float:
+    """Return the least label at which the cumulative weight reaches the share `alpha` of the total."""
 
     def position(bins: Bins) -> int:
         cumulative = np.cumsum(bins.positives)
-        return int(np.searchsorted(cumulative, level * cumulative[-1] * (1 - 1e-12)))
+        return int(np.searchsorted(cumulative, alpha * cumulative[-1] * (1 - 1e-12)))
 
     def choose(distribution: Distribution) -> np.ndarray:
         index = position(distribution.bins)
@@ -96,7 +111,7 @@ def _labels_as_scores(rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     yield rows.labels, np.ones(len(rows.labels))
 
 
-def _survey(scorer: Scorer, rows: Rows) -> list[_Extent]:
+def _find_extents(scorer: Scorer, rows: Rows) -> list[_Extent]:
     extents = []
     for scores, shares in scorer(rows):
         if rows.weights is not None and not rows.weights.all():
@@ -116,7 +131,9 @@ def _join_extent(a: _Extent, b: _Extent) -> _Extent:
 
 
 def _whole(extent: _Extent) -> Distribution:
-    positive, negative = total_to_float(extent.totals[0]), total_to_float(extent.totals[1] - extent.totals[0])
+    """Return a distribution with all its scores in one bin."""
+    positive_total, total = extent.totals
+    positive, negative = total_to_float(positive_total), total_to_float(total - positive_total)
     ends = (extent.low, extent.high) if np.isfinite(float(extent.high) - float(extent.low)) else (np.nan, np.nan)
     return Distribution(Bins(*np.array([*ends, positive > 0, negative > 0])[:, None]), positive, negative)
 
@@ -128,31 +145,31 @@ def _request(distribution: Distribution, chosen: np.ndarray, n_rows: int) -> _Re
     return _Request(bins.lows[chosen], bins.highs[chosen], bins_each, positive_unit, negative_unit)
 
 
-def _count(scorer: Scorer, requests: list[_Request], rows: Rows) -> list[tuple[np.ndarray, np.ndarray]]:
+def _count(scorer: Scorer, requests: list[_Request], rows: Rows) -> list[_Table]:
     tables = []
     for (scores, shares), request in zip(scorer(rows), requests, strict=True):
         n_bins = len(request.lows) * request.bins_each
-        sums, ends = np.zeros(2 * n_bins, np.int64), np.full(2 * n_bins, -np.inf)
+        table = _Table(np.zeros(2 * n_bins, np.int64), np.full(2 * n_bins, -np.inf))
         if n_bins:
-            scales = request.bins_each / (request.highs - request.lows)
-            _fill(scores, shares, rows.weights, scales, *_directory(request), sums, ends, *request)
-        tables.append((sums, ends))
+            _fill(scores, shares, rows.weights, request, _directory(request), table)
+        tables.append(table)
     return tables
 
 
-def _directory(request: _Request) -> tuple[np.ndarray, float]:
-    """An even grid over the ranges, and its cells per unit. Entry c counts the ranges that end before cell c."""
+def _directory(request: _Request) -> _Directory:
     n_cells = min(8 * len(request.lows), _MOST_BINS)
     scale = n_cells / (request.highs[-1] - request.lows[0])
     last_cells = ((request.highs - request.lows[0]) * scale).astype(np.int64)
-    return np.bincount(last_cells + 1, minlength=n_cells + 2).cumsum(), scale
+    n_ended = np.bincount(last_cells + 1, minlength=n_cells + 2).cumsum()
+    return _Directory(n_ended, scale, request.bins_each / (request.highs - request.lows))
 
 
-def _join_tables(first: list, second: list) -> list[tuple[np.ndarray, np.ndarray]]:
-    return [(a[0] + b[0], np.maximum(a[1], b[1])) for a, b in zip(first, second, strict=True)]
+def _join_tables(first: list[_Table], second: list[_Table]) -> list[_Table]:
+    return [_Table(a.sums + b.sums, np.maximum(a.ends, b.ends)) for a, b in zip(first, second, strict=True)]
 
 
-def _refined(distribution: Distribution, chosen: np.ndarray, table: tuple[np.ndarray, np.ndarray]) -> Distribution:
+def _refined(distribution: Distribution, chosen: np.ndarray, table: _Table) -> Distribution:
+    """Return `distribution` with its `chosen` bins replaced by the occupied ones of `table`."""
     sums, ends = table
     used = 2 * np.flatnonzero(ends[::2] > -np.inf)
     bins = Bins(0.0 - ends[used], ends[used + 1], sums[used] * 2.0**-61, sums[used + 1] * 2.0**-61)
@@ -168,18 +185,12 @@ def _fill(
     scores: np.ndarray,
     shares: np.ndarray,
     weights: np.ndarray | None,
-    scales: np.ndarray,
-    directory: np.ndarray,
-    directory_scale: float,
-    sums: np.ndarray,
-    ends: np.ndarray,
-    lows: np.ndarray,
-    highs: np.ndarray,
-    bins_each: int,
-    positive_unit: float,
-    negative_unit: float,
+    request: _Request,
+    directory: _Directory,
+    table: _Table,
 ) -> None:
-    """For bin b, add to the weights ``sums[2b : 2b + 2]`` and raise ``ends[2b : 2b + 2]``: minus the low, the high."""
+    """Add to `table` the rows whose scores lie in the request's ranges. `shares` of their weights are positive."""
+    (lows, highs, bins_each, positive_unit, negative_unit), (sums, ends) = request, table
     one = np.uint64(1)
     lowest, highest = lows[0], highs[-1]
     for i in range(len(scores)):
@@ -190,14 +201,14 @@ def _fill(
             continue
         found = np.uint64(0)
         if len(lows) > 1:  # Find the first range that ends at or after the score.
-            entry = np.uint64(np.int64((score - lowest) * directory_scale))
-            found, last = np.uint64(directory[entry]), np.uint64(directory[entry + one])
+            entry = np.uint64(np.int64((score - lowest) * directory.cells_per_unit))
+            found, last = np.uint64(directory.n_ended[entry]), np.uint64(directory.n_ended[entry + one])
             while found < last:
                 middle = (found + last) >> one
                 found, last = (middle + one, last) if highs[middle] < score else (found, middle)
             if score < lows[found]:
                 continue
-        offset = min(int((score - lows[found]) * scales[found]), bins_each - 1)
+        offset = min(int((score - lows[found]) * directory.bins_per_unit[found]), bins_each - 1)
         cell = np.uint64(2 * (np.int64(found) * bins_each + offset))
         sums[cell] += np.int64(weight * shares[i] * positive_unit)
         sums[cell + one] += np.int64(weight * (1 - shares[i]) * negative_unit)

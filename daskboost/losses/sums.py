@@ -22,19 +22,20 @@ N_PLACES = _NOT_FINITE_PLACE + 1
 
 
 def exact_sum(values: np.ndarray, weights: np.ndarray | None = None) -> int:
-    """The total of `values`, each times its weight. A value of weight 0 is skipped, even if it is NaN."""
+    """Return the total of `values`, each times its weight. A value of weight 0 is skipped, even if it is NaN."""
     places = np.zeros(N_PLACES, np.int64)
     add_to_places(np.ascontiguousarray(values, np.float64).ravel(), weights, scratch_floats("sums", TILE), places)
     return total_of(places)
 
 
 def total_of(places: np.ndarray) -> int:
+    """Return the total whose digits `add_to_places` has written."""
     used = (places != 0).nonzero()[0]
     return sum(digit << place for digit, place in zip(places[used].tolist(), used.tolist(), strict=True))
 
 
 def weighted_totals(values: np.ndarray, weights: np.ndarray | None) -> tuple[int, int]:
-    """The numerator and denominator of a weighted mean."""
+    """Return the numerator and denominator of a weighted mean."""
     return exact_sum(values, weights), len(values) * ONE if weights is None else exact_sum(weights)
 
 
@@ -43,7 +44,7 @@ def add_totals(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ..
 
 
 def ratio(numerator: int, denominator: int) -> float:
-    """One total over another, rounded once. NaN if the denominator is 0 or either took in a non-finite value."""
+    """Divide two totals, rounding once. It is NaN if the denominator is 0 or either took in a non-finite value."""
     if denominator == 0 or max(numerator, denominator).bit_length() >= _NOT_FINITE_PLACE:
         return math.nan
     try:
@@ -60,8 +61,8 @@ def total_to_float(total: int) -> float:
 def add_to_places(values: np.ndarray, weights: np.ndarray | None, tile: np.ndarray, places: np.ndarray) -> None:
     """Add `values` to a number whose digit ``places[p]`` is worth 2**p units.
 
-    Adding a large constant rounds a value to a grid and leaves the multiple in the sum's low bits. Each sweep so takes
-    the top 50 bits off a tile, in vector instructions, until nothing remains: two sweeps for most data.
+    Adding a large constant rounds a value to a grid and leaves the multiple in the sum's low bits. Each pass so takes
+    the top 50 bits off a tile, in vector instructions, until nothing remains: two passes for most data.
     """
     for start in range(0, len(values), TILE):
         part = values[start : start + TILE]

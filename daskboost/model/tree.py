@@ -57,7 +57,7 @@ class Ensemble:
 
     schema: Schema
     objective: dict[str, Any]
-    base_margin: np.ndarray
+    base_margin: Any  # Whatever is given becomes float64 (n_outputs,).
     rounds: list[Round]
     options: dict[str, Any] = field(default_factory=dict)
     history: dict[str, Any] = field(default_factory=dict)

@@ -21,7 +21,7 @@ _add_to_places = subroutine(add_to_places)
 
 
 def stride_for(n_rows: int) -> int:
-    """Large data is sampled: one row is drawn from each run of this many, so no pattern in their order can hide."""
+    """Return n such that one row is drawn from each run of n. No pattern in the rows' order can hide from that."""
     return min(max(n_rows // _ENOUGH_ROWS, 1), _LONGEST_STRIDE)
 
 
@@ -34,14 +34,14 @@ class Moments(NamedTuple):
     hessians: int = 0
 
     @classmethod
-    def of(cls, pairs: np.ndarray, first_row: int, stride: int = 1, key: int = 0) -> Self:
-        """The moments of one row in each run of `stride`, drawn by `key` and the run's place in the whole data set.
+    def of(cls, derivatives: np.ndarray, first_row: int, stride: int = 1, key: int = 0) -> Self:
+        """Return the moments of one row in each run of `stride`, drawn by `key` and the run's place in the data set.
 
-        `pairs` is contiguous float32 (n_outputs, n_rows, 2), and starts at row `first_row` of the data set.
+        `derivatives` is contiguous float32 (n_outputs, n_rows, 2), and starts at row `first_row` of the data set.
         """
         places = np.zeros((3, N_PLACES), np.int64)
         tiles = scratch_floats("moments", 4 * TILE).reshape(4, TILE)
-        n_terms = _sum_moments(pairs, first_row, stride, key, tiles, places)
+        n_terms = _sum_moments(derivatives, first_row, stride, key, tiles, places)
         return cls(n_terms, *map(total_of, places))
 
     def plus(self, other: Self) -> Self:
@@ -57,20 +57,23 @@ class Moments(NamedTuple):
 
     @property
     def dispersion(self) -> float:
-        """0 if it is unknown."""
+        """The gradients' variance for each unit of hessian, or 0 if that is unknown."""
         return ratio(self._centred_squares, self.hessians) if self.hessians > 0 else 0.0
 
 
 @kernel
 def _sum_moments(
-    pairs: np.ndarray, first_row: int, stride: int, key: int, tiles: np.ndarray, places: np.ndarray
+    derivatives: np.ndarray, first_row: int, stride: int, key: int, tiles: np.ndarray, places: np.ndarray
 ) -> int:
-    """Returns the number of terms. Rows of weight 0 have no hessian, and do not count."""
-    n_terms, gradients, squares, hessians = 0, tiles[0], tiles[1], tiles[2]
-    n_rows = pairs.shape[1]
+    """Add the sampled gradients, their squares and the hessians to the three rows of `places`, and return their number.
+
+    Rows of weight 0 have no hessian, and do not count. `tiles` (4, TILE) is scratch.
+    """
+    n_terms, gradients, squares, hessians, spare = 0, tiles[0], tiles[1], tiles[2], tiles[3]
+    n_rows = derivatives.shape[1]
     stop_run = (first_row + n_rows + stride - 1) // stride
-    for output in range(len(pairs)):
-        flat = pairs[output].reshape(-1)
+    for output in range(len(derivatives)):
+        flat = derivatives[output].reshape(-1)
         for first_run in range(first_row // stride, stop_run, TILE):
             n = 0
             for run in range(first_run, min(first_run + TILE, stop_run)):
@@ -81,12 +84,15 @@ def _sum_moments(
                     gradients[n], squares[n], hessians[n] = gradient, gradient * gradient, hessian
                     n, n_terms = n + 1, n_terms + (hessian != 0)
             for moment in range(3):
-                _add_to_places(tiles[moment, :n], None, tiles[3], places[moment])
+                _add_to_places(tiles[moment, :n], None, spare, places[moment])
     return n_terms
 
 
 def variance_before_trees(objective: Objective, reduce: Reduce) -> float:
-    """That of the gradients at the best constant. It depends on the labels alone, so a resumed fit finds it again."""
+    """Return the variance of the gradients at the best constant margin.
+
+    It depends on the labels alone, so a resumed fit finds it again.
+    """
     margin = objective.base_margin(reduce, None)
 
     def at_start(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
@@ -101,6 +107,6 @@ def _at_margin(margin: np.ndarray, per_block: Callable[[Rows], Any], rows: Rows)
 
 
 def _moments_of_rows(objective: Objective, constant: float, rows: Rows) -> Moments:
-    pairs = np.empty((*rows.margins.shape, 2), np.float32)
-    objective.gradients(rows, constant, pairs)
-    return Moments.of(pairs, rows.first_row)
+    derivatives = np.empty((*rows.margins.shape, 2), np.float32)
+    objective.gradients(rows, constant, derivatives)
+    return Moments.of(derivatives, rows.first_row)

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -126,3 +128,9 @@ def test_custom_metrics_have_distinct_names_and_a_direction():
     functions = [reference.log_loss, reference.roc_auc_score, lambda y, p: 0, maximize(lambda y, p: 0)]
     found = [(metric.name, metric.higher_is_better) for metric in make_metrics(functions, objective_for([0]))]
     assert found == [("log_loss", False), ("roc_auc_score", True), ("lambda", False), ("lambda_3", True)]
+
+
+def test_a_pickled_metric_refers_to_its_kernel_and_holds_no_copy():
+    (metric,) = make_metrics("rmse", objective_for([0.0]))
+    assert pickle.loads(pickle.dumps(metric)).losses is metric.losses
+    assert b"numba" not in pickle.dumps(metric)  # A copy would be compiled again in every worker.
