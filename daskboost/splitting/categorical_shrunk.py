@@ -52,12 +52,18 @@ class ShrunkWorkspace(NamedTuple):
 
 
 @helper
+def count_of(sums: IntSums) -> int:
+    _, _, count, _ = sums
+    return count
+
+
+@helper
 def _list_levels(histogram: np.ndarray, scale: FixedPoint, levels: np.ndarray) -> np.int64:
-    """Write the codes that have rows, with no branch to mispredict. Returns their number."""
+    """Write the codes that have rows, with no branch to mispredict, and return their number."""
     n_levels = uint64(0)
     for code in range(len(histogram) // len(scale.lanes)):
         levels[n_levels].code = code
-        n_levels += uint64((read_bin(histogram, code, scale)[2] > 0) & (code != UNLISTED_CODE))
+        n_levels += uint64((count_of(read_bin(histogram, code, scale)) > 0) & (code != UNLISTED_CODE))
     return np.int64(n_levels)
 
 
@@ -65,14 +71,14 @@ def _list_levels(histogram: np.ndarray, scale: FixedPoint, levels: np.ndarray) -
 def _fit_prior(
     histogram: np.ndarray, node: Any, params: SplitParams, scale: FixedPoint, levels: np.ndarray
 ) -> tuple[float, float]:
-    """Fill in G and W. Returns dispersion / variance, and the typical size of a likeliest effect: 0 if none has any."""
+    """Fill in G and W. Return dispersion / variance, and the typical size of a likeliest effect, or 0 for none."""
     node_gradient, node_hessian, _ = newton_sums(int_sums_of(node), scale)
     per_hessian, steadying = 1 / node_hessian, _STEADYING_ROWS * node_hessian / node.count
     spread = per_dispersion = per_variance = 0.0
     lone_squares, lone_weight = params.dispersion * steadying, steadying
     for i in range(len(levels)):
-        cell = read_bin(histogram, levels[i].code, scale)
-        gradient, hessian, _ = newton_sums(cell, scale)
+        sums = read_bin(histogram, levels[i].code, scale)
+        gradient, hessian, _ = newton_sums(sums, scale)
         share = hessian * per_hessian
         gradient, weight = gradient - share * node_gradient, max(hessian * (1 - share), 0.0)
         levels[i].gradient, levels[i].weight = gradient, weight
@@ -80,8 +86,8 @@ def _fit_prior(
         spread += importance * gradient * gradient
         per_dispersion += importance * weight
         per_variance += importance * weight * weight
-        lone_squares += (cell[2] == 1) * gradient * gradient
-        lone_weight += (cell[2] == 1) * weight
+        lone_squares += (count_of(sums) == 1) * gradient * gradient
+        lone_weight += (count_of(sums) == 1) * weight
     if not (node_hessian > 0 and spread > 0 and per_variance > 0):
         return 0.0, 0.0
     # A node that is noisier than most would seem to have effects. Its levels of one row show its own dispersion.
@@ -101,7 +107,7 @@ def _fill_bins(
     scale: FixedPoint,
     space: ShrunkWorkspace,
 ) -> float:
-    """Returns the total of `expected`."""
+    """Add each level to the workspace's bin for its likeliest effect, and return the total of `expected`."""
     sums, total = space.sums.reshape(-1), 0.0
     for i in range(len(sums)):
         sums[i] = 0
@@ -138,7 +144,7 @@ def shrunk_gain(
     scale: FixedPoint,
     space: ShrunkWorkspace,
 ) -> tuple[float, int, int]:
-    """The best gain, and the end and the number of the bins that give it."""
+    """Return the best gain, and the end and the number of the bins that give it."""
     levels, last = space.levels[: _list_levels(histogram, scale, space.levels)], space.last[0]
     prior_weight, typical = _fit_prior(histogram, node, params, scale, levels)
     best, best_end, best_length = 0.0, 0, 0
@@ -151,7 +157,7 @@ def shrunk_gain(
         for position in range(_SIDE_BINS):
             place = _bin_from(end, position)
             sums = _sums_of(space.sums, place)
-            if sums[2] == 0:
+            if count_of(sums) == 0:
                 continue
             right, expected = plus(right, sums), expected + space.expected[place]
             gain = gain_of_moving(right, node, least_gain, params, scale)

@@ -35,7 +35,7 @@ COLUMN = np.dtype(
 
 
 class SortedColumns(NamedTuple):
-    """Never written to once made. Both arrays have unused room between columns."""
+    """The sorted columns, which are never written to once made. Both arrays have unused room between columns."""
 
     table: np.ndarray  # COLUMN (n_columns,)
     entries: np.ndarray  # int64, ascending in rank within a column
@@ -53,7 +53,7 @@ def row_of(entry: int) -> np.uint64:
 
 
 def sort_columns(matrix: Any, schema: Schema, n_threads: int) -> SortedColumns:
-    """`matrix` is what `schema.encode` gave."""
+    """Sort each column of the dense or CSR `matrix` that `schema.encode` gave."""
     n_rows, n_columns = matrix.shape
     by_column = None if isinstance(matrix, np.ndarray) else matrix.tocsc()
     starts = np.arange(n_columns + 1) * n_rows if by_column is None else starts_of(np.diff(by_column.indptr))
@@ -82,7 +82,7 @@ def sort_columns(matrix: Any, schema: Schema, n_threads: int) -> SortedColumns:
 
 
 def _order(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """int64 whose low halves sort each stretch of `values`, NaN last, as positions within the stretch."""
+    """Return int64 whose low halves sort each stretch of `values`, NaN last, as positions within the stretch."""
     order = np.zeros(len(values), np.int64)
     stretches = [slice(start, stop) for start, stop in itertools.pairwise(edges.tolist()) if stop - start > 1]
     if values.dtype == np.float32:  # A key and a position fit in one word, and those sort faster than by argsort.
@@ -97,6 +97,7 @@ def _order(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 @kernel
 def _write_keys(bits: np.ndarray, edges: np.ndarray, out: np.ndarray) -> None:
+    """Write for each float32, given as `bits`, a word that sorts as it does, with its position in the low half."""
     for column in range(len(edges) - 1):
         source, target = bits[edges[column] : edges[column + 1]], out[edges[column] :]
         for i in range(len(source)):
@@ -115,6 +116,10 @@ def _write_columns(
     n_rows: int,
     out: SortedColumns,
 ) -> None:
+    """Fill `out` for the columns whose `values` lie between `edges`, given what `_order` returned for them.
+
+    `rows` has the row of each value, or is empty if every column has every row.
+    """
     for j in range(len(out.table)):
         column, ranked = out.table[j], order[edges[j] : edges[j + 1]]
         n_absent, distinct = n_rows - len(ranked), out.values[column.values_start :]
@@ -134,7 +139,7 @@ def _write_columns(
 
 @helper
 def _rank(values: np.ndarray, order: np.ndarray, absent: float, distinct: np.ndarray, column: Any) -> int:
-    """Put ranks in the high halves of `order`, and make that of `absent` implicit. Returns how many are not missing."""
+    """Put ranks in the high halves of `order`, make that of `absent` implicit, and count the present values."""
     rank, n_present, last = 0, 0, np.nan
     is_pending = not np.isnan(absent)
     for i in range(len(order)):

@@ -1,4 +1,4 @@
-"""Between the builder and the shards: gradients come out of them, and leaves go back in."""
+"""How the exact builder gets gradients from the shards, and how the shards learn the leaves of their rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from daskboost.shards.steps import ShardStep
 
 @dataclass
 class CollectGradients(ShardStep):
-    """Write one output's gradients in whole units, for the rows that its tree learns from. Returns their sums.
+    """Write one output's gradients in fixed point, for the rows that its tree learns from, and return their sums.
 
     A float32 times a power of two, rounded to an integer, is still a float32: half the bytes for a search to gather.
     """
@@ -28,7 +28,7 @@ class CollectGradients(ShardStep):
     start: RoundStart
     output: int
     scale: FixedPoint
-    pairs: np.ndarray  # float32 (2 * n_rows,)
+    out: np.ndarray  # float32 (2 * n_rows,): each row's gradient and hessian
     is_left_out: np.ndarray  # uint8 (n_rows,)
     combine = staticmethod(np.add)
 
@@ -36,51 +36,47 @@ class CollectGradients(ShardStep):
         shard.init_roots(journal, self.start)
         first, last = shard.partition.ranges[self.output]
         sampled, gradients = shard.arrays.order[first:last], shard.arrays.gradients[self.output].reshape(-1)
-        is_left_out, sums = self.is_left_out[shard.first_row : shard.first_row + shard.n_rows], np.zeros(3, np.int64)
+        is_left_out = self.is_left_out[shard.first_row : shard.first_row + shard.n_rows]
         is_left_out[:] = 1
-        _collect(sampled, gradients, self.scale, self.pairs[2 * shard.first_row :], is_left_out, sums)
-        return sums
+        return np.array(_collect(sampled, gradients, self.scale, self.out[2 * shard.first_row :], is_left_out))
 
 
 @kernel
 def _collect(
-    rows: np.ndarray,
-    gradients: np.ndarray,
-    scale: FixedPoint,
-    pairs: np.ndarray,
-    is_left_out: np.ndarray,
-    sums: np.ndarray,
-) -> None:
+    rows: np.ndarray, gradients: np.ndarray, scale: FixedPoint, out: np.ndarray, is_left_out: np.ndarray
+) -> tuple[int, int, int]:
+    """Copy the sampled `rows` to `out` in fixed point, and return their gradient, hessian and count."""
     gradient_sum = hessian_sum = count = 0
     for row in rows:
         first, second = np.uint64(2 * row), np.uint64(2 * row + 1)
         if gradients[second] >= 0:
             gradient = to_fixed(gradients[first] * scale.gradient_factor)
             hessian = to_fixed(gradients[second] * scale.hessian_factor)
-            pairs[first], pairs[second], is_left_out[row] = gradient, hessian, 0
+            out[first], out[second], is_left_out[row] = gradient, hessian, 0
             gradient_sum, hessian_sum, count = gradient_sum + gradient, hessian_sum + hessian, count + 1
-    sums[0], sums[1], sums[2] = gradient_sum, hessian_sum, count
+    return gradient_sum, hessian_sum, count
 
 
 class Router:
     """Finds the leaves of a fit's rows: where the builder left them, or else with the very kernels that predict."""
 
     def __init__(self, datasets: Sequence[RawDataset], n_outputs: int) -> None:
-        schema = datasets[0].schema
-        self._datasets, self._about = datasets, (count_levels(schema.levels), np.array(schema.absent_values), n_outputs)
+        self._datasets, schema = datasets, datasets[0].schema
+        self._n_levels, self._absent_values = count_levels(schema.levels), np.array(schema.absent_values)
         self.leaves = np.empty((n_outputs, datasets[0].n_rows), np.int32)  # of the training rows, in `known_round`
         self.known_round = -1
 
     def leaves_of(self, shard: RowState, number: int, finished: Round) -> np.ndarray:
-        """(n_trees, n_rows): the node that each row reaches in each tree of round `number`."""
+        """Return the node that each row reaches in each tree of round `number`, as (n_trees, n_rows)."""
         if shard.data_set == TRAINING_SET and number == self.known_round:
             return self.leaves[:, shard.first_row : shard.first_row + shard.n_rows]
         rows = self._datasets[shard.data_set].values_of(shard.first_row, shard.n_rows)
-        return Predictor(Forest.of([finished]), *self._about).leaves(rows, n_jobs=1).T
+        predictor = Predictor(Forest.of([finished]), self._n_levels, self._absent_values, len(self.leaves))
+        return predictor.leaves(rows, n_jobs=1).T
 
 
 class RawRouting(NamedTuple):
-    """Trees as the model will hold them."""
+    """Routes rows by their raw values, through trees as the model will hold them."""
 
     router: Router
     finished: Round

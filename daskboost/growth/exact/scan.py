@@ -5,7 +5,7 @@ gradient strays within each. A score is convex in the gradient and falls with th
 every gain in the block, and a second pass reads only the blocks that could beat the node's best split so far.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import uint64
@@ -41,6 +41,13 @@ BLOCK = np.dtype(
 )
 
 
+class NumericColumn(NamedTuple):
+    feature: int
+    implicit: int  # the rank whose rows have no entries
+    sides: int  # MISSING_RIGHT, MISSING_LEFT and MISSING_ALONE, as far as they are allowed
+    direction: int  # of its monotone constraint
+
+
 @helper
 def _floats_of(entry: int, gradients: np.ndarray) -> tuple[float, float]:
     place = row_of(entry) * uint64(2)
@@ -49,22 +56,26 @@ def _floats_of(entry: int, gradients: np.ndarray) -> tuple[float, float]:
 
 @helper
 def int_gradients_of(entry: int, gradients: np.ndarray) -> tuple[int, int]:
-    """The gradient and hessian of an entry's row, in units."""
+    """Return the gradient and hessian of an entry's row, in fixed point."""
     gradient, hessian = _floats_of(entry, gradients)
     return int(gradient), int(hessian)
 
 
 @helper
 def _sum_block(entries: np.ndarray, start: int, stop: int, gradients: np.ndarray) -> tuple[int, int, int, int]:
-    """The sums, and the extremes of the running gradient. Two entries at a time halve the chain of additions."""
+    """Return the gradient and hessian of some entries, and the least and greatest running gradient.
+
+    Taking two entries at a time halves the chain of additions.
+    """
     gradient, hessian, least, greatest = 0.0, 0.0, np.inf, -np.inf
     if (stop - start) & 1:
         gradient, hessian = _floats_of(entries[uint64(start)], gradients)
         least, greatest, start = gradient, gradient, start + 1
     while start < stop:
-        first, second = _floats_of(entries[uint64(start)], gradients), _floats_of(entries[uint64(start + 1)], gradients)
-        between, gradient = gradient + first[0], gradient + (first[0] + second[0])
-        hessian, start = hessian + (first[1] + second[1]), start + 2
+        gradient_a, hessian_a = _floats_of(entries[uint64(start)], gradients)
+        gradient_b, hessian_b = _floats_of(entries[uint64(start + 1)], gradients)
+        between, gradient = gradient + gradient_a, gradient + (gradient_a + gradient_b)
+        hessian, start = hessian + (hessian_a + hessian_b), start + 2
         low, high = between if between < gradient else gradient, between if between > gradient else gradient
         least, greatest = low if low < least else least, high if high > greatest else greatest
     return int(gradient), int(hessian), int(least), int(greatest)
@@ -74,7 +85,7 @@ def _sum_block(entries: np.ndarray, start: int, stop: int, gradients: np.ndarray
 def _sum_blocks(
     entries: np.ndarray, gradients: np.ndarray, implicit: int, node: Any, blocks: np.ndarray
 ) -> tuple[int, int]:
-    """Fill `blocks` in order of rank. Returns how many hold missing values, which come first, and how many in all."""
+    """Fill `blocks` in order of rank, missing values first. Return how many hold those, and how many there are."""
     size = _LONG_BLOCK if len(entries) >= _LONG_SEGMENT else LEAST_BLOCK
     ends = first_above(entries, 0), first_above(entries, implicit), len(entries)
     rest_gradient, rest_hessian = node.gradient, node.hessian
@@ -102,7 +113,7 @@ def _sum_blocks(
 
 @subroutine
 def _bound_blocks(blocks: np.ndarray, node: Any, params: SplitParams, scale: FixedPoint) -> int:
-    """Give the blocks their bounds and the sums before them. Returns the one with the highest bound."""
+    """Give the blocks their bounds and the sums before them, and return the one with the highest bound."""
     gradient_unit, hessian_unit = 1 / scale.gradient_factor, 1 / scale.hessian_factor
     lightest, bounds = max(params.min_child_weight, hessian_unit), (node.lower, node.upper)
     gradient = hessian = count = top = 0
@@ -139,7 +150,7 @@ def _gain_of(
     params: SplitParams,
     scale: FixedPoint,
 ) -> float:
-    """The gain with these sums on the left. It starts from the lighter side, so that mirrored splits tie exactly."""
+    """Return the gain with these sums on the left. It starts from the lighter side, so mirrored splits tie exactly."""
     if (2 * hessian, 2 * gradient) > (node.hessian, node.gradient):
         gradient, hessian, direction = node.gradient - gradient, node.hessian - hessian, -direction
     side, total = real_sums((gradient, hessian, 0, 0), scale, params), real_sums(int_sums_of(node), scale, params)
@@ -150,7 +161,7 @@ def _gain_of(
 def search_numeric(
     entries: np.ndarray,
     gradients: np.ndarray,
-    column: tuple[int, int, int, int],
+    column: NumericColumn,
     node: Any,
     parent_score: float,
     params: SplitParams,
@@ -160,7 +171,7 @@ def search_numeric(
 ) -> None:
     """Replace the candidate `best` with any better split. Its cut is the highest rank on the left.
 
-    `column` is the feature, its implicit rank, the sides for its missing values and its monotone direction.
+    `entries` are the node's in this column, and `space` is scratch for their blocks.
     """
     feature, implicit, sides, direction = column
     n_missing, n_blocks = _sum_blocks(entries, gradients, implicit, node, space)
@@ -182,8 +193,9 @@ def search_numeric(
             gradient, hessian, count = block.gradient_before, block.hessian_before, block.count_before
             for i in range(block.start, max(block.stop, 1)):
                 if block.stop:
-                    pair, cut = int_gradients_of(entries[uint64(i)], gradients), rank_of(entries[uint64(i)])
-                    gradient, hessian, count = gradient + pair[0], hessian + pair[1], count + 1
+                    row_gradient, row_hessian = int_gradients_of(entries[uint64(i)], gradients)
+                    cut = rank_of(entries[uint64(i)])
+                    gradient, hessian, count = gradient + row_gradient, hessian + row_hessian, count + 1
                     if i + 1 < len(entries) and rank_of(entries[uint64(i + 1)]) == cut:
                         continue
                 else:
@@ -200,7 +212,11 @@ def search_numeric(
 
 @helper
 def _wins_tie(feature: int, missing_left: int, cut: int, best: Any) -> bool:
-    """As in XGBoost: the lower feature; then missing values right, with the lowest cut; or else the highest cut."""
+    """Break a tie as XGBoost does.
+
+    The lower feature wins. Within one, missing values on the right win with the lowest cut, or else the highest cut
+    does.
+    """
     if feature != best.feature:
         return feature < best.feature
     return missing_left == best.missing_left and (cut > best.cut) == missing_left

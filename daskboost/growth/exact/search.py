@@ -1,4 +1,4 @@
-"""The best split of every open node of one level, with the columns shared among threads."""
+"""The best split of every open node at one depth, with the columns shared among threads."""
 
 from typing import Any, NamedTuple
 
@@ -11,10 +11,11 @@ from daskboost.growth.exact.scan import (
     MISSING_ALONE,
     MISSING_LEFT,
     MISSING_RIGHT,
+    NumericColumn,
     int_gradients_of,
     search_numeric,
 )
-from daskboost.growth.exact.segments import COUNT, FIRST, SEGMENT, NodeEntries, divide, list_of, regroup
+from daskboost.growth.exact.segments import SEGMENT, NodeEntries, divide, regroup, segment_range
 from daskboost.histograms.fixed_point import WIDE, FixedPoint, add_to_bin, minus, plus
 from daskboost.options import Options
 from daskboost.runtime.jit import helper, kernel
@@ -28,20 +29,20 @@ _LEAST_SHARE = 10_000  # Fewer entries are searched before another thread has wo
 
 
 class Layer(NamedTuple):
-    """One level of one tree."""
+    """The nodes at one depth of one tree, from `first_node` on, with all that their search reads."""
 
     nodes: np.ndarray  # GROWING_NODE: the whole tree so far
     first_node: int
-    is_allowed: np.ndarray  # bool (the level's nodes, n_columns), or of no columns for all
-    source: np.ndarray  # the entries as the level above left them
-    gradients: np.ndarray  # float32 (2 * n_rows,): gradient and hessian, in whole units
+    is_allowed: np.ndarray  # bool (the layer's nodes, n_columns), or of no columns for all
+    source: np.ndarray  # the entries as the layer above left them
+    gradients: np.ndarray  # float32 (2 * n_rows,): gradient and hessian, in fixed point
     goes_right: np.ndarray  # uint8 (n_rows,): each row's side of its last split; at the root, whether it is left out
     least_gain: float
     leaves_rows_out: bool
 
 
 class _Workspace(NamedTuple):
-    """One thread's."""
+    """One thread's scratch arrays."""
 
     entries: np.ndarray
     segments: np.ndarray
@@ -72,7 +73,7 @@ class LayerSearch:
         self._most_right_codes = self._spaces[0].categorical.most_right_codes()
 
     def share_columns(self, columns: np.ndarray) -> list[np.ndarray]:
-        """The columns that each thread takes. They are dealt back and forth from the longest, to even out the work."""
+        """Return the columns for each thread. They go back and forth from the longest, to even out the work."""
         lengths, n_shares = self._table["n_entries"][columns], len(self._spaces)
         longest_first = columns[np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]]
         places = np.arange(len(longest_first)) % (2 * n_shares)
@@ -81,7 +82,7 @@ class LayerSearch:
     def __call__(
         self, layer: Layer, layer_nodes: np.ndarray, shares: list[np.ndarray], criteria: SplitCriteria
     ) -> SplitCandidates:
-        """Regroup the entries for this level, and search its nodes."""
+        """Regroup the entries for this layer, and search its nodes."""
         splits = np.zeros((len(shares), len(layer_nodes)), CANDIDATE)
         right_codes = np.empty((*splits.shape, self._most_right_codes), np.uint16)
 
@@ -94,7 +95,7 @@ class LayerSearch:
 
 
 def _sides_of(columns: SortedColumns, n_rows: int, options: Options) -> np.ndarray:
-    """For each column, where a split may send missing values."""
+    """Return for each column the sides to which a split may send missing values."""
     table = columns.table
     # No threshold lies below -inf, so in such a column missing values can be alone only on the right.
     has_no_floor = (table["n_ranks"] > 1) & (columns.values[table["values_start"] + 1] == -np.inf)
@@ -102,29 +103,30 @@ def _sides_of(columns: SortedColumns, n_rows: int, options: Options) -> np.ndarr
     learns = ((n_rows - table["n_missing"]) / n_rows < options.opt_dense_col) & ~is_indicator
     may_go_right = {"learn": learns, "left": False, "right": True}[options.default_direction]
     may_go_left = options.default_direction != "right"
-    return (MISSING_RIGHT * may_go_right + MISSING_LEFT * may_go_left + MISSING_ALONE * ~has_no_floor).astype(np.uint8)
+    return (MISSING_RIGHT * may_go_right + MISSING_LEFT * may_go_left + MISSING_ALONE * ~has_no_floor).astype(np.int64)
 
 
 @helper
 def _group(column: Any, feature: int, grouped: NodeEntries, layer: Layer, space: _Workspace) -> None:
-    """Bring one column's entries and segments to this level. A root with all rows needs no copy of the entries."""
+    """Bring one column's entries and segments to this layer. A root with all rows needs no copy of the entries."""
     source, target = layer.source[column.start : column.start + column.n_entries], grouped.entries[column.start :]
-    segments = grouped.segments[grouped.lists[feature, FIRST] :]
+    segments = grouped.segments[grouped.first_segments[feature] :]
     if layer.first_node == 0:
         n_entries = divide(source, layer.goes_right, target, space.entries) if layer.leaves_rows_out else len(source)
-        segments[0].node, segments[0].stop, grouped.lists[feature, COUNT] = 0, n_entries, n_entries > 0
+        segments[0].node, segments[0].stop, grouped.n_segments[feature] = 0, n_entries, n_entries > 0
         return
-    above = grouped.segments[list_of(grouped, feature)]
+    above = grouped.segments[segment_range(grouped, feature)]
     n_segments = regroup(source, target, above, layer.nodes, layer.goes_right, space.entries, space.segments)
     for i in range(n_segments):
         segments[i] = space.segments[i]
-    grouped.lists[feature, COUNT] = n_segments
+    grouped.n_segments[feature] = n_segments
 
 
 @helper
 def _sum_categories(
     entries: np.ndarray, gradients: np.ndarray, implicit: int, node: Any, scale: FixedPoint, histogram: np.ndarray
 ) -> None:
+    """Fill `histogram` with a node's sums for each code of a categorical column."""
     for i in range(len(histogram)):
         histogram[i] = 0
     rest = int_sums_of(node)
@@ -150,7 +152,7 @@ def _search(
     candidates: np.ndarray,
     right_codes: np.ndarray,
 ) -> None:
-    """One thread's share. A column is searched right after it is regrouped, while it is in cache."""
+    """Write each node's best split among `features`. Each is searched as it is regrouped, while it is in cache."""
     params, scale, nodes = criteria.params, criteria.scale, layer.nodes[layer.first_node :]
     all_entries = grouped.entries if layer.first_node or layer.leaves_rows_out else layer.source
     for slot in range(len(candidates)):
@@ -158,7 +160,7 @@ def _search(
     for feature in features:
         column, start = table[feature], 0
         _group(column, feature, grouped, layer, space)
-        for segment in grouped.segments[list_of(grouped, feature)]:
+        for segment in grouped.segments[segment_range(grouped, feature)]:
             entries, start = all_entries[column.start + start : column.start + segment.stop], segment.stop
             slot = segment.node - layer.first_node
             if layer.is_allowed.shape[1] and not layer.is_allowed[slot, feature]:
@@ -168,13 +170,12 @@ def _search(
             if best.feature < 0:
                 best.gain = max(layer.least_gain, ROUNDING * abs(parent_score))
             if not column.is_categorical:
-                about = feature, column.implicit, np.int64(sides[feature]), np.int64(criteria.monotone[feature])
-                search_numeric(entries, layer.gradients, about, node, parent_score, params, scale, space.blocks, best)
+                direction: Any = np.int64(criteria.monotone[feature])
+                numeric = NumericColumn(feature, column.implicit, sides[feature], direction)
+                search_numeric(entries, layer.gradients, numeric, node, parent_score, params, scale, space.blocks, best)
             else:
-                histogram, (shrunk, by_order, _) = (
-                    space.histogram[: column.n_ranks * len(scale.lanes)],
-                    space.categorical,
-                )
+                histogram = space.histogram[: column.n_ranks * len(scale.lanes)]
+                shrunk, by_order = space.categorical.shrunk, space.categorical.by_order
                 _sum_categories(entries, layer.gradients, column.implicit, node, scale, histogram)
                 found = categorical_gain(histogram, node, 0.0, params, scale, shrunk, by_order)
                 if found.gain > best.gain or (found.gain == best.gain and feature < best.feature):

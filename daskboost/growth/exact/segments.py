@@ -1,4 +1,4 @@
-"""Keeping each column's entries grouped by node, so that a search reads them in a row.
+"""Each column's entries grouped by node, so that a search reads them consecutively.
 
 A *segment* is one open node's entries in one column, still in order of rank. Only nodes with entries have one, so the
 work follows the entries however many nodes and columns there are.
@@ -13,33 +13,34 @@ from daskboost.growth.exact.columns import rank_of, row_of
 from daskboost.runtime.jit import helper, kernel, subroutine
 
 SEGMENT = np.dtype([("node", np.int32), ("stop", np.int32)])  # It starts where the one before stops.
-FIRST, COUNT = range(2)
 
 
 class NodeEntries(NamedTuple):
-    """The entries of the growing tree's open nodes. A column's start where they do in `SortedColumns`."""
+    """The entries of the growing tree's open nodes. Those of a column start where they do in `SortedColumns`."""
 
     entries: np.ndarray  # int64
     segments: np.ndarray  # SEGMENT, by ascending node within a column
-    lists: np.ndarray  # int64 (n_columns, 2): the FIRST of each column's segments, and their COUNT
+    first_segments: np.ndarray  # int64 (n_columns,)
+    n_segments: np.ndarray  # int64 (n_columns,)
 
     @classmethod
     def of(cls, table: np.ndarray, n_entries: int, most_nodes: int) -> "NodeEntries":
         room = np.clip(table["n_entries"], 1, most_nodes)
-        lists = np.stack([np.cumsum(room) - room, np.zeros_like(room)], axis=1)
-        return cls(np.empty(n_entries, np.int64), np.empty(room.sum(), SEGMENT), lists)
+        return cls(
+            np.empty(n_entries, np.int64), np.empty(room.sum(), SEGMENT), np.cumsum(room) - room, np.zeros_like(room)
+        )
 
 
 @helper
-def list_of(grouped: NodeEntries, column: int) -> slice:
-    """Where a column's segments are."""
-    first = grouped.lists[column, FIRST]
-    return slice(first, first + grouped.lists[column, COUNT])
+def segment_range(grouped: NodeEntries, column: int) -> slice:
+    """Return where a column's segments are in ``grouped.segments``."""
+    first = grouped.first_segments[column]
+    return slice(first, first + grouped.n_segments[column])
 
 
 @subroutine
 def divide(entries: np.ndarray, goes_right: np.ndarray, left: np.ndarray, right: np.ndarray) -> int:
-    """Copy entries to two sides, in order and without branching. `left` may be `entries`. Returns its length."""
+    """Copy entries to two sides, in order and without branching, and count the left. `left` may be `entries`."""
     n_right = uint64(0)
     for i in range(len(entries)):
         entry = entries[i]
@@ -58,7 +59,7 @@ def regroup(
     spare: np.ndarray,
     out: np.ndarray,
 ) -> int:
-    """Take one column from its `segments` to those of their open children. Returns how many it wrote to `out`."""
+    """Take one column from its `segments` to those of their open children in `out`, and return their number."""
     start = end = n_out = 0
     for segment in segments:
         entries, start = source[start : segment.stop], segment.stop
@@ -82,7 +83,7 @@ def regroup(
 
 @helper
 def first_above(entries: np.ndarray, rank: int) -> int:
-    """The position of the first entry of a higher rank."""
+    """Return the position of the first entry of a higher rank."""
     low, high = 0, len(entries)
     if high == 0 or rank_of(entries[0]) > rank:
         return 0
@@ -95,6 +96,7 @@ def first_above(entries: np.ndarray, rank: int) -> int:
 
 @helper
 def _span_of(node: int, segments: np.ndarray) -> slice:
+    """Return where a node's entries are within a column. The node must have a segment there."""
     low, high = 0, len(segments) - 1
     while low < high:
         middle = (low + high) >> 1
@@ -142,7 +144,8 @@ def follow_splits(
             if stage == 0:
                 successors[index] = node.left + _sends_right(split, column.implicit, is_listed)
             else:
-                own = entries[column.start :][_span_of(index, grouped.segments[list_of(grouped, split.feature)])]
+                segments = grouped.segments[segment_range(grouped, split.feature)]
+                own = entries[column.start :][_span_of(index, segments)]
                 for entry in own:
                     row_nodes[row_of(entry)] = node.left + _sends_right(split, rank_of(entry), is_listed)
                 position = first_above(own, split.cut)
