@@ -1,6 +1,7 @@
 """What a release has stored opens whole in this one. `write.py` made the files."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -38,6 +39,16 @@ def test_model_predicts_and_explains_as_it_did(release):
         np.testing.assert_array_equal(opened.predict(X), expected(release, "probabilities"))
         contributions = opened.predict(X[:20], output="contributions")
         np.testing.assert_allclose(contributions, expected(release, "contributions"), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickled_classifier_predicts_as_it_did_and_can_be_fitted_again(release):
+    X, y = read_rows(release)
+    classifier, classes, probabilities = pickle.loads((release / "classifier.pickle").read_bytes())
+    assert classifier.predict(X[:20]).tolist() == classes
+    np.testing.assert_array_equal(classifier.predict_proba(X[:20]), probabilities)
+    assert classifier.get_params()["stopping_rule"] == daskboost.GeneralityLoss(0.02)
+    assert classifier.fit(X[:300], y[:300], eval_set=[(X[300:], y[300:])]).classes_.tolist() == [0, 1, 2]
 
 
 def test_store_trains_the_model_that_its_rows_did(release):

@@ -1,9 +1,10 @@
-"""Write a model, a Dataset store and a half-done checkpoint with the installed release, and what they must give.
+"""Write a model, a pickle, a Dataset store and checkpoints with the installed release, and what they must give.
 
 Run it once for each release that changes a format: ``python tests/released/write.py tests/released/VERSION``.
 The files are never written again, since they stand for what users have stored.
 """
 
+import pickle
 import sys
 from functools import partial
 from pathlib import Path
@@ -80,6 +81,18 @@ def write_checkpoints(folder):
     np.savez_compressed(folder / "checkpoints" / "leaves.npz", **leaves)
 
 
+def write_pickle(folder):
+    """A classifier with a stopping rule, and its classes and probabilities for some rows."""
+    X = pd.read_parquet(folder / "rows.parquet")
+    y = np.array(["low", "middle", "high"])[X.pop("label")]
+    classifier = daskboost.DaskBoostClassifier(
+        n_estimators=4, max_depth=2, stopping_rule=daskboost.GeneralityLoss(0.02)
+    )
+    classifier.fit(X[:300], y[:300], eval_set=[(X[300:], y[300:])])
+    stored = classifier, classifier.predict(X[:20]).tolist(), classifier.predict_proba(X[:20]).tolist()
+    (folder / "classifier.pickle").write_bytes(pickle.dumps(stored))
+
+
 def write(folder):
     make_rows().to_parquet(folder / "rows.parquet", compression="zstd")
     X = pd.read_parquet(folder / "rows.parquet")
@@ -90,6 +103,7 @@ def write(folder):
     data = daskboost.Dataset(X, y, store=folder / "store.zarr")
     daskboost.train(X, y, checkpoint_dir=folder, callbacks=[lambda progress: progress.round == 4], **options)
     write_checkpoints(folder)
+    write_pickle(folder)
     np.savez_compressed(
         folder / "expected.npz",
         probabilities=model.predict(X),
