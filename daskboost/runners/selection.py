@@ -46,9 +46,9 @@ def watching(client: Any, options: Options) -> Iterator[None]:
     """Have frozen workers dropped while the data is read, as a runner does once there is one."""
     with ExitStack() as stack:
         if client is not None:
-            from daskboost.runners.cluster.monitor import Watch
+            from daskboost.runners.cluster.monitor import ClusterMonitor
 
-            stack.callback(Watch(client, options.worker_timeout).close)
+            stack.callback(ClusterMonitor(client, options.worker_timeout).close)
         yield
 
 
@@ -93,18 +93,18 @@ def _cluster_runner(context: FitContext, options: Options, client: Any, on_error
     # These import distributed, which a fit without a cluster should not wait for.
     from daskboost.runners.cluster.fetching import FetchingRunner
     from daskboost.runners.cluster.graph import GraphRunner
-    from daskboost.runners.cluster.monitor import Watch
+    from daskboost.runners.cluster.monitor import ClusterMonitor
     from daskboost.runners.cluster.resident import ResidentRunner
 
-    watch = Watch(client, options.worker_timeout)
-    on_error.callback(watch.close)
-    cluster_threads = sum(watch.wait_for_workers().values())
-    context = FitContext.of(context.datasets, context.config, options, len(watch.workers))  # They are the voters.
+    monitor = ClusterMonitor(client, options.worker_timeout)
+    on_error.callback(monitor.close)
+    cluster_threads = sum(monitor.wait_for_workers().values())
+    context = FitContext.of(context.datasets, context.config, options, len(monitor.workers))  # They are the voters.
     name = options.runner
     if name == "auto":
         name = "threads" if _threads_are_quicker(context, options, cluster_threads) else "resident"
     kinds: dict[str, Any] = {"threads": FetchingRunner, "graph": GraphRunner, "resident": ResidentRunner}
-    return kinds[name](context, options, watch)
+    return kinds[name](context, options, monitor)
 
 
 def _threads_are_quicker(context: FitContext, options: Options, cluster_threads: float) -> bool:

@@ -33,7 +33,7 @@ class ThreadRunner(Runner):
         )
         self.request_bytes = context.budget.request_bytes(context.n_threads * context.n_voters + 1)
         self._buffers: Buffers = {}
-        self._visits: list[StepContext] = []
+        self._step_contexts: list[StepContext] = []
 
     def load(self, on_progress: OnProgress) -> None:
         for data_set in range(len(self.context.datasets)):
@@ -42,11 +42,11 @@ class ThreadRunner(Runner):
             except ScratchError as error:
                 raise TrainingInterrupted(str(error)) from error
             row_ranges = sorted(row_range for row_range in self.store.shards if row_range.data_set == data_set)
-            self._visits.append(
+            self._step_contexts.append(
                 StepContext(self.store, row_ranges, self.context.journal, self._buffers, self.store.n_threads)
             )
         if self.name == ThreadRunner.name:
-            self.in_memory_shards = self._visits[0].in_memory
+            self.in_memory_shards = self._step_contexts[0].in_memory
 
     def _load(self, data_set: int, on_progress: OnProgress) -> None:
         def keep(blocks: list[Block]) -> None:
@@ -75,10 +75,10 @@ class ThreadRunner(Runner):
         dask.compute([keep_later(load) for load in loads], scheduler="threads", num_workers=self.store.n_threads)
 
     def run(self, step: Step) -> Any:
-        return step.run(self._visits[step.data_set])
+        return step.run(self._step_contexts[step.data_set])
 
     def close(self) -> None:
         self.in_memory_shards = ()
-        self._visits.clear()
+        self._step_contexts.clear()
         self._buffers.clear()
         self.store.close()

@@ -35,24 +35,22 @@ def test_an_election_depends_on_the_voters_alone(name):
 def test_feature_parallel_survives_repeated_steps_lost_caches_and_changing_participants(name, monkeypatch):
     X, y, options = variant(name)
     expected = fit(X, y, **options).to_bytes()
-    rng, caches, n_participants = np.random.default_rng(0), [{} for _ in range(12)], [3]
+    rng, caches, n_processes = np.random.default_rng(0), [{} for _ in range(12)], [3]
 
     def run(runner, step):
-        spans = sorted(span for span in runner.store.shards if span.data_set == step.data_set)
+        row_ranges = sorted(row_range for row_range in runner.store.shards if row_range.data_set == step.data_set)
         if step.scope != "all":
-            return step.run(StepContext(runner.store, spans, runner.context.journal, {}, 1))
+            return step.run(StepContext(runner.store, row_ranges, runner.context.journal, {}, 1))
         if rng.random() < 0.2:
-            n_participants[0] = int(rng.choice([2, 3, 12]))
+            n_processes[0] = int(rng.choice([2, 3, 12]))
         results = []
-        for participant in rng.permutation(n_participants[0]).tolist():
-            runner.store.caches = caches[participant]
+        for process in rng.permutation(n_processes[0]).tolist():
+            runner.store.caches = caches[process]
             for _ in range(rng.choice([1, 2], p=[0.8, 0.2])):
                 if rng.random() < 0.1:
                     runner.store.caches.clear()
                 result = step.run(
-                    StepContext(
-                        runner.store, spans, runner.context.journal, {}, 1, Rank(participant, n_participants[0])
-                    )
+                    StepContext(runner.store, row_ranges, runner.context.journal, {}, 1, Rank(process, n_processes[0]))
                 )
             results.append(result)
         return step.merge(results)
@@ -134,9 +132,9 @@ def test_one_voter_gives_the_data_parallel_model():
 
 
 @pytest.mark.parametrize("n_participants", [1, 3, 4, 500])
-def test_participants_share_the_columns_evenly_and_exactly_once(n_participants):
+def test_participants_share_the_columns_evenly_and_exactly_once(n_processes):
     offsets = np.cumsum([0, *np.random.default_rng(0).integers(3, 256, 400)])
     columns = np.arange(0, 400, 2)
-    shares = [share_of(columns, offsets, Rank(participant, n_participants)) for participant in range(n_participants)]
+    shares = [share_of(columns, offsets, Rank(process, n_processes)) for process in range(n_processes)]
     np.testing.assert_array_equal(np.concatenate(shares), columns)
-    assert max(map(len, shares)) <= 1.2 * len(columns) / n_participants + 2
+    assert max(map(len, shares)) <= 1.2 * len(columns) / n_processes + 2

@@ -79,8 +79,8 @@ def wait_until(condition, state=str, seconds=30):
 
 
 def _shards(dask_worker):
-    hosts = [held for (worker, _), held in host._hosts.items() if worker == dask_worker.id]
-    return {span: id(shard) for held in hosts for span, shard in held.store.shards.items()}
+    sessions = [held for (worker, _), held in host._sessions.items() if worker == dask_worker.id]
+    return {row_range: id(shard) for held in sessions for row_range, shard in held.store.shards.items()}
 
 
 def shards_by_worker(client):
@@ -89,12 +89,13 @@ def shards_by_worker(client):
 
 def rows_by_worker(client):
     return {
-        address: sum(stop - start for _, start, stop in spans) for address, spans in shards_by_worker(client).items()
+        address: sum(stop - start for _, start, stop in row_ranges)
+        for address, row_ranges in shards_by_worker(client).items()
     }
 
 
 def is_clean(client):
-    return not any(client.run(lambda: len(host._hosts)).values()) and not client.cluster.scheduler.tasks
+    return not any(client.run(lambda: len(host._sessions)).values()) and not client.cluster.scheduler.tasks
 
 
 def kill_a_worker(client):
@@ -121,15 +122,15 @@ def die_once(marker):
 
 def before_step(number, action):
     """On a worker: act just before its next step but `number`."""
-    run, countdown = host.Host.run, iter(range(number, -1, -1))
+    run, countdown = host.WorkerSession.run, iter(range(number, -1, -1))
 
     def disturbed(*arguments, **keywords):
         if next(countdown, None) == 0:
-            host.Host.run = run
+            host.WorkerSession.run = run
             action()
         return run(*arguments, **keywords)
 
-    host.Host.run = disturbed
+    host.WorkerSession.run = disturbed
 
 
 def disturb(client, number, action):
@@ -140,7 +141,7 @@ def while_binning(X, action):
     """The same array, but reading its chunks has a side effect once the survey is over."""
 
     def read(chunk):
-        if host._hosts:
+        if host._sessions:
             action()
         return chunk
 
@@ -161,8 +162,8 @@ def fit_in_task(seed, runner):
     return fit(*chunked(make_rows(4000, seed=seed), 1000), runner=runner, n_estimators=2)
 
 
-def assert_no_hosts():
-    assert not host._hosts
+def assert_no_sessions():
+    assert not host._sessions
 
 
 def limit_file_size(n_bytes):

@@ -13,7 +13,7 @@ from distributed import Client, SchedulerPlugin, wait
 from runner_support import (
     OPTIONS,
     RUNNERS,
-    assert_no_hosts,
+    assert_no_sessions,
     chunked,
     cluster_of,
     fit,
@@ -126,7 +126,7 @@ def test_graph_has_one_task_for_each_shard_and_bounded_merges(client):
     graphs, shards, scheduler = [], [], client.cluster.scheduler
 
     def record():
-        shards.extend(span for spans in shards_by_worker(client).values() for span in spans)
+        shards.extend(row_range for row_ranges in shards_by_worker(client).values() for row_range in row_ranges)
         scheduler.add_plugin(Recorder(), name="recorder")
 
     data = chunked(make_rows(40_000), 5000)
@@ -200,7 +200,7 @@ def test_fits_inside_tasks_that_fill_every_slot(client, runner):
 
 
 def test_a_task_trains_on_its_own_rows_by_itself(client, rows, expected):
-    held = client.submit(fit, *rows, memory_limit="1MB", callbacks=in_round(1, assert_no_hosts))
+    held = client.submit(fit, *rows, memory_limit="1MB", callbacks=in_round(1, assert_no_sessions))
     assert held.result() == expected
 
 

@@ -8,9 +8,9 @@ from daskboost.runners.cluster.placement import balance_rows, balance_voters, ti
 from daskboost.shards.store import RowRange, voter_of
 
 
-def cut(span, row):
-    assert span.start < row < span.stop
-    return [span._replace(stop=row), span._replace(start=row)]
+def cut(row_range, row):
+    assert row_range.start < row < row_range.stop
+    return [row_range._replace(stop=row), row_range._replace(start=row)]
 
 
 def random_layout(seed):
@@ -26,24 +26,28 @@ def test_rows_are_shared_by_threads_and_then_stay_put(seed):
     owners, threads, ends = random_layout(seed)
     balanced = balance_rows(owners, threads, cut)
 
-    spans = sorted(balanced)
-    assert [span.start for span in spans] + [ends[-1]] == [0] + [span.stop for span in spans]
+    row_ranges = sorted(balanced)
+    assert [row_range.start for row_range in row_ranges] + [ends[-1]] == [0] + [
+        row_range.stop for row_range in row_ranges
+    ]
     for address, n_threads in threads.items():
-        n_rows = sum(span.n_rows for span in spans if balanced[span] == address)
+        n_rows = sum(row_range.n_rows for row_range in row_ranges if balanced[row_range] == address)
         assert 0 < n_rows / n_threads <= 1.05 * ends[-1] / sum(threads.values())
     assert balance_rows(balanced, threads, cut) == balanced
 
 
 def test_a_shard_that_cannot_be_cut_stays_whole():
     owners = {RowRange(0, 0, 1000): "a"}
-    assert balance_rows(owners, {"a": 1, "b": 1}, lambda span, row: [span]) == owners
+    assert balance_rows(owners, {"a": 1, "b": 1}, lambda row_range, row: [row_range]) == owners
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_voter_has_one_worker_and_each_worker_its_share(seed):
     owners, threads, ends = random_layout(seed)
     edges = ends[2:-1:2]
-    homes = {(voter_of(span, edges), address) for span, address in balance_voters(owners, threads, edges).items()}
+    homes = {
+        (voter_of(row_range, edges), address) for row_range, address in balance_voters(owners, threads, edges).items()
+    }
 
     assert sorted(voter for voter, _ in homes) == list(range(len(edges) + 1))
     for address, n_voters in Counter(address for _, address in homes).items():

@@ -11,7 +11,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from daskboost.runners.cluster.runner import ClusterRunner
-from daskboost.runners.cluster.transport import FAN_IN, Parcel, Reply, merge_replies
+from daskboost.runners.cluster.transport import FAN_IN, Payload, Reply, merge_replies
 from daskboost.runners.cluster.worker import merge_on_worker, run_on_shards
 from daskboost.runners.threads import ThreadRunner
 from daskboost.shards.step import Step, StepContext
@@ -44,39 +44,39 @@ def _add_merges(graph: Graph, keys: list[Any], merge: Callable[..., Any], label:
 
 
 def _reduction(
-    step: Step, visits: list[Callable[[], Any]], merge: Callable[..., Any], label: tuple
+    step: Step, calls: list[Callable[[], Any]], merge: Callable[..., Any], label: tuple
 ) -> tuple[Graph, Any]:
     # The scheduler remembers every name that it has seen, so only the rest of a key is unique.
-    keys = [(f"daskboost-{type(step).__name__.lower()}", *label, position) for position in range(len(visits))]
-    graph = {key: Task(key, context) for key, context in zip(keys, visits, strict=True)}
+    keys = [(f"daskboost-{type(step).__name__.lower()}", *label, position) for position in range(len(calls))]
+    graph = {key: Task(key, call) for key, call in zip(keys, calls, strict=True)}
     return graph, _add_merges(graph, keys, merge, label)
 
 
 class GraphRunner(ClusterRunner):
     name = "graph"
 
-    def _exchange(self, step: Step, request: Parcel, addresses: list[str], serial: int) -> Reply:
+    def _exchange(self, step: Step, request: Payload, addresses: list[str], serial: int) -> Reply:
         merge = partial(merge_on_worker, request)
         layers, roots, n_tasks = {}, [], 0
         for position, address in enumerate(addresses):
-            graph, root = _reduction(step, self._visits(step, request, address), merge, (self.fit, serial, position))
+            graph, root = _reduction(step, self._calls(step, request, address), merge, (self.fit_id, serial, position))
             layers[address] = MaterializedLayer(graph, annotations={"workers": [address]})
             roots.append(root)
             n_tasks += len(graph)
         across: Graph = {}
-        root = _add_merges(across, roots, merge, (self.fit, serial))
+        root = _add_merges(across, roots, merge, (self.fit_id, serial))
         layers["merge"] = MaterializedLayer(across)
         dependencies = {**{address: set() for address in addresses}, "merge": set(addresses)}
         future = self.client.get(HighLevelGraph(layers, dependencies), root, sync=False)
-        [(_, (_, reply))] = self.watch.finished([future], partial(self.watch.require_running, addresses))
+        [(_, (_, reply))] = self.monitor.finished([future], partial(self.monitor.require_running, addresses))
         self.traffic.bytes_to_driver += reply.nbytes
         return merge_replies(step, [reply], reply.nbytes + (n_tasks + len(across)) * request.nbytes)
 
-    def _visits(self, step: Step, request: Parcel, address: str) -> list[Callable[[], Any]]:
+    def _calls(self, step: Step, request: Payload, address: str) -> list[Callable[[], Any]]:
         if step.scope == "all":
-            return [partial(run_on_shards, self.fit, request, None, None)]
+            return [partial(run_on_shards, self.fit_id, request, None, None)]
         groups = _groups(step, self.owned[address], self.context.voter_edges)
-        return [partial(run_on_shards, self.fit, request, row_ranges, 1) for row_ranges in groups]
+        return [partial(run_on_shards, self.fit_id, request, row_ranges, 1) for row_ranges in groups]
 
 
 class LocalGraphRunner(ThreadRunner):
@@ -84,14 +84,14 @@ class LocalGraphRunner(ThreadRunner):
 
     def run(self, step: Step) -> Any:
         groups = _groups(step, sorted(self.store.shards), self.context.voter_edges)
-        visits: list[Callable[[], Any]] = [
-            partial(self._visit, step, row_ranges, max(1, self.context.n_threads // len(groups)))
+        calls: list[Callable[[], Any]] = [
+            partial(self._run_group, step, row_ranges, max(1, self.context.n_threads // len(groups)))
             for row_ranges in groups
         ]
-        graph, root = _reduction(step, visits, lambda *results: step.merge(list(results)), ())
+        graph, root = _reduction(step, calls, lambda *results: step.merge(list(results)), ())
         return dask.threaded.get(graph, root, num_workers=self.context.n_threads)
 
-    def _visit(self, step: Step, row_ranges: list[RowRange], n_threads: int) -> Any:
+    def _run_group(self, step: Step, row_ranges: list[RowRange], n_threads: int) -> Any:
         with self.store.lent_buffers() as buffers:
             result = step.export(
                 step.run(StepContext(self.store, row_ranges, self.context.journal, buffers, n_threads))

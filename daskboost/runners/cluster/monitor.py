@@ -15,14 +15,14 @@ from distributed import Client, Future, KilledWorker, rejoin, secede
 from distributed.scheduler import heartbeat_interval
 
 from daskboost.runners.base import TrainingInterrupted, WorkerLost
-from daskboost.runners.cluster.transport import GLANCE_SECONDS, wait_for
+from daskboost.runners.cluster.transport import POLL_SECONDS, wait_for
 
 logger = logging.getLogger("daskboost")
 
-_POLL_SECONDS = 0.5
+_REFRESH_SECONDS = 0.5
 
 
-class Watch:
+class ClusterMonitor:
     """Follows the scheduler's list of workers in the background, and has it drop those that fall silent.
 
     Silence is judged by heartbeats, which go on during a slow step. Inside a task, the task gives up its slot
@@ -61,7 +61,7 @@ class Watch:
             self.check()  # A closed client is the better explanation.
             raise
 
-    def finished(self, futures: list[Future], meanwhile: Callable[[], Any] = lambda: None) -> Iterator[tuple[int, Any]]:
+    def finished(self, futures: list[Future], on_poll: Callable[[], Any] = lambda: None) -> Iterator[tuple[int, Any]]:
         """The position and result of each task as it ends, which releases it. Dask reruns those on lost workers."""
         ended: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
 
@@ -80,7 +80,7 @@ class Watch:
         self._last_running = time.monotonic()
         try:
             for _ in futures:
-                position, result, error = self._next(ended, meanwhile)
+                position, result, error = self._next(ended, on_poll)
                 if error is not None:
                     self.check()
                     raise _explained(error)
@@ -89,13 +89,13 @@ class Watch:
             for future in futures:
                 future.release()
 
-    def _next(self, ended: queue.SimpleQueue, meanwhile: Callable[[], Any]) -> Any:
+    def _next(self, ended: queue.SimpleQueue, on_poll: Callable[[], Any]) -> Any:
         while True:
-            meanwhile()
+            on_poll()
             with suppress(queue.Empty):
-                return ended.get(timeout=GLANCE_SECONDS)
+                return ended.get(timeout=POLL_SECONDS)
             self.check()
-            if time.monotonic() - self._last_running > self._timeout + _POLL_SECONDS:
+            if time.monotonic() - self._last_running > self._timeout + _REFRESH_SECONDS:
                 raise TrainingInterrupted(
                     f"No worker could run tasks for {self._timeout:g} s: all are gone, or paused for lack of memory. "
                     "Add workers, or raise worker_timeout to wait longer."
@@ -103,11 +103,11 @@ class Watch:
 
     def wait_for_workers(self) -> dict[str, int]:
         """The workers as of now, of which there is at least one."""
-        self.result(self._look())
+        self.result(self._refresh())
         while not (workers := self.workers):
             # A task is what makes an adaptive cluster start a worker.
             list(self.finished([self.client.submit(bool, pure=False)]))
-            self.result(self._look())
+            self.result(self._refresh())
         return workers
 
     def require_running(self, addresses: Collection[str]) -> None:
@@ -130,7 +130,7 @@ class Watch:
             if address not in self.workers:
                 raise WorkerLost(f"the worker at {address} left the cluster")
 
-    async def _look(self) -> dict[str, Any]:
+    async def _refresh(self) -> dict[str, Any]:
         try:
             async with asyncio.timeout(max(self._timeout, 10)):
                 workers = (await self.client.scheduler.identity(n_workers=-1))["workers"]
@@ -147,8 +147,8 @@ class Watch:
     async def _follow(self) -> None:
         try:
             while True:
-                await self._drop_silent(await self._look())
-                await asyncio.sleep(_POLL_SECONDS)
+                await self._drop_silent(await self._refresh())
+                await asyncio.sleep(_REFRESH_SECONDS)
         except TrainingInterrupted as error:
             self._error = error
 
@@ -157,7 +157,7 @@ class Watch:
         before, self._silences = self._silences, {}
         for address, info in workers.items():
             heartbeat, seconds = before.get(address, (None, 0.0))
-            seconds = seconds + _POLL_SECONDS if heartbeat == info["last_seen"] else 0.0
+            seconds = seconds + _REFRESH_SECONDS if heartbeat == info["last_seen"] else 0.0
             self._silences[address] = info["last_seen"], seconds
             if seconds >= max(self._timeout, 3 * heartbeat_interval(len(workers))):
                 # Dask does the same after its worker-ttl. Until then, tasks and data on the worker would be stuck.

@@ -18,26 +18,26 @@ from distributed.core import send_recv
 
 from daskboost.runners.base import WorkerLost
 from daskboost.runners.cluster.transport import (
+    CONNECT,
     FAN_IN,
-    GLANCE_SECONDS,
     LEAST_FRAME_BYTES,
-    LINE,
-    Courier,
-    Parcel,
+    POLL_SECONDS,
+    Payload,
+    WorkerRPC,
     wait_for,
 )
 
 Check = Callable[[], Any]  # Called now and then during a wait, which it can end by raising.
 
 
-class Socket:
+class FramedSocket:
     """The socket of a Dask connection, which carries lists of frames: their number, their sizes, their bytes."""
 
     def __init__(self, comm: Any) -> None:
         """Call this on the connection's event loop, which stops watching it."""
         self._comm, self._loop, self._socket = comm, comm.stream.io_loop, comm.stream.socket
         self._loop.remove_handler(self._socket)
-        self._socket.settimeout(GLANCE_SECONDS)
+        self._socket.settimeout(POLL_SECONDS)
         self._buffer = memoryview(b"")
         self._lent: Callable[[], np.ndarray | None] = lambda: None
 
@@ -82,56 +82,60 @@ class Socket:
             self._loop.add_callback(self._comm.abort)
 
 
-def serve(socket: Socket, answer: Callable[[Parcel, list[str]], Parcel], check: Check) -> None:
+def serve(socket: FramedSocket, answer: Callable[[Payload, list[str]], Payload], check: Check) -> None:
     """Answer the requests of the participant above, until it hangs up."""
     with suppress(WorkerLost):
         while True:
-            below, *frames = socket.read(check)
-            socket.write(answer(Parcel(frames), str(below, "utf-8").splitlines()).frames, check)
+            descendants, *frames = socket.read(check)
+            socket.write(answer(Payload(frames), str(descendants, "utf-8").splitlines()).frames, check)
 
 
-class Branches:
+class ChildConnections:
     """One participant's lines to the at most FAN_IN workers below it, each of which passes a step on to others."""
 
-    def __init__(self, courier: Courier, keeps_sockets: bool = True) -> None:
-        self._courier, self._keeps_sockets = courier, keeps_sockets
-        self._sockets: dict[str, Socket] = {}
+    def __init__(self, rpc: WorkerRPC, keeps_sockets: bool = True) -> None:
+        self._rpc, self._keeps_sockets = rpc, keeps_sockets
+        self._sockets: dict[str, FramedSocket] = {}
 
     def exchange(
-        self, request: Parcel, addresses: Sequence[str], check: Check, own_work: Callable[[], Parcel] | None = None
-    ) -> list[Parcel]:
+        self, request: Payload, addresses: Sequence[str], check: Check, own_work: Callable[[], Payload] | None = None
+    ) -> list[Payload]:
         """The reply of each branch, after that of `own_work`, which is done while they work."""
-        n_branches = min(FAN_IN, len(addresses))
-        pending: list[Socket | Future] = []
+        n_children = min(FAN_IN, len(addresses))
+        pending: list[FramedSocket | Future] = []
         try:
-            for branch in range(n_branches):
-                start, stop = (len(addresses) * edge // n_branches for edge in (branch, branch + 1))
+            for child in range(n_children):
+                start, stop = (len(addresses) * edge // n_children for edge in (child, child + 1))
                 pending.append(self._send(request, addresses[start], addresses[start + 1 : stop], check))
             replies = [own_work()] if own_work else []
-            for line in pending:
-                replies.append(Parcel(line.read(check)) if isinstance(line, Socket) else wait_for(line, check))
+            for connection in pending:
+                replies.append(
+                    Payload(connection.read(check))
+                    if isinstance(connection, FramedSocket)
+                    else wait_for(connection, check)
+                )
             return replies
         except BaseException:
-            for line in pending:
-                if isinstance(line, Future):
-                    line.cancel()
+            for connection in pending:
+                if isinstance(connection, Future):
+                    connection.cancel()
             self.close()  # A reply that is still on its way would be taken for the next one.
             raise
 
-    def _send(self, request: Parcel, address: str, below: Sequence[str], check: Check) -> Socket | Future:
-        courier = self._courier
+    def _send(self, request: Payload, address: str, descendants: Sequence[str], check: Check) -> FramedSocket | Future:
+        rpc = self._rpc
         if address not in self._sockets:
-            if not (self._keeps_sockets and courier.reaches(address) and address.startswith(("tcp://", "tls://"))):
-                return courier.start(courier.call(address, "answer", request, below))
-            self._sockets[address] = wait_for(courier.start(self._connect(address)), check)
-        self._sockets[address].write([memoryview("\n".join(below).encode()), *request.frames], check)
+            if not (self._keeps_sockets and rpc.reaches(address) and address.startswith(("tcp://", "tls://"))):
+                return rpc.start(rpc.call(address, "answer", request, descendants))
+            self._sockets[address] = wait_for(rpc.start(self._connect(address)), check)
+        self._sockets[address].write([memoryview("\n".join(descendants).encode()), *request.frames], check)
         return self._sockets[address]
 
-    async def _connect(self, address: str) -> Socket:
+    async def _connect(self, address: str) -> FramedSocket:
         try:
-            comm = await connect(address, **self._courier.rpc.connection_args)
-            if await send_recv(comm, op=LINE, fit=self._courier.fit):
-                return Socket(comm)
+            comm = await connect(address, **self._rpc.rpc.connection_args)
+            if await send_recv(comm, op=CONNECT, fit_id=self._rpc.fit_id):
+                return FramedSocket(comm)
         except OSError as error:
             raise WorkerLost.unreachable(address, error) from None
         comm.abort()

@@ -2,9 +2,9 @@
 
 from functools import cached_property, partial
 
-from daskboost.runners.cluster.reduce_tree import Branches
+from daskboost.runners.cluster.reduce_tree import ChildConnections
 from daskboost.runners.cluster.runner import ClusterRunner
-from daskboost.runners.cluster.transport import Parcel, Reply, merge_replies
+from daskboost.runners.cluster.transport import Payload, Reply, merge_replies
 from daskboost.shards.step import Step
 
 
@@ -12,19 +12,19 @@ class ResidentRunner(ClusterRunner):
     name = "resident"
 
     @cached_property
-    def _branches(self) -> Branches:
-        return Branches(self.courier)
+    def _children(self) -> ChildConnections:
+        return ChildConnections(self.rpc)
 
-    def _exchange(self, step: Step, request: Parcel, addresses: list[str], serial: int) -> Reply:
-        replies = self._branches.exchange(request, addresses, partial(self.watch.check, addresses))
+    def _exchange(self, step: Step, request: Payload, addresses: list[str], serial: int) -> Reply:
+        replies = self._children.exchange(request, addresses, partial(self.monitor.check, addresses))
         arrived = sum(reply.nbytes for reply in replies)
         self.traffic.bytes_to_driver += arrived
         return merge_replies(step, replies, arrived + len(replies) * request.nbytes)
 
-    def _settle(self) -> None:
-        self._branches.close()  # The tree may take another shape.
-        super()._settle()
+    def _rebalance(self) -> None:
+        self._children.close()  # The tree may take another shape.
+        super()._rebalance()
 
     def close(self) -> None:
-        self._branches.close()
+        self._children.close()
         super().close()

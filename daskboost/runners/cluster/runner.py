@@ -20,10 +20,17 @@ from distributed import Future
 
 from daskboost.options import Options
 from daskboost.runners.base import OnProgress, Runner, TrainingInterrupted, WorkerLost
-from daskboost.runners.cluster.monitor import Watch
+from daskboost.runners.cluster.monitor import ClusterMonitor
 from daskboost.runners.cluster.placement import balance_rows, balance_voters, tiling
-from daskboost.runners.cluster.transport import FAN_IN, Courier, Parcel, Reply, Request, all_of
-from daskboost.runners.cluster.worker import Holdings, Settings, close_host, hold, keep_blocks, open_host
+from daskboost.runners.cluster.transport import FAN_IN, Payload, Reply, Request, WorkerRPC, all_of
+from daskboost.runners.cluster.worker import (
+    Inventory,
+    SessionSettings,
+    close_session,
+    keep_blocks,
+    keepalive,
+    open_session,
+)
 from daskboost.runners.context import FitContext
 from daskboost.runtime.spilling import ScratchError, absolute_folder
 from daskboost.runtime.threads import run_in_threads
@@ -47,29 +54,29 @@ class Traffic:
 
 
 class ClusterRunner(Runner):
-    """Subclasses say how a request travels. Whenever the workers change, `_settle` puts the shards right again."""
+    """Subclasses say how a request travels. Whenever the workers change, `_rebalance` puts the shards right again."""
 
     is_local = False
 
-    def __init__(self, context: FitContext, options: Options, watch: Watch) -> None:
+    def __init__(self, context: FitContext, options: Options, monitor: ClusterMonitor) -> None:
         super().__init__(context)
         self.traffic = Traffic()
-        self.watch, self.client = watch, watch.client
-        self.fit = uuid.uuid4().hex
-        self.courier = Courier(self.fit, self.client, self.client.scheduler)
+        self.monitor, self.client = monitor, monitor.client
+        self.fit_id = uuid.uuid4().hex
+        self.rpc = WorkerRPC(self.fit_id, self.client, self.client.scheduler)
         self.owned: dict[str, list[RowRange]] = {}  # The shards that each worker works on, in row order.
         self._is_replicated = options.parallelism == "feature"
         self._keeps_voters_whole = options.parallelism == "voting"
-        expected_bytes = context.held_bytes // (1 if self._is_replicated else max(1, len(watch.workers)))
+        expected_bytes = context.held_bytes // (1 if self._is_replicated else max(1, len(monitor.workers)))
         cache_dir = absolute_folder(options.cache_dir)
-        self._settings = Parcel.of(
-            Settings(
+        self._settings = Payload.of(
+            SessionSettings(
                 context.config, options.memory_limit, options.n_jobs, cache_dir, context.voter_edges, expected_bytes
             )
         )
         self._serials = itertools.count()
         self._members: dict[str, int] = {}  # The workers when the shards were last settled; empty if they are not.
-        self._holds: dict[str, Future] = {}
+        self._keepalives: dict[str, Future] = {}
         self._probes: dict[str, Any] = {}
         self._parts: dict[RowRange, Any] = {}  # How to load each range of rows.
         self._unreported: set[RowRange] = set()
@@ -78,7 +85,7 @@ class ClusterRunner(Runner):
         self._owners_by_set: dict[int, list[str]] = {}
 
     @abstractmethod
-    def _exchange(self, step: Step, request: Parcel, addresses: list[str], serial: int) -> Reply:
+    def _exchange(self, step: Step, request: Payload, addresses: list[str], serial: int) -> Reply:
         """Carry a request to the given workers and merge their replies, or raise WorkerLost."""
 
     def load(self, on_progress: OnProgress) -> None:
@@ -91,7 +98,7 @@ class ClusterRunner(Runner):
     def _attempt(self, step: Step) -> Any:
         addresses = list(self.owned) if step.scope == "all" else self._owners_by_set[step.data_set]
         start, serial = min(self._journal_seen[address] for address in addresses), next(self._serials)
-        request = Parcel.of(Request(serial, step, start, self.context.journal[start:]))
+        request = Payload.of(Request(serial, step, start, self.context.journal[start:]))
         reply = self._exchange(step, request, addresses, serial)
         self._journal_seen.update(dict.fromkeys(addresses, len(self.context.journal)))
         self.traffic.exchanges += 1
@@ -101,8 +108,8 @@ class ClusterRunner(Runner):
     def _with_recovery(self, action: Callable[[], Any]) -> Any:
         for attempt in range(_MAX_ATTEMPTS):
             try:
-                if not self._members or self._members != self.watch.workers:
-                    self._settle()
+                if not self._members or self._members != self.monitor.workers:
+                    self._rebalance()
                 return action()
             except WorkerLost as error:
                 cause, self._members = str(error), {}
@@ -115,19 +122,19 @@ class ClusterRunner(Runner):
             "If workers are dying for lack of memory, lower memory_limit."
         )
 
-    def _settle(self) -> None:
+    def _rebalance(self) -> None:
         """Bring the cluster from any state to one where each row has one owner, and each worker a fair share."""
-        workers, holdings = self._take_stock()
+        workers, inventories = self._inventory()
         if not self._parts:
-            self._divide(holdings)
-        holders, row_ranges, missing = self._find_shards(holdings)
+            self._divide(inventories)
+        holders, row_ranges, missing = self._find_shards(inventories)
         if missing:
-            self._load(missing, holdings)
-            workers, holdings = self._take_stock()
-            holders, row_ranges, missing = self._find_shards(holdings)
+            self._load(missing, inventories)
+            workers, inventories = self._inventory()
+            holders, row_ranges, missing = self._find_shards(inventories)
         if missing:
             raise WorkerLost("a worker was lost while rows were being binned")
-        threads = {address: holding.n_threads for address, holding in holdings.items()}
+        threads = {address: inventory.n_threads for address, inventory in inventories.items()}
         owners: dict[RowRange, str] = {}
         for _, group in itertools.groupby(row_ranges, lambda row_range: row_range.data_set):
             owners |= self._balance({row_range: holders[row_range][0] for row_range in group}, threads, holders)
@@ -135,34 +142,34 @@ class ClusterRunner(Runner):
         n_copies = math.ceil(self.context.n_voters / len(workers))
         self.request_bytes = min(
             self.context.budget.request_bytes(FAN_IN + 1),
-            *(held.budget.request_bytes(held.n_threads * n_copies + FAN_IN + 2) for held in holdings.values()),
+            *(held.budget.request_bytes(held.n_threads * n_copies + FAN_IN + 2) for held in inventories.values()),
         )
         self._members, self.n_processes = workers, len(workers)
 
-    def _take_stock(self) -> tuple[dict[str, int], dict[str, Holdings]]:
-        async def visit(address: str) -> Holdings:
+    def _inventory(self) -> tuple[dict[str, int], dict[str, Inventory]]:
+        async def open_on(address: str) -> Inventory:
             try:
-                return (await self.client.run(open_host, self.fit, self._settings, workers=[address]))[address]
+                return (await self.client.run(open_session, self.fit_id, self._settings, workers=[address]))[address]
             except OSError as error:
                 raise WorkerLost.unreachable(address, error) from None
 
-        workers = dict(sorted(self.watch.wait_for_workers().items()))
-        self._welcome()
-        return workers, dict(zip(workers, self.watch.result(all_of(visit, workers), workers), strict=True))
+        workers = dict(sorted(self.monitor.wait_for_workers().items()))
+        self._register_workers()
+        return workers, dict(zip(workers, self.monitor.result(all_of(open_on, workers), workers), strict=True))
 
-    def _welcome(self) -> None:
+    def _register_workers(self) -> None:
         """Tie the hosts on new workers to this client, and find out whether it can reach them directly."""
-        workers = self.watch.workers
-        for address, future in list(self._holds.items()):
+        workers = self.monitor.workers
+        for address, future in list(self._keepalives.items()):
             if address not in workers or future.done():
-                self._holds.pop(address).release()
-        for address in workers.keys() - self._holds.keys():
-            key = "daskboost-hold", self.fit, next(self._serials)
-            self._holds[address] = self.client.submit(
-                hold, self.fit, self._settings, key=key, workers=[address], priority=100
+                self._keepalives.pop(address).release()
+        for address in workers.keys() - self._keepalives.keys():
+            key = "daskboost-keepalive", self.fit_id, next(self._serials)
+            self._keepalives[address] = self.client.submit(
+                keepalive, self.fit_id, self._settings, key=key, workers=[address], priority=100
             )
             if address not in self._probes and self.client.direct_to_workers is not False:
-                self._probes[address] = self.watch.start(self._probe(address))
+                self._probes[address] = self.monitor.start(self._probe(address))
 
     async def _probe(self, address: str) -> None:
         # Seen from outside the cluster, the address may lead nowhere or to something else.
@@ -171,25 +178,25 @@ class ClusterRunner(Runner):
                 direct = await self.client.rpc(address).identity()
                 relayed = await self.client.scheduler.proxy(worker=address, msg={"op": "identity"})
             if direct["id"] == relayed["id"]:
-                self.courier.direct.add(address)
+                self.rpc.direct.add(address)
 
-    def _divide(self, holdings: dict[str, Holdings]) -> None:
-        n_slots = sum(held.n_threads for held in holdings.values())
-        shard_bytes = min(held.budget.shard_bytes(held.n_threads) for held in holdings.values())
+    def _divide(self, inventories: dict[str, Inventory]) -> None:
+        n_slots = sum(held.n_threads for held in inventories.values())
+        shard_bytes = min(held.budget.shard_bytes(held.n_threads) for held in inventories.values())
         for data_set, dataset in enumerate(self.context.datasets):
             for part in self._parts_of(dataset, n_slots, shard_bytes):
                 self._parts[RowRange(data_set, part.first_row, part.first_row + part.n_rows)] = part.load
         self._unreported = set(self._parts)
 
     def _find_shards(
-        self, holdings: dict[str, Holdings]
+        self, inventories: dict[str, Inventory]
     ) -> tuple[dict[RowRange, list[str]], list[RowRange], list[RowRange]]:
         """Who holds each shard, its present owner first; the shards to use; and the parts that lack some."""
         owned = {(row_range, address) for address, row_ranges in self.owned.items() for row_range in row_ranges}
         holders: dict[RowRange, list[str]] = defaultdict(list)
         current = set()
-        for address, holding in holdings.items():
-            for row_range in holding.row_ranges:
+        for address, inventory in inventories.items():
+            for row_range in inventory.row_ranges:
                 if (row_range, address) in owned:
                     holders[row_range].insert(0, address)
                     current.add(row_range)
@@ -200,11 +207,11 @@ class ClusterRunner(Runner):
         row_ranges = [row_range for tiles in tilings.values() for row_range in tiles or ()]
         return holders, row_ranges, [part for part, tiles in tilings.items() if tiles is None]
 
-    def _load(self, parts: list[RowRange], holdings: dict[str, Holdings]) -> None:
+    def _load(self, parts: list[RowRange], inventories: dict[str, Inventory]) -> None:
         logger.debug("Binning %d of %d parts.", len(parts), len(self._parts))
         try:
             self._bin_on_workers([part for part in parts if self.context.datasets[part.data_set].is_lazy])
-            self._bin_here([part for part in parts if not self.context.datasets[part.data_set].is_lazy], holdings)
+            self._bin_here([part for part in parts if not self.context.datasets[part.data_set].is_lazy], inventories)
         except (WorkerLost, TrainingInterrupted, ScratchError):
             raise
         except Exception as error:
@@ -216,20 +223,22 @@ class ClusterRunner(Runner):
         # One graph, so that shared inputs are computed once and the scheduler holds chunks back until there is room.
         # The tasks return nothing: a raw chunk and its blocks leave Dask's memory as soon as the shards exist.
         tasks = [
-            dask.delayed(partial(keep_blocks, self.fit, self._settings, part.data_set))(
-                self._parts[part], dask_key_name=("daskboost-keep", self.fit, next(self._serials))
+            dask.delayed(partial(keep_blocks, self.fit_id, self._settings, part.data_set))(
+                self._parts[part], dask_key_name=("daskboost-keep", self.fit_id, next(self._serials))
             )
             for part in parts
         ]
-        for position, _ in self.watch.finished(self.client.compute(tasks), self._welcome):
+        for position, _ in self.monitor.finished(self.client.compute(tasks), self._register_workers):
             self._report(parts[position])
 
-    def _bin_here(self, parts: list[RowRange], holdings: dict[str, Holdings]) -> None:
+    def _bin_here(self, parts: list[RowRange], inventories: dict[str, Inventory]) -> None:
         """Data in this process is binned in it, since codes are a fraction of the size to send."""
-        rows = {address: sum(row_range.n_rows for row_range in held.row_ranges) for address, held in holdings.items()}
+        rows = {
+            address: sum(row_range.n_rows for row_range in held.row_ranges) for address, held in inventories.items()
+        }
         homes = {}
         for part in parts:
-            homes[part] = min(rows, key=lambda address: rows[address] / holdings[address].n_threads)
+            homes[part] = min(rows, key=lambda address: rows[address] / inventories[address].n_threads)
             rows[homes[part]] += part.n_rows
 
         def send(part: RowRange) -> None:
@@ -268,16 +277,14 @@ class ClusterRunner(Runner):
             if sources := {
                 row_range: holders[row_range][0] for row_range in kept[address] if address not in holders[row_range]
             }:
-                await self.courier.call(address, "pull", sources)
+                await self.rpc.call(address, "pull", sources)
 
         async def assign(address: str) -> None:
             rank = Rank(addresses.index(address), len(addresses))
-            await self.courier.call(
-                address, "assign", serial, self.context.journal, owned[address], kept[address], rank
-            )
+            await self.rpc.call(address, "assign", serial, self.context.journal, owned[address], kept[address], rank)
 
-        self.watch.result(all_of(pull, addresses), addresses)
-        self.watch.result(all_of(assign, addresses), addresses)
+        self.monitor.result(all_of(pull, addresses), addresses)
+        self.monitor.result(all_of(assign, addresses), addresses)
         self.owned, self._journal_seen = owned, dict.fromkeys(addresses, len(self.context.journal))
         self._owners_by_set = {
             data_set: sorted({address for row_range, address in owners.items() if row_range.data_set == data_set})
@@ -285,23 +292,23 @@ class ClusterRunner(Runner):
         }
 
     def _call(self, address: str, method: str, *arguments: Any) -> Any:
-        return self.watch.result(self.courier.call(address, method, *arguments), [address])
+        return self.monitor.result(self.rpc.call(address, method, *arguments), [address])
 
     def close(self) -> None:
-        async def close_hosts() -> None:
-            await self.client.run(close_host, self.fit, workers=list(self.watch.workers), on_error="ignore")
+        async def close_sessions() -> None:
+            await self.client.run(close_session, self.fit_id, workers=list(self.monitor.workers), on_error="ignore")
 
         logger.info("Sent between processes: %s.", self.traffic, extra={"traffic": self.traffic})
         try:
-            # A worker that does not answer in time frees its shards when its `hold` task is cancelled.
+            # A worker that does not answer in time frees its shards when its `keepalive` task is cancelled.
             with suppress(TrainingInterrupted):
-                closing = self.watch.start(close_hosts())
+                closing = self.monitor.start(close_sessions())
                 wait([closing], _CLOSE_SECONDS)
                 closing.cancel()
         finally:
             for probe in self._probes.values():
                 probe.cancel()
-            for future in self._holds.values():
+            for future in self._keepalives.values():
                 future.release()
             self._parts.clear()
-            self.watch.close()
+            self.monitor.close()

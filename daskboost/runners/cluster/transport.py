@@ -14,15 +14,15 @@ from distributed.protocol import dask_deserialize, dask_serialize, to_serialize
 from daskboost.runners.base import WorkerLost
 from daskboost.shards.step import Step
 
-CALL, LINE = "daskboost_call", "daskboost_line"  # The two handlers that a worker gains.
+CALL, CONNECT = "daskboost_call", "daskboost_connect"  # The two handlers that a worker gains.
 FAN_IN = 4  # The most results that arrive at one place for one merge.
-GLANCE_SECONDS = 0.1  # How often a wait looks up to see whether it is in vain.
+POLL_SECONDS = 0.1  # How often a wait looks up to see whether it is in vain.
 
 # Smaller arrays are copied into the pickle, since a frame of their own costs more than the copy.
 LEAST_FRAME_BYTES = 2**16
 
 
-class Parcel:
+class Payload:
     """A pickled value, which is passed on unopened and whose large arrays are never copied."""
 
     def __init__(self, frames: Sequence[Any]) -> None:
@@ -30,7 +30,7 @@ class Parcel:
         self.nbytes = sum(frame.nbytes for frame in self.frames)
 
     @classmethod
-    def of(cls, value: Any) -> "Parcel":
+    def of(cls, value: Any) -> "Payload":
         buffers: list[memoryview] = []
 
         def copies(buffer: pickle.PickleBuffer) -> bool:
@@ -46,12 +46,12 @@ class Parcel:
         return pickle.loads(self.frames[0], buffers=self.frames[1:])
 
     def __reduce__(self) -> tuple:
-        return Parcel, ([pickle.PickleBuffer(frame) for frame in self.frames],)
+        return Payload, ([pickle.PickleBuffer(frame) for frame in self.frames],)
 
 
-dask_serialize.register(Parcel)(lambda parcel: ({}, list(parcel.frames)))
-dask_deserialize.register(Parcel)(lambda header, frames: Parcel(frames))
-sizeof.register(Parcel)(lambda parcel: parcel.nbytes)
+dask_serialize.register(Payload)(lambda payload: ({}, list(payload.frames)))
+dask_deserialize.register(Payload)(lambda header, frames: Payload(frames))
+sizeof.register(Payload)(lambda payload: payload.nbytes)
 
 
 class Request(NamedTuple):
@@ -69,25 +69,25 @@ class Reply(NamedTuple):
     error: BaseException | None = None
 
 
-def failure(error: Exception, address: str) -> Parcel:
+def failure(error: Exception, address: str) -> Payload:
     """A reply that raises the error where it is opened, with the worker's traceback as a note."""
     note = f"On the worker at {address}:\n{''.join(traceback.format_exception(error))}"
     try:
-        copy = Parcel.of(error).open()
+        copy = Payload.of(error).open()
     except Exception:  # Not every exception survives pickling.
         copy = RuntimeError(repr(error))
     copy.add_note(note)
-    return Parcel.of(Reply(error=copy))
+    return Payload.of(Reply(error=copy))
 
 
-def open_reply(parcel: Parcel) -> Reply:
-    reply = parcel.open()
+def open_reply(payload: Payload) -> Reply:
+    reply = payload.open()
     if reply.error is not None:
         raise reply.error
     return reply
 
 
-def merge_replies(step: Step, replies: Sequence[Parcel], bytes_moved: int) -> Reply:
+def merge_replies(step: Step, replies: Sequence[Payload], bytes_moved: int) -> Reply:
     """One reply from several, which took `bytes_moved` to bring together."""
     opened = [open_reply(reply) for reply in replies]
     values = [reply.value for reply in opened]
@@ -95,12 +95,12 @@ def merge_replies(step: Step, replies: Sequence[Parcel], bytes_moved: int) -> Re
     return Reply(value, bytes_moved + sum(reply.bytes_moved for reply in opened))
 
 
-class Courier:
+class WorkerRPC:
     """Calls the workers of one fit from the client or a worker, whose pool keeps the connections open."""
 
-    def __init__(self, fit: str, node: Any, relay: Any = None) -> None:
+    def __init__(self, fit_id: str, node: Any, relay: Any = None) -> None:
         """With a scheduler as `relay`, calls go through it, except to the workers in `direct`."""
-        self.fit, self.rpc, self._loop, self._relay = fit, node.rpc, node.loop.asyncio_loop, relay
+        self.fit_id, self.rpc, self._loop, self._relay = fit_id, node.rpc, node.loop.asyncio_loop, relay
         self.direct: set[str] = set()
 
     def reaches(self, address: str) -> bool:
@@ -110,8 +110,8 @@ class Courier:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def call(self, address: str, method: str, *arguments: Any) -> Any:
-        """Run a method of the worker's `Host`."""
-        fields = {"fit": self.fit, "parcel": to_serialize(Parcel.of((method, arguments)))}
+        """Run a method of the worker's `WorkerSession`."""
+        fields = {"fit_id": self.fit_id, "payload": to_serialize(Payload.of((method, arguments)))}
         try:
             if self.reaches(address):
                 reply = await getattr(self.rpc(address), CALL)(**fields)
@@ -121,13 +121,13 @@ class Courier:
             raise WorkerLost.unreachable(address, error) from None
         if reply is None:
             raise WorkerLost.emptied(address)
-        return open_reply(reply["parcel"]).value
+        return open_reply(reply["payload"]).value
 
 
 def wait_for(future: Future, check: Callable[[], Any]) -> Any:
     """The result of a coroutine on an event loop, which is cancelled if `check` raises meanwhile."""
     try:
-        while wait([future], GLANCE_SECONDS).not_done and not future.cancelled():
+        while wait([future], POLL_SECONDS).not_done and not future.cancelled():
             check()
         return future.result()
     finally:
