@@ -6,8 +6,8 @@ channels:
 dependencies:
   - python>=3.11
   - cloudpickle>=3.0
-  - dask-core>=2026.1.1
-  - distributed>=2026.1.1
+  - dask-core>=2026.1.1,<2026.12
+  - distributed>=2026.1.1,<2026.12
   - fsspec>=2025.5.1
   - llvmlite>=0.48
   - matplotlib-base

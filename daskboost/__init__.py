@@ -16,7 +16,7 @@ from daskboost.data.dataset import Dataset
 from daskboost.losses.custom import maximize, minimize
 from daskboost.model.io.xgboost_import import from_xgboost
 from daskboost.model.model import Model, load
-from daskboost.runners.base import TrainingInterrupted
+from daskboost.runtime.errors import TrainingInterrupted
 from daskboost.training import train
 
 if TYPE_CHECKING:

@@ -25,7 +25,6 @@ from daskboost.losses.base import Metric, Rows
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective
 from daskboost.options import FLAG, LEAST_MEMORY_LIMIT, Options, check_argument, integer
-from daskboost.runners.selection import watching
 from daskboost.runtime.memory import Budget
 from daskboost.runtime.randomness import FOLDS, stream, uniforms
 from daskboost.runtime.threads import resolve_threads, run_in_threads
@@ -172,11 +171,10 @@ def cv(
     client = client_for([given], checked)
     checked = _with_shared_memory(checked, client, n_folds + (not isinstance(X, Dataset)))
     with Display(checked.verbose) as display, contextlib.ExitStack() as open_folds:
-        with watching(client, checked):
-            data = _binned(given, checked, client, display)
-            objective, checked = prepare([data], checked, None)
-            each_block = each_block_of(data, checked, client)
-            folds = Folds.deal(each_block, n_folds, _count_classes(data, objective), checked.seed)
+        data = _binned(given, checked, client, display)
+        objective, checked = prepare([data], checked, None)
+        each_block = each_block_of(data, checked, client)
+        folds = Folds.deal(each_block, n_folds, _count_classes(data, objective), checked.seed)
         metrics = make_metrics(checked.eval_metric, objective)
         with_training = return_train_score or stops_on_training(checked)
         display.begin("Loading folds", "row", n_folds * data.n_rows * (1 + data.summary.has_weights))

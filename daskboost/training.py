@@ -12,13 +12,13 @@ from daskboost.boosting.fit import fit
 from daskboost.boosting.progress import Display
 from daskboost.boosting.stopping import check_validation
 from daskboost.data.dataset import Dataset
+from daskboost.data.inputs.execution import find_client
 from daskboost.data.inputs.map_rows import is_lazy
 from daskboost.growth.exact.data import load_raw_dataset
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
 from daskboost.model.model import Model, load
 from daskboost.options import Options
-from daskboost.runners.selection import find_client, watching
 
 
 class Given(NamedTuple):
@@ -91,13 +91,12 @@ def train(
     initial = _initial_model(init_model)
     client = client_for(sets, checked)
     with Display(checked.verbose) as display:
-        with watching(client, checked):
-            datasets = [as_dataset(sets[0], None, checked, client, initial, display)]
-            for position, given in enumerate(sets[1:]):
-                try:
-                    datasets.append(as_dataset(given, datasets[0], checked, client, initial, display))
-                except ValueError as error:
-                    raise ValueError(f"In eval_set[{position}]: {error}") from error
+        datasets = [as_dataset(sets[0], None, checked, client, initial, display)]
+        for position, given in enumerate(sets[1:]):
+            try:
+                datasets.append(as_dataset(given, datasets[0], checked, client, initial, display))
+            except ValueError as error:
+                raise ValueError(f"In eval_set[{position}]: {error}") from error
         return fit(datasets, checked, client, initial, display)
 
 

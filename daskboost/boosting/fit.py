@@ -24,8 +24,8 @@ from daskboost.losses.objectives import Objective, make_objective
 from daskboost.model.model import Model
 from daskboost.model.tree import has_split
 from daskboost.options import Options
-from daskboost.runners.base import TrainingInterrupted
 from daskboost.runners.selection import open_runner
+from daskboost.runtime.errors import TrainingInterrupted
 from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.shard import FitConfig
 

@@ -5,7 +5,7 @@ import time
 from typing import Any, NamedTuple, Self
 
 from daskboost.boosting.evaluation import Measured
-from daskboost.runtime.memory import current_worker
+from daskboost.runtime.dask_internals import current_worker
 
 _QUIET_SECONDS = 2.0  # A fit that ends sooner shows no bar.
 

@@ -16,14 +16,13 @@ from sklearn.utils.validation import check_is_fitted
 from daskboost.boosting.checkpoints import has_checkpoint
 from daskboost.data.dataset import BIN_LIMITS, Dataset
 from daskboost.data.inputs.chunks import is_lazy
-from daskboost.data.inputs.execution import Executor, active_client
+from daskboost.data.inputs.execution import Executor, active_client, find_client
 from daskboost.data.inputs.targets import EncodedLabels
 from daskboost.estimators.labels import ClassCounts, ClassEncoder, class_weights
 from daskboost.estimators.scoring import accuracy, ndcg, r_squared
 from daskboost.losses.links import Link
 from daskboost.model.model import Model
 from daskboost.options import FLAG, Options, check_argument, integer, is_default, one_of
-from daskboost.runners.selection import find_client, watching
 from daskboost.training import checked_options, evaluation_sets, train
 
 _BINARY, _MULTICLASS = "binary:logistic", "multi:softprob"
@@ -325,8 +324,7 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         if y is None:
             raise ValueError("DaskBoostClassifier requires y to be passed, but the target y is None.")
         client = find_client(options, is_lazy(y) or is_lazy(arguments["sample_weight"]))
-        with watching(client, options):
-            return ClassCounts.take(y, arguments["sample_weight"], Executor.of(options, client))
+        return ClassCounts.take(y, arguments["sample_weight"], Executor.of(options, client))
 
     def _objective_for(self, n_classes: int) -> Arguments:
         if n_classes < 2:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from daskboost.data.dataset import Dataset
 from daskboost.options import Options
@@ -46,3 +46,8 @@ class FitContext:
     def shard_bytes(self, dataset: Dataset) -> int:
         """Return about what a data set's blocks and their row state take."""
         return dataset.binned_bytes + dataset.n_rows * self.config.shard_layout.state_bytes_per_row
+
+    def parts(self, dataset: Dataset, n_slots: int, shard_bytes: int) -> list[Any]:
+        """Return parts whose blocks, once they have their row state, make shards of at most the given size."""
+        share = dataset.binned_bytes / self.shard_bytes(dataset)
+        return dataset.parts(n_slots, int(shard_bytes * share))

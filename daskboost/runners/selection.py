@@ -1,18 +1,17 @@
-"""Finding the cluster, and choosing how to run steps on it."""
+"""Choosing a fit's runner, and opening it."""
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from daskboost.data.dataset import Dataset
-from daskboost.data.inputs.execution import active_client, check_not_inherited
 from daskboost.options import Options
 from daskboost.runners.base import OnProgress, Runner
 from daskboost.runners.context import FitContext
 from daskboost.runners.threads import ThreadRunner
-from daskboost.runtime.memory import current_worker
+from daskboost.runtime.dask_internals import current_worker
 from daskboost.shards.shard import FitConfig
 
 logger = logging.getLogger("daskboost")
@@ -24,38 +23,10 @@ _FETCH_BYTES_PER_SECOND = 100e6
 _MAX_FETCH_BYTES = 256 * 2**20
 
 
-def find_client(options: Options, is_lazy: bool = True) -> Any:
-    """The `distributed.Client` that was passed or is active, or None.
-
-    A task that trains on data in its own memory is one of many on the cluster, and by default stays where it is.
-    """
-    client = options.client
-    stays_local = not is_lazy and options.runner in ("auto", "threads") and current_worker() is not None
-    if client is None and not stays_local:
-        client = active_client()
-    check_not_inherited(client)
-    if client is not None and client.status in ("closing", "closed"):
-        raise ValueError("The client is closed. Pass an open one, or none to train in this process.")
-    if client is not None and client.asynchronous:
-        raise ValueError("Training blocks, so it cannot use an asynchronous client. Pass a synchronous one.")
-    return client
-
-
-@contextmanager
-def watching(client: Any, options: Options) -> Iterator[None]:
-    """Have frozen workers dropped while the data is read, as a runner does once there is one."""
-    with ExitStack() as stack:
-        if client is not None:
-            from daskboost.runners.cluster.monitor import ClusterMonitor
-
-            stack.callback(ClusterMonitor(client, options.worker_timeout).close)
-        yield
-
-
 def open_runner(
     datasets: Sequence[Dataset], config: FitConfig, options: Options, client: Any, on_progress: OnProgress | None = None
 ) -> Runner:
-    """A runner with its shards loaded, to be used as a context manager. The first data set is for training."""
+    """Return a runner whose shards are loaded, for a `with` block. The first data set is for training."""
     context = FitContext.of(datasets, config, options)
     with ExitStack() as on_error:
         if client is None or _stays_here(context, options):
@@ -91,10 +62,9 @@ def _local_runner(context: FitContext, options: Options) -> Runner:
 
 def _cluster_runner(context: FitContext, options: Options, client: Any, on_error: ExitStack) -> Runner:
     # These import distributed, which a fit without a cluster should not wait for.
-    from daskboost.runners.cluster.fetching import FetchingRunner
     from daskboost.runners.cluster.graph import GraphRunner
-    from daskboost.runners.cluster.monitor import ClusterMonitor
-    from daskboost.runners.cluster.resident import ResidentRunner
+    from daskboost.runners.cluster.runner import ResidentRunner
+    from daskboost.runtime.monitor import ClusterMonitor
 
     monitor = ClusterMonitor(client, options.worker_timeout)
     on_error.callback(monitor.close)
@@ -103,7 +73,7 @@ def _cluster_runner(context: FitContext, options: Options, client: Any, on_error
     name = options.runner
     if name == "auto":
         name = "threads" if _threads_are_quicker(context, options, cluster_threads) else "resident"
-    kinds: dict[str, Any] = {"threads": FetchingRunner, "graph": GraphRunner, "resident": ResidentRunner}
+    kinds: dict[str, Any] = {"threads": ThreadRunner, "graph": GraphRunner, "resident": ResidentRunner}
     return kinds[name](context, options, monitor)
 
 

@@ -1,28 +1,35 @@
 """The threads runner: every shard is in the calling process."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 
 from daskboost.data.block import Block
 from daskboost.data.dataset import Dataset
 from daskboost.options import Options
-from daskboost.runners.base import OnProgress, Runner, TrainingInterrupted
+from daskboost.runners.base import OnProgress, Runner
 from daskboost.runners.context import FitContext
+from daskboost.runtime.errors import TrainingInterrupted
 from daskboost.runtime.spilling import ScratchError
 from daskboost.runtime.threads import run_in_threads
 from daskboost.shards.step import Step, StepContext
 from daskboost.shards.store import Buffers, ShardStore
 
+if TYPE_CHECKING:
+    from daskboost.runtime.monitor import ClusterMonitor
+
 _LEAST_SHARD_BYTES, _LEAST_SPARSE_SHARD_BYTES = 450_000, 4_000_000
 
 
 class ThreadRunner(Runner):
+    """With a cluster's `monitor`, its workers bin the Dask chunks, and the blocks are fetched from them."""
+
     name, is_local = "threads", True
 
-    def __init__(self, context: FitContext, options: Options) -> None:
+    def __init__(self, context: FitContext, options: Options, monitor: "ClusterMonitor | None" = None) -> None:
         super().__init__(context)
+        self._monitor = monitor
         self.store = ShardStore(
             context.config,
             context.budget,
@@ -45,6 +52,8 @@ class ThreadRunner(Runner):
             self._step_contexts.append(
                 StepContext(self.store, row_ranges, self.context.journal, self._buffers, self.store.n_threads)
             )
+        if self._monitor:  # The cluster has no further part.
+            self._monitor.close()
         if self.name == ThreadRunner.name:
             self.in_memory_shards = self._step_contexts[0].in_memory
 
@@ -55,14 +64,16 @@ class ThreadRunner(Runner):
                 on_progress(block.n_rows)
 
         dataset = self.context.datasets[data_set]
-        parts = self._parts_of(dataset, self._n_slots(dataset), self.context.budget.shard_bytes(self.store.n_threads))
+        parts = self.context.parts(
+            dataset, self._n_slots(dataset), self.context.budget.shard_bytes(self.store.n_threads)
+        )
         if dataset.is_lazy:
             self._compute([part.load for part in parts], keep)
         else:
             run_in_threads(lambda part: keep(part.load()), parts, self.store.n_threads)
 
     def _n_slots(self, dataset: Dataset) -> int:
-        """How many threads get a shard. Each shard costs some Python in every round, and if sparse a list to merge."""
+        """Return how many threads get a shard. Each costs some Python in every round, and if sparse a merge."""
         n_bytes = self.context.shard_bytes(dataset)
         n_slots = n_bytes // _LEAST_SHARD_BYTES
         if dataset.is_sparse:
@@ -70,6 +81,10 @@ class ThreadRunner(Runner):
         return max(1, min(self.store.n_threads, n_slots))
 
     def _compute(self, loads: list[Any], keep: Callable[[list[Block]], None]) -> None:
+        if self._monitor:
+            for _, blocks in self._monitor.finished(self._monitor.client.compute(loads)):
+                keep(blocks)
+            return
         # Dask works depth first, so each raw chunk is binned, kept and released before more are read.
         keep_later = dask.delayed(keep, name="daskboost-keep")
         dask.compute([keep_later(load) for load in loads], scheduler="threads", num_workers=self.store.n_threads)

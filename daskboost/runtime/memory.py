@@ -1,7 +1,4 @@
-"""How much memory training may hold in this process.
-
-The memory limits that Linux control groups put on this process, as containers and batch systems set them.
-"""
+"""How much memory training may hold in this process, under the limits of its machine, cgroup, ulimit and worker."""
 
 import contextlib
 import functools
@@ -14,9 +11,16 @@ from typing import Any, NamedTuple
 import psutil
 from dask.utils import parse_bytes
 
+from daskboost.runtime.dask_internals import current_worker, worker_memory_limit
+
 _LIBRARY_BYTES = 300 * 2**20  # The interpreter, the libraries and Numba's compiler, once all are loaded.
 _LEAST_BUDGET = 16 * 2**20
 _USABLE_SHARE = 0.65  # Dask workers start to spill at 70% of their limit.
+
+_PROCESS = Path("/proc/self")
+# By the type of file system: cgroup v2, and then v1.
+_LIMIT_FILES = {"cgroup2": ("memory.max", "memory.high"), "cgroup": ("memory.limit_in_bytes",)}
+_TAKEN = "anon", "total_rss"  # The entry of memory.stat, in v2 or v1, that leaves out the file cache.
 
 
 class Budget(NamedTuple):
@@ -74,12 +78,6 @@ def _process_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
-def current_worker() -> Any:
-    """The Dask worker whose task is calling, or None. It imports nothing."""
-    module = sys.modules.get("distributed.worker")
-    return module.get_worker() if module and hasattr(module.thread_state, "execution_state") else None
-
-
 def _resource_limits() -> list[int]:
     """The resident size at which each of `ulimit`'s -v, -d and -m would be reached, on Linux."""
     if sys.platform != "linux":
@@ -100,15 +98,9 @@ def _process_limit(worker: Any, used: int) -> int:
     machine = psutil.virtual_memory()
     limits = [used + machine.available, *_resource_limits()]
     limits += [min(limit, used + limit - taken) for limit, taken in cgroup_limits(below=machine.total)]
-    if worker is not None and worker.memory_manager.memory_limit:
-        limits.append(worker.memory_manager.memory_limit)
+    if worker is not None and (stated := worker_memory_limit(worker)):
+        limits.append(stated)
     return min(limits)
-
-
-_PROCESS = Path("/proc/self")
-# By the type of file system: cgroup v2, and then v1.
-_LIMIT_FILES = {"cgroup2": ("memory.max", "memory.high"), "cgroup": ("memory.limit_in_bytes",)}
-_TAKEN = "anon", "total_rss"  # The entry of memory.stat, in v2 or v1, that leaves out the file cache.
 
 
 def cgroup_limits(below: int) -> Iterator[tuple[int, int]]:

@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.config
-import dask.threaded
 import psutil
 from dask.system import CPU_COUNT
+
+from daskboost.runtime.dask_internals import current_worker, forget_thread_pools
 
 
 def resolve_threads(n_jobs: int | None) -> int:
     """The threads to use in this process. Inside a Dask task that is one, since its neighbours have the others."""
     if n_jobs is not None and n_jobs > 0:
         return n_jobs
-    worker = sys.modules.get("distributed.worker")
-    if worker and hasattr(worker.thread_state, "execution_state"):
+    if current_worker() is not None:
         return 1
     return min(CPU_COUNT, _openmp_limit() or CPU_COUNT)
 
@@ -87,10 +87,9 @@ _idle: list[_PoolThread] = []
 
 
 def _forget_threads() -> None:
-    """Threads do not survive a fork. zarr and fsspec renew theirs, but Dask would wait for its pools for ever."""
+    """Threads do not survive a fork. zarr and fsspec renew theirs, but Dask does not."""
     _idle.clear()
-    dask.threaded.default_pool, dask.threaded.pools_lock = None, threading.Lock()
-    dask.threaded.pools.clear()
+    forget_thread_pools()
 
 
 if hasattr(os, "register_at_fork"):

@@ -15,7 +15,8 @@ import psutil
 from distributed import Client, LocalCluster
 
 import daskboost
-from daskboost.runners.cluster import worker as host
+from daskboost.runners.cluster import registry
+from daskboost.runners.cluster.session import WorkerSession
 
 OPTIONS = {
     "objective": "binary:logistic",
@@ -79,7 +80,7 @@ def wait_until(condition, state=str, seconds=30):
 
 
 def _shards(dask_worker):
-    sessions = [held for (worker, _), held in host._sessions.items() if worker == dask_worker.id]
+    sessions = [held for (worker, _), held in registry._sessions.items() if worker == dask_worker.id]
     return {row_range: id(shard) for held in sessions for row_range, shard in held.store.shards.items()}
 
 
@@ -95,7 +96,7 @@ def rows_by_worker(client):
 
 
 def is_clean(client):
-    return not any(client.run(lambda: len(host._sessions)).values()) and not client.cluster.scheduler.tasks
+    return not any(client.run(lambda: len(registry._sessions)).values()) and not client.cluster.scheduler.tasks
 
 
 def kill_a_worker(client):
@@ -122,15 +123,15 @@ def die_once(marker):
 
 def before_step(number, action):
     """On a worker: act just before its next step but `number`."""
-    run, countdown = host.WorkerSession.run, iter(range(number, -1, -1))
+    run, countdown = WorkerSession.run, iter(range(number, -1, -1))
 
     def disturbed(*arguments, **keywords):
         if next(countdown, None) == 0:
-            host.WorkerSession.run = run
+            WorkerSession.run = run
             action()
         return run(*arguments, **keywords)
 
-    host.WorkerSession.run = disturbed
+    WorkerSession.run = disturbed
 
 
 def disturb(client, number, action):
@@ -141,7 +142,7 @@ def while_binning(X, action):
     """The same array, but reading its chunks has a side effect once the survey is over."""
 
     def read(chunk):
-        if host._sessions:
+        if registry._sessions:
             action()
         return chunk
 
@@ -163,7 +164,7 @@ def fit_in_task(seed, runner):
 
 
 def assert_no_sessions():
-    assert not host._sessions
+    assert not registry._sessions
 
 
 def limit_file_size(n_bytes):

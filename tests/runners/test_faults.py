@@ -34,7 +34,8 @@ from runner_support import (
 )
 
 import daskboost
-from daskboost.runners.base import TrainingInterrupted
+from daskboost.options import Options
+from daskboost.runtime.errors import TrainingInterrupted
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
@@ -121,10 +122,8 @@ def test_a_frozen_worker_is_given_up(client, rows, expected, runner):
         os.kill(pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("entry", ["train", "cv"])
-def test_a_worker_that_freezes_in_the_first_reading_is_given_up(client, rows, expected, entry, tmp_path, caplog):
-    marker = tmp_path / "pid"
-    caplog.set_level("WARNING", "daskboost")
+def freezing_once(X, marker):
+    """The same array, but the first worker to read a chunk stops, and leaves its pid in `marker`."""
 
     def read(chunk):
         if first_time(marker):
@@ -132,14 +131,40 @@ def test_a_worker_that_freezes_in_the_first_reading_is_given_up(client, rows, ex
             os.kill(os.getpid(), signal.SIGSTOP)
         return chunk
 
+    return X.map_blocks(read, meta=X._meta)
+
+
+@pytest.mark.parametrize("entry", ["train", "cv"])
+def test_a_worker_that_freezes_in_the_first_reading_is_given_up(client, rows, expected, entry, tmp_path, caplog):
+    marker = tmp_path / "pid"
+    caplog.set_level("WARNING", "daskboost")
     X, y = chunked(rows, 3000)
-    X, where = X.map_blocks(read, meta=X._meta), {"client": client, "worker_timeout": 2}
+    X, where = freezing_once(X, marker), {"client": client, "worker_timeout": 2}
     try:
         if entry == "train":
             assert fit(X, y, **where) == expected
         else:
             assert daskboost.cv(X, y, n_folds=2, **OPTIONS, **where).equals(daskboost.cv(*rows, n_folds=2, **OPTIONS))
         assert "has been silent" in caplog.text  # Dask itself would drop it only after five minutes.
+    finally:
+        os.kill(int(marker.read_text()), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("entry", ["Dataset", "score"])
+def test_a_worker_that_freezes_outside_a_fit_is_given_up(client, rows, expected, entry, tmp_path, caplog, monkeypatch):
+    marker = tmp_path / "pid"
+    caplog.set_level("WARNING", "daskboost")
+    X, y = chunked(rows, 3000)
+    X = freezing_once(X, marker)
+    try:
+        if entry == "Dataset":
+            monkeypatch.setitem(Options.__init__.__kwdefaults__, "worker_timeout", 2)  # It takes no such argument.
+            assert fit(daskboost.Dataset(X, y, client=client), runner="threads") == expected
+        else:
+            estimator = daskboost.DaskBoostClassifier(**OPTIONS).fit(*rows)
+            accuracy = np.mean(estimator.predict(rows[0]) == rows[1])
+            assert estimator.set_params(client=client, worker_timeout=2).score(X, y) == pytest.approx(accuracy)
+        assert "has been silent" in caplog.text
     finally:
         os.kill(int(marker.read_text()), signal.SIGKILL)
 

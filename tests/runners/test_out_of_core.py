@@ -11,7 +11,7 @@ import pytest
 import zarr
 from runner_support import RUNNERS, chunked, cluster_of, fit, fit_here, in_round, limit_file_size, make_rows
 
-from daskboost.runners.base import TrainingInterrupted
+from daskboost.runtime.errors import TrainingInterrupted
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import dask.base
 import numpy as np
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
@@ -19,6 +18,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from daskboost.data.containers import concatenate, is_instance
 from daskboost.data.ragged import starts_of
+from daskboost.runtime.dask_internals import lower_frames
 
 Graph = dict[Any, Any]
 
@@ -113,15 +113,13 @@ def open_chunks(collections: Mapping[str, Any]) -> tuple[Graph, dict[str, Chunks
 
 def _lower_together(frames: list[Any]) -> tuple[Graph, list[list[Any]]]:
     """Return the graph of some Dask DataFrames and the keys of each, keeping their shared shuffles shared."""
-    given = dask.base.collections_to_expr(frames)
     # Full optimisation would join the partitions of narrow selections, and so set y's apart from X's.
-    expression = given.simplify().lower_completely()
-    graph = expression.__dask_graph__()
+    graph, keys = lower_frames(frames, simplify=True)
     if len(frames) > 1 and (n_shuffles := len(find_shuffles(graph))) > 1:
-        plain = given.lower_completely()
-        if len(find_shuffles(plain_graph := plain.__dask_graph__())) < n_shuffles:
-            return plain_graph, plain.__dask_keys__()
-    return graph, expression.__dask_keys__()
+        plain_graph, plain_keys = lower_frames(frames, simplify=False)
+        if len(find_shuffles(plain_graph)) < n_shuffles:
+            return plain_graph, plain_keys
+    return graph, keys
 
 
 def _as_dask_array(value: Any, argument: str) -> Any:

@@ -1,13 +1,13 @@
-"""Running the data layer's task graphs, on a cluster or on this machine's threads."""
+"""Finding the cluster, and running task graphs on it or on this machine's threads."""
 
 import contextlib
 import itertools
 import os
 import sys
-import time
+import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import dask.threaded
 from dask.optimization import cull
@@ -15,14 +15,18 @@ from dask.task_spec import List, Task, TaskRef
 
 from daskboost.data.inputs.chunks import Graph, new_name
 from daskboost.options import Options
-from daskboost.runtime.memory import current_worker
+from daskboost.runtime.dask_internals import all_clients, current_worker
 from daskboost.runtime.threads import resolve_threads
 
+if TYPE_CHECKING:
+    from daskboost.runtime.monitor import ClusterMonitor
+
 FAN_IN = 8
-_POLL_SECONDS = 0.25
 
 
 class Executor(NamedTuple):
+    """Where graphs run. On a cluster, a worker that stays silent for `worker_timeout` seconds is given up."""
+
     client: Any  # None: threads in this process
     n_threads: int
     worker_timeout: float
@@ -30,7 +34,7 @@ class Executor(NamedTuple):
 
     @classmethod
     def of(cls, options: Options, client: Any) -> Self:
-        check_not_inherited(client)
+        _check_not_inherited(client)
         return cls(client, resolve_threads(options.n_jobs), options.worker_timeout)
 
     def compute(
@@ -40,7 +44,7 @@ class Executor(NamedTuple):
         milestones: Mapping[Any, int] | None = None,
         on_progress: Callable[[int], None] | None = None,
     ) -> Any:
-        """The result of one key. `on_progress` is given the rows of each of the `milestones` that has been reached."""
+        """Return the result of one key. `on_progress` is given the rows of each of the `milestones` that is reached."""
         pending = dict(milestones) if milestones and on_progress else {}
         report = on_progress or _nothing
         graph = cull(graph, [key])[0]
@@ -49,18 +53,14 @@ class Executor(NamedTuple):
             return dask.threaded.get(graph, key, num_workers=self.n_threads, pool=self.pool, callbacks=callbacks)
         # Holding a milestone's own future would keep its result in memory.
         marks = add_tasks(graph, "progress", [Task(None, _nothing, TaskRef(milestone)) for milestone in pending])
-        result, *futures = self.client.get(graph, [key, *marks], sync=False)
-        unreported = dict(zip(futures, pending.values(), strict=True))
-
-        def report_reached() -> None:
-            report(sum(unreported.pop(mark) for mark in list(unreported) if result.done() or mark.done()))
-
-        try:
-            self.wait([result], report_reached)
-            return result.result()
-        finally:
-            for future in (result, *futures):
-                future.release()
+        unreported = dict(enumerate(pending.values(), start=1))
+        with self._monitor() as monitor:
+            futures = self.client.get(graph, [key, *marks], sync=False)
+            with contextlib.closing(monitor.finished(futures)) as finished:
+                while (ended := next(finished))[0] != 0:
+                    report(unreported.pop(ended[0]))
+        report(sum(unreported.values()))
+        return ended[1]
 
     def compute_all(self, graph: Graph, purpose: str, tasks: list[Task]) -> list[Any]:
         """The results of tasks that refer to `graph`."""
@@ -68,27 +68,15 @@ class Executor(NamedTuple):
         keys = add_tasks(graph, purpose, [Task(None, _listed, task) for task in tasks])
         return self.compute(graph, reduce_in_tree(graph, keys, _chain))
 
-    def wait(self, futures: list[Any], on_poll: Callable[[], None] = lambda: None) -> None:
-        """Wait until all futures are done or one has failed, but not for ever on a cluster with no workers."""
-        staffed = time.monotonic()
-        with _off_the_workers_threads():
-            while True:
-                with contextlib.suppress(TimeoutError):
-                    # distributed.wait would need a default client.
-                    any(future.exception(_POLL_SECONDS) for future in futures if not future.done())
-                on_poll()
-                for future in futures:
-                    if future.done() and future.status != "finished":
-                        future.result()
-                if all(future.done() for future in futures):
-                    return
-                if self.client.nthreads():
-                    staffed = time.monotonic()
-                elif time.monotonic() - staffed > self.worker_timeout:
-                    raise TimeoutError(
-                        f"The cluster had no worker for {self.worker_timeout:g} s while the data was being read. "
-                        "Start workers, or raise worker_timeout."
-                    )
+    def wait(self, futures: list[Any]) -> None:
+        """Wait until all futures are done or one has failed, without fetching their results."""
+        with self._monitor() as monitor:
+            monitor.wait(futures)
+
+    def _monitor(self) -> "ClusterMonitor":
+        from daskboost.runtime.monitor import ClusterMonitor
+
+        return ClusterMonitor(self.client, self.worker_timeout)
 
 
 _inherited_clients: weakref.WeakSet = weakref.WeakSet()
@@ -96,15 +84,14 @@ _inherited_clients: weakref.WeakSet = weakref.WeakSet()
 
 def _note_inherited_clients() -> None:
     """A forked child has its parent's clients without the threads that serve them, so any call on one would hang."""
-    if module := sys.modules.get("distributed.client"):
-        _inherited_clients.update(module.Client._instances)
+    _inherited_clients.update(all_clients())
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_inherited_clients)
 
 
-def check_not_inherited(client: Any) -> None:
+def _check_not_inherited(client: Any) -> None:
     if client is not None and client in _inherited_clients:
         raise ValueError(
             "The client belongs to the process that this one was forked from, and cannot be used here. "
@@ -122,17 +109,21 @@ def active_client() -> Any:
     return None if client in _inherited_clients else client
 
 
-@contextlib.contextmanager
-def _off_the_workers_threads() -> Iterator[None]:
-    """A task that waits for other tasks must give up its thread, or a single-threaded worker would never run them."""
-    import distributed
+def find_client(options: Options, is_lazy: bool = True) -> Any:
+    """The `distributed.Client` that was passed or is active, or None.
 
-    with contextlib.ExitStack() as stack:
-        if current_worker() is not None:
-            with contextlib.suppress(KeyError):  # It has given it up already.
-                distributed.secede()
-                stack.callback(distributed.rejoin)
-        yield
+    A task that trains on data in its own memory is one of many on the cluster, and by default stays where it is.
+    """
+    client = options.client
+    stays_local = not is_lazy and options.runner in ("auto", "threads") and current_worker() is not None
+    if client is None and not stays_local:
+        client = active_client()
+    _check_not_inherited(client)
+    if client is not None and client.status in ("closing", "closed"):
+        raise ValueError("The client is closed. Pass an open one, or none to train in this process.")
+    if client is not None and client.asynchronous:
+        raise ValueError("Training blocks, so it cannot use an asynchronous client. Pass a synchronous one.")
+    return client
 
 
 def _nothing(_: Any) -> None:
@@ -155,9 +146,19 @@ def add_tasks(graph: Graph, purpose: str, tasks: list[Any]) -> list[Any]:
     return keys
 
 
-def reduce_in_tree(graph: Graph, keys: list[Any], merge: Callable[..., Any], *arguments: Any) -> Any:
-    """Add tasks that ``merge(results, *arguments)``, neighbours first and a few at a time. Returns the root's key."""
+def reduce_in_tree(
+    graph: Graph, keys: list[Any], merge: Callable[..., Any], *arguments: Any, fan_in: int = FAN_IN
+) -> Any:
+    """Add tasks that ``merge(results, *arguments)``, neighbours first and `fan_in` at a time. Return the root's key."""
+    token = uuid.uuid4().hex
+
+    def add_merge(group: list[Any]) -> Any:
+        # The scheduler remembers every name that it has seen, so only the rest of a key is unique.
+        key = "daskboost-merge", token, len(graph)
+        graph[key] = Task(key, merge, List(*map(TaskRef, group)), *arguments)
+        return key
+
     while len(keys) > 1:
-        groups = [List(*map(TaskRef, keys[i : i + FAN_IN])) for i in range(0, len(keys), FAN_IN)]
-        keys = add_tasks(graph, "merge", [Task(None, merge, group, *arguments) for group in groups])
+        groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]
+        keys = [add_merge(group) if len(group) > 1 else group[0] for group in groups]
     return keys[0]

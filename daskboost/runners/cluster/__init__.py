@@ -1,1 +1,1 @@
-"""Running steps on the workers of a Dask cluster. Only these modules import `distributed`."""
+"""Running steps on the workers of a Dask cluster. These modules import `distributed`."""

@@ -2,26 +2,27 @@
 
 import copy
 import itertools
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import dask.threaded
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 
+from daskboost.data.inputs.chunks import Graph
+from daskboost.data.inputs.execution import reduce_in_tree
 from daskboost.runners.cluster.runner import ClusterRunner
+from daskboost.runners.cluster.tasks import merge_on_worker, run_on_shards
 from daskboost.runners.cluster.transport import FAN_IN, Payload, Reply, merge_replies
-from daskboost.runners.cluster.worker import merge_on_worker, run_on_shards
 from daskboost.runners.threads import ThreadRunner
 from daskboost.shards.step import Step, StepContext
 from daskboost.shards.store import RowRange, voter_of
 
-Graph = dict[Any, Task]
-
 
 def _groups(step: Step, row_ranges: Sequence[RowRange], voter_edges: Sequence[int]) -> list[list[RowRange]]:
-    """The shards of each task."""
+    """Return the shards of each task."""
     row_ranges = [row_range for row_range in row_ranges if row_range.data_set == step.data_set]
     if step.scope == "voter":
         return [
@@ -31,52 +32,42 @@ def _groups(step: Step, row_ranges: Sequence[RowRange], voter_edges: Sequence[in
     return [row_ranges] if step.scope == "all" else [[row_range] for row_range in row_ranges]
 
 
-def _add_merges(graph: Graph, keys: list[Any], merge: Callable[..., Any], label: tuple) -> Any:
-    """Add a tree of merges over the keys, and return its root."""
-    while len(keys) > 1:
-        groups, keys = [keys[start : start + FAN_IN] for start in range(0, len(keys), FAN_IN)], []
-        for group in groups:
-            key = ("daskboost-merge", *label, len(graph)) if len(group) > 1 else group[0]
-            if len(group) > 1:
-                graph[key] = Task(key, merge, *map(TaskRef, group))
-            keys.append(key)
-    return keys[0]
-
-
-def _reduction(
-    step: Step, calls: list[Callable[[], Any]], merge: Callable[..., Any], label: tuple
-) -> tuple[Graph, Any]:
+def _add_calls(graph: Graph, step: Step, calls: list[Callable[[], Any]]) -> list[Any]:
+    """Add a task for each call, and return their keys."""
     # The scheduler remembers every name that it has seen, so only the rest of a key is unique.
-    keys = [(f"daskboost-{type(step).__name__.lower()}", *label, position) for position in range(len(calls))]
-    graph = {key: Task(key, call) for key, call in zip(keys, calls, strict=True)}
-    return graph, _add_merges(graph, keys, merge, label)
+    name, token = f"daskboost-{type(step).__name__.lower()}", uuid.uuid4().hex
+    keys = [(name, token, position) for position in range(len(calls))]
+    graph.update({key: Task(key, call) for key, call in zip(keys, calls, strict=True)})
+    return keys
 
 
 class GraphRunner(ClusterRunner):
     name = "graph"
 
-    def _exchange(self, step: Step, request: Payload, addresses: list[str], serial: int) -> Reply:
-        merge = partial(merge_on_worker, request)
+    def _exchange(self, step: Step, request: Payload, addresses: list[str]) -> Reply:
+        merge = partial(merge_on_worker, request=request)
         layers, roots, n_tasks = {}, [], 0
-        for position, address in enumerate(addresses):
-            graph, root = _reduction(step, self._calls(step, request, address), merge, (self.fit_id, serial, position))
+        for address in addresses:
+            graph: Graph = {}
+            keys = _add_calls(graph, step, self._calls(step, request, address))
+            root = reduce_in_tree(graph, keys, merge, fan_in=FAN_IN)
             layers[address] = MaterializedLayer(graph, annotations={"workers": [address]})
             roots.append(root)
             n_tasks += len(graph)
         across: Graph = {}
-        root = _add_merges(across, roots, merge, (self.fit_id, serial))
+        root = reduce_in_tree(across, roots, merge, fan_in=FAN_IN)
         layers["merge"] = MaterializedLayer(across)
         dependencies = {**{address: set() for address in addresses}, "merge": set(addresses)}
-        future = self.client.get(HighLevelGraph(layers, dependencies), root, sync=False)
+        future = self.workers.client.get(HighLevelGraph(layers, dependencies), root, sync=False)
         [(_, (_, reply))] = self.monitor.finished([future], partial(self.monitor.require_running, addresses))
         self.traffic.bytes_to_driver += reply.nbytes
         return merge_replies(step, [reply], reply.nbytes + (n_tasks + len(across)) * request.nbytes)
 
     def _calls(self, step: Step, request: Payload, address: str) -> list[Callable[[], Any]]:
         if step.scope == "all":
-            return [partial(run_on_shards, self.fit_id, request, None, None)]
+            return [partial(run_on_shards, self.workers.fit_id, request, None, None)]
         groups = _groups(step, self.owned[address], self.context.voter_edges)
-        return [partial(run_on_shards, self.fit_id, request, row_ranges, 1) for row_ranges in groups]
+        return [partial(run_on_shards, self.workers.fit_id, request, row_ranges, 1) for row_ranges in groups]
 
 
 class LocalGraphRunner(ThreadRunner):
@@ -88,7 +79,8 @@ class LocalGraphRunner(ThreadRunner):
             partial(self._run_group, step, row_ranges, max(1, self.context.n_threads // len(groups)))
             for row_ranges in groups
         ]
-        graph, root = _reduction(step, calls, lambda *results: step.merge(list(results)), ())
+        graph: Graph = {}
+        root = reduce_in_tree(graph, _add_calls(graph, step, calls), step.merge, fan_in=FAN_IN)
         return dask.threaded.get(graph, root, num_workers=self.context.n_threads)
 
     def _run_group(self, step: Step, row_ranges: list[RowRange], n_threads: int) -> Any:

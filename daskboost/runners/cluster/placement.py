@@ -16,9 +16,8 @@ def tiling(part: RowRange, held: Sequence[RowRange], preferred: Collection[RowRa
     Shards may overlap after a part that had been cut was loaded again.
     """
     first, last = (bisect.bisect_left(held, (part.data_set, row)) for row in (part.start, part.stop))
-    best: dict[int, tuple[int, list[RowRange]]] = {
-        part.start: (0, [])
-    }  # By last row: the preferred rows, and the shards.
+    # By last row: how many preferred rows the best cover up to there has, and its shards.
+    best: dict[int, tuple[int, list[RowRange]]] = {part.start: (0, [])}
     for row_range in held[first:last]:
         if row_range.start in best:
             score, row_ranges = best[row_range.start]

@@ -13,19 +13,17 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from distributed.comm import connect
-from distributed.core import send_recv
 
-from daskboost.runners.base import WorkerLost
 from daskboost.runners.cluster.transport import (
     CONNECT,
     FAN_IN,
     LEAST_FRAME_BYTES,
-    POLL_SECONDS,
     Payload,
     WorkerRPC,
-    wait_for,
 )
+from daskboost.runtime.dask_internals import connect_to_handler, take_socket
+from daskboost.runtime.errors import WorkerLost
+from daskboost.runtime.monitor import POLL_SECONDS, wait_for
 
 Check = Callable[[], Any]  # Called now and then during a wait, which it can end by raising.
 
@@ -35,8 +33,7 @@ class FramedSocket:
 
     def __init__(self, comm: Any) -> None:
         """Call this on the connection's event loop, which stops watching it."""
-        self._comm, self._loop, self._socket = comm, comm.stream.io_loop, comm.stream.socket
-        self._loop.remove_handler(self._socket)
+        self._socket, self._close = take_socket(comm)
         self._socket.settimeout(POLL_SECONDS)
         self._buffer = memoryview(b"")
         self._lent: Callable[[], np.ndarray | None] = lambda: None
@@ -57,7 +54,7 @@ class FramedSocket:
         return frame
 
     def _large_buffer(self, n_bytes: int) -> np.ndarray:
-        """The last one again, unless something still refers to it: faulting in fresh pages costs more than the read."""
+        """Return the last one again, unless it is still in use: faulting in fresh pages costs more than the read."""
         if len(self._buffer) < n_bytes or self._lent() is not None:
             self._buffer = np.empty(n_bytes, np.uint8).data
         lent = np.frombuffer(self._buffer, np.uint8, n_bytes)
@@ -79,11 +76,11 @@ class FramedSocket:
 
     def close(self) -> None:
         with suppress(RuntimeError):  # The loop has ended, and closed its connections.
-            self._loop.add_callback(self._comm.abort)
+            self._close()
 
 
 def serve(socket: FramedSocket, answer: Callable[[Payload, list[str]], Payload], check: Check) -> None:
-    """Answer the requests of the participant above, until it hangs up."""
+    """Answer the requests of the parent in the tree, until it hangs up."""
     with suppress(WorkerLost):
         while True:
             descendants, *frames = socket.read(check)
@@ -91,16 +88,17 @@ def serve(socket: FramedSocket, answer: Callable[[Payload, list[str]], Payload],
 
 
 class ChildConnections:
-    """One participant's lines to the at most FAN_IN workers below it, each of which passes a step on to others."""
+    """One process's connections to its at most FAN_IN children, each of which passes a step on to its own."""
 
-    def __init__(self, rpc: WorkerRPC, keeps_sockets: bool = True) -> None:
-        self._rpc, self._keeps_sockets = rpc, keeps_sockets
+    def __init__(self, rpc: WorkerRPC, answer: Callable[..., Payload], keeps_sockets: bool = True) -> None:
+        """`answer` is the session's method to call on a child to which there is no socket."""
+        self._rpc, self._answer, self._keeps_sockets = rpc, answer, keeps_sockets
         self._sockets: dict[str, FramedSocket] = {}
 
     def exchange(
         self, request: Payload, addresses: Sequence[str], check: Check, own_work: Callable[[], Payload] | None = None
     ) -> list[Payload]:
-        """The reply of each branch, after that of `own_work`, which is done while they work."""
+        """Return the reply of each child, after that of `own_work`, which is done while they work."""
         n_children = min(FAN_IN, len(addresses))
         pending: list[FramedSocket | Future] = []
         try:
@@ -126,15 +124,15 @@ class ChildConnections:
         rpc = self._rpc
         if address not in self._sockets:
             if not (self._keeps_sockets and rpc.reaches(address) and address.startswith(("tcp://", "tls://"))):
-                return rpc.start(rpc.call(address, "answer", request, descendants))
+                return rpc.start(rpc.call(address, self._answer, request, descendants))
             self._sockets[address] = wait_for(rpc.start(self._connect(address)), check)
         self._sockets[address].write([memoryview("\n".join(descendants).encode()), *request.frames], check)
         return self._sockets[address]
 
     async def _connect(self, address: str) -> FramedSocket:
         try:
-            comm = await connect(address, **self._rpc.rpc.connection_args)
-            if await send_recv(comm, op=CONNECT, fit_id=self._rpc.fit_id):
+            comm, has_session = await connect_to_handler(self._rpc.node, address, CONNECT, fit_id=self._rpc.fit_id)
+            if has_session:
                 return FramedSocket(comm)
         except OSError as error:
             raise WorkerLost.unreachable(address, error) from None

@@ -4,22 +4,26 @@ import asyncio
 import pickle
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 import cloudpickle
 from dask.sizeof import sizeof
 from distributed.protocol import dask_deserialize, dask_serialize, to_serialize
 
-from daskboost.runners.base import WorkerLost
+from daskboost.runtime.dask_internals import call_handler, event_loop, relay_to_handler
+from daskboost.runtime.errors import WorkerLost
 from daskboost.shards.step import Step
 
 CALL, CONNECT = "daskboost_call", "daskboost_connect"  # The two handlers that a worker gains.
 FAN_IN = 4  # The most results that arrive at one place for one merge.
-POLL_SECONDS = 0.1  # How often a wait looks up to see whether it is in vain.
 
 # Smaller arrays are copied into the pickle, since a frame of their own costs more than the copy.
 LEAST_FRAME_BYTES = 2**16
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Payload:
@@ -30,7 +34,7 @@ class Payload:
         self.nbytes = sum(frame.nbytes for frame in self.frames)
 
     @classmethod
-    def of(cls, value: Any) -> "Payload":
+    def of(cls, value: Any) -> Self:
         buffers: list[memoryview] = []
 
         def copies(buffer: pickle.PickleBuffer) -> bool:
@@ -69,7 +73,7 @@ class Reply(NamedTuple):
     error: BaseException | None = None
 
 
-def failure(error: Exception, address: str) -> Payload:
+def error_reply(error: Exception, address: str) -> Payload:
     """A reply that raises the error where it is opened, with the worker's traceback as a note."""
     note = f"On the worker at {address}:\n{''.join(traceback.format_exception(error))}"
     try:
@@ -96,42 +100,42 @@ def merge_replies(step: Step, replies: Sequence[Payload], bytes_moved: int) -> R
 
 
 class WorkerRPC:
-    """Calls the workers of one fit from the client or a worker, whose pool keeps the connections open."""
+    """Calls one fit's sessions on other workers. `node`, the client or a worker, keeps the connections open."""
 
-    def __init__(self, fit_id: str, node: Any, relay: Any = None) -> None:
-        """With a scheduler as `relay`, calls go through it, except to the workers in `direct`."""
-        self.fit_id, self.rpc, self._loop, self._relay = fit_id, node.rpc, node.loop.asyncio_loop, relay
-        self.direct: set[str] = set()
+    def __init__(self, fit_id: str, node: Any, relays: bool = False) -> None:
+        """A client that `relays` calls through its scheduler, except to workers that `probe` has reached."""
+        self.fit_id, self.node, self._relays = fit_id, node, relays
+        self._direct: set[str] = set()
 
     def reaches(self, address: str) -> bool:
-        return self._relay is None or address in self.direct
+        return not self._relays or address in self._direct
+
+    async def probe(self, address: str) -> None:
+        """Find out whether the client can call a worker directly."""
+        # Seen from outside the cluster, the address may lead nowhere or to something else.
+        with suppress(Exception):
+            async with asyncio.timeout(10):
+                direct = await call_handler(self.node, address, "identity")
+                relayed = await relay_to_handler(self.node, address, "identity")
+            if direct["id"] == relayed["id"]:
+                self._direct.add(address)
 
     def start(self, coroutine: Coroutine) -> Future:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        return asyncio.run_coroutine_threadsafe(coroutine, event_loop(self.node))
 
-    async def call(self, address: str, method: str, *arguments: Any) -> Any:
-        """Run a method of the worker's `WorkerSession`."""
-        fields = {"fit_id": self.fit_id, "payload": to_serialize(Payload.of((method, arguments)))}
+    async def call(
+        self, address: str, method: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Return the result of a method of `WorkerSession`, called on the worker's session."""
+        payload = to_serialize(Payload.of((method, args, kwargs)))
+        send = call_handler if self.reaches(address) else relay_to_handler
         try:
-            if self.reaches(address):
-                reply = await getattr(self.rpc(address), CALL)(**fields)
-            else:
-                reply = await self._relay.proxy(worker=address, msg={"op": CALL, **fields})
+            reply = await send(self.node, address, CALL, fit_id=self.fit_id, payload=payload)
         except OSError as error:
             raise WorkerLost.unreachable(address, error) from None
         if reply is None:
             raise WorkerLost.emptied(address)
         return open_reply(reply["payload"]).value
-
-
-def wait_for(future: Future, check: Callable[[], Any]) -> Any:
-    """The result of a coroutine on an event loop, which is cancelled if `check` raises meanwhile."""
-    try:
-        while wait([future], POLL_SECONDS).not_done and not future.cancelled():
-            check()
-        return future.result()
-    finally:
-        future.cancel()
 
 
 async def all_of(function: Callable[[Any], Awaitable[Any]], items: Any) -> list[Any]:

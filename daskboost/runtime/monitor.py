@@ -1,25 +1,39 @@
-"""Waiting on a cluster without ever waiting for a worker that is gone or frozen."""
+"""Waiting on a cluster without ever waiting for a worker that is gone or frozen.
+
+This imports distributed, so other modules import it only once there is a client.
+"""
 
 import asyncio
+import concurrent.futures
 import logging
 import math
 import queue
 import time
-from collections.abc import Callable, Collection, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Generator, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any, Self
 
 from distributed import Client, Future, KilledWorker, rejoin, secede
-from distributed.scheduler import heartbeat_interval
 
-from daskboost.runners.base import TrainingInterrupted, WorkerLost
-from daskboost.runners.cluster.transport import POLL_SECONDS, wait_for
+from daskboost.runtime.dask_internals import event_loop, heartbeat_seconds, list_workers, remove_worker
+from daskboost.runtime.errors import NoWorkers, TrainingInterrupted, WorkerLost
 
 logger = logging.getLogger("daskboost")
 
-_REFRESH_SECONDS = 0.5
+POLL_SECONDS = 0.1  # How often a wait checks whether it is in vain.
+_REFRESH_SECONDS = 0.5  # How often the scheduler is asked for its workers.
+
+
+def wait_for(future: concurrent.futures.Future, check: Callable[[], Any]) -> Any:
+    """Return the result of a coroutine on an event loop, which is cancelled if `check` raises meanwhile."""
+    try:
+        while concurrent.futures.wait([future], POLL_SECONDS).not_done and not future.cancelled():
+            check()
+        return future.result()
+    finally:
+        future.cancel()
 
 
 class ClusterMonitor:
@@ -32,7 +46,7 @@ class ClusterMonitor:
     def __init__(self, client: Client, timeout: float) -> None:
         self.client, self._timeout = client, timeout
         self.workers: dict[str, int] = {}  # The threads of each worker that is not on its way out.
-        self._loop = cast(Any, client.loop).asyncio_loop
+        self._loop = event_loop(client)
         self._silences: dict[str, tuple[float, float]] = {}  # Its last heartbeat, and the seconds watched since.
         self._last_running = time.monotonic()
         self._paused_since: dict[str, float] = {}
@@ -45,6 +59,12 @@ class ClusterMonitor:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def start(self, coroutine: Coroutine) -> Any:
         """Run a coroutine on the client's event loop, without waiting."""
@@ -61,16 +81,43 @@ class ClusterMonitor:
             self.check()  # A closed client is the better explanation.
             raise
 
-    def finished(self, futures: list[Future], on_poll: Callable[[], Any] = lambda: None) -> Iterator[tuple[int, Any]]:
-        """The position and result of each task as it ends, which releases it. Dask reruns those on lost workers."""
+    def finished(
+        self, futures: list[Future], on_poll: Callable[[], Any] = lambda: None
+    ) -> Generator[tuple[int, Any], None, None]:
+        """Yield the position and result of each task as it ends, and release it. Dask reruns those on lost workers."""
+
+        async def fetch(future: Future) -> Any:
+            try:
+                return await future
+            finally:
+                future.release()
+
+        try:
+            yield from self._as_completed(futures, fetch, on_poll)
+        finally:
+            for future in futures:
+                future.release()
+
+    def wait(self, futures: list[Future]) -> None:
+        """Wait until all tasks have ended, or one has failed. Their results stay on the workers."""
+
+        async def raise_if_failed(future: Future) -> None:
+            await future.exception()
+            if future.status != "finished":
+                await future
+
+        list(self._as_completed(futures, raise_if_failed, lambda: None))
+
+    def _as_completed(
+        self, futures: list[Future], outcome: Callable[[Future], Awaitable[Any]], on_poll: Callable[[], Any]
+    ) -> Iterator[tuple[int, Any]]:
         ended: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
 
         async def collect(position: int) -> None:
             try:
-                ended.put((position, await futures[position], None))
+                ended.put((position, await outcome(futures[position]), None))
             except (Exception, CancelledError) as error:
                 ended.put((position, None, error))
-            futures[position].release()
 
         async def collect_all() -> None:
             await asyncio.gather(*map(collect, range(len(futures))))
@@ -78,16 +125,12 @@ class ClusterMonitor:
         # Releasing the futures ends this. Cancelling it could cancel a gather that other users of the client share.
         self.start(collect_all())
         self._last_running = time.monotonic()
-        try:
-            for _ in futures:
-                position, result, error = self._next(ended, on_poll)
-                if error is not None:
-                    self.check()
-                    raise _explained(error)
-                yield position, result
-        finally:
-            for future in futures:
-                future.release()
+        for _ in futures:
+            position, result, error = self._next(ended, on_poll)
+            if error is not None:
+                self.check()
+                raise _explained(error)
+            yield position, result
 
     def _next(self, ended: queue.SimpleQueue, on_poll: Callable[[], Any]) -> Any:
         while True:
@@ -96,13 +139,13 @@ class ClusterMonitor:
                 return ended.get(timeout=POLL_SECONDS)
             self.check()
             if time.monotonic() - self._last_running > self._timeout + _REFRESH_SECONDS:
-                raise TrainingInterrupted(
-                    f"No worker could run tasks for {self._timeout:g} s: all are gone, or paused for lack of memory. "
-                    "Add workers, or raise worker_timeout to wait longer."
+                raise NoWorkers(
+                    f"No worker could run tasks for {self._timeout:g} s: the cluster has no workers, or all are paused "
+                    "for lack of memory. Add workers, or raise worker_timeout to wait longer."
                 )
 
     def wait_for_workers(self) -> dict[str, int]:
-        """The workers as of now, of which there is at least one."""
+        """Wait until there is a worker, and return the threads of each."""
         self.result(self._refresh())
         while not (workers := self.workers):
             # A task is what makes an adaptive cluster start a worker.
@@ -123,7 +166,7 @@ class ClusterMonitor:
     def check(self, needs: Collection[str] = ()) -> None:
         """Raise if the client, the scheduler or one of the given workers is gone."""
         if self.client.status in ("closing", "closed"):
-            raise TrainingInterrupted("The client was closed, or lost its scheduler, during training.")
+            raise TrainingInterrupted("The client was closed, or lost its scheduler, while its cluster was at work.")
         if self._error is not None:
             raise self._error
         for address in needs:
@@ -133,7 +176,7 @@ class ClusterMonitor:
     async def _refresh(self) -> dict[str, Any]:
         try:
             async with asyncio.timeout(max(self._timeout, 10)):
-                workers = (await self.client.scheduler.identity(n_workers=-1))["workers"]
+                workers = await list_workers(self.client)
         except OSError as error:
             raise TrainingInterrupted(f"The scheduler does not answer: {error!r}.") from error
         staying = ("init", "running", "paused")
@@ -159,10 +202,10 @@ class ClusterMonitor:
             heartbeat, seconds = before.get(address, (None, 0.0))
             seconds = seconds + _REFRESH_SECONDS if heartbeat == info["last_seen"] else 0.0
             self._silences[address] = info["last_seen"], seconds
-            if seconds >= max(self._timeout, 3 * heartbeat_interval(len(workers))):
+            if seconds >= max(self._timeout, 3 * heartbeat_seconds(len(workers))):
                 # Dask does the same after its worker-ttl. Until then, tasks and data on the worker would be stuck.
                 logger.warning("Removing the worker at %s, which has been silent for %g s.", address, seconds)
-                await self.client.scheduler.unregister(address=address, stimulus_id=f"daskboost-silent-{time.time()}")
+                await remove_worker(self.client, address)
 
 
 def _explained(error: BaseException) -> BaseException:

@@ -1,0 +1,122 @@
+"""Every use of Dask's and distributed's private parts.
+
+tests/runners/test_dask_internals.py has a test for each, and pyproject.toml bounds their versions. Importing this
+module does not import distributed. A `node` is a client or a worker.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import dask.base
+import dask.threaded
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+def lower_frames(frames: list[Any], simplify: bool) -> tuple[dict[Any, Any], list[list[Any]]]:
+    """Return one graph for some Dask DataFrames, and the keys of each. No partitions are joined or fused."""
+    expression = dask.base.collections_to_expr(frames)
+    lowered = (expression.simplify() if simplify else expression).lower_completely()
+    return lowered.__dask_graph__(), lowered.__dask_keys__()
+
+
+def forget_thread_pools() -> None:
+    """Make Dask's threaded scheduler start new pools. After a fork it would wait for the old ones for ever."""
+    dask.threaded.default_pool, dask.threaded.pools_lock = None, threading.Lock()
+    dask.threaded.pools.clear()
+
+
+def all_clients() -> Iterable[Any]:
+    """Return every client in this process, including those that are not the default."""
+    module = sys.modules.get("distributed.client")
+    return module.Client._instances if module else ()
+
+
+def current_worker() -> Any:
+    """Return the worker whose task is calling, or None. `get_worker` alone would need distributed imported."""
+    module = sys.modules.get("distributed.worker")
+    return module.get_worker() if module and hasattr(module.thread_state, "execution_state") else None
+
+
+def worker_threads(worker: Any) -> int:
+    return worker.state.nthreads
+
+
+def worker_memory_limit(worker: Any) -> int | None:
+    return worker.memory_manager.memory_limit or None
+
+
+def is_closing(worker: Any) -> bool:
+    return worker.status.name in ("closing", "closed")
+
+
+def cancellation_check(worker: Any) -> Callable[[], bool]:
+    """Return a function that says whether the scheduler has cancelled the task that calls this one."""
+    task = worker.state.tasks[worker.get_current_task()]
+    return lambda: task.state == "cancelled"
+
+
+def event_loop(node: Any) -> "asyncio.AbstractEventLoop":
+    return node.loop.asyncio_loop
+
+
+async def list_workers(client: Any) -> dict[str, dict[str, Any]]:
+    """Return each worker's "status", "nthreads" and "last_seen" as of now. `scheduler_info` may be seconds old."""
+    return (await client.scheduler.identity(n_workers=-1))["workers"]
+
+
+async def remove_worker(client: Any, address: str) -> None:
+    """Have the scheduler drop a worker. Unlike `retire_workers`, this does not wait for the worker."""
+    await client.scheduler.unregister(address=address, stimulus_id=f"daskboost-silent-{time.time()}")
+
+
+def heartbeat_seconds(n_workers: int) -> float:
+    """Return how often each worker of a cluster of this size sends a heartbeat."""
+    from distributed.scheduler import heartbeat_interval
+
+    return heartbeat_interval(n_workers)
+
+
+def add_handlers(worker: Any, handlers: Mapping[str, Callable[..., Any]]) -> None:
+    """Have a worker answer more kinds of message. One whose first parameter is `comm` is given the connection."""
+    worker.handlers.update(handlers)
+
+
+def no_reply() -> Any:
+    """Return what a handler returns if the worker is not to answer on its connection."""
+    from distributed.core import Status
+
+    return Status.dont_reply
+
+
+async def call_handler(node: Any, address: str, handler: str, **fields: Any) -> Any:
+    """Call a worker's handler over the node's pool of connections."""
+    return await getattr(node.rpc(address), handler)(**fields)
+
+
+async def relay_to_handler(client: Any, address: str, handler: str, **fields: Any) -> Any:
+    """Call a worker's handler by way of the scheduler."""
+    return await client.scheduler.proxy(worker=address, msg={"op": handler, **fields})
+
+
+async def connect_to_handler(node: Any, address: str, handler: str, **fields: Any) -> tuple[Any, Any]:
+    """Call a worker's handler over a new connection, which belongs to no pool. Return that, and the answer."""
+    from distributed.comm import connect
+    from distributed.core import send_recv
+
+    comm = await connect(address, **node.rpc.connection_args)
+    return comm, await send_recv(comm, op=handler, **fields)
+
+
+def take_socket(comm: Any) -> tuple[Any, Callable[[], None]]:
+    """Return the socket of a TCP or TLS connection, and a function that closes the connection from any thread.
+
+    Call this on the connection's event loop, which then stops reading from the socket.
+    """
+    loop, socket = comm.stream.io_loop, comm.stream.socket
+    loop.remove_handler(socket)
+    return socket, lambda: loop.add_callback(comm.abort)
