@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.boosting.checkpoints import with_recorded_options
+from daskboost.boosting.checkpoints import reading_options
 from daskboost.boosting.fit import fit
 from daskboost.boosting.progress import Display
 from daskboost.boosting.stopping import check_validation
@@ -87,17 +87,18 @@ def train(
     }
     sets = [Given(X, y, sample_weight, base_margin, qid), *evaluation_sets(eval_set, extras)]
     check_validation(checked, has_validation=len(sets) > 1)
-    checked = with_recorded_options(checked, options)
     initial = _initial_model(init_model)
     client = client_for(sets, checked)
     with Display(checked.verbose) as display:
-        datasets = [as_dataset(sets[0], None, checked, client, initial, display)]
+        with reading_options(checked) as for_reading:
+            datasets = [as_dataset(sets[0], None, for_reading, client, initial, display)]
         for position, given in enumerate(sets[1:]):
             try:
                 datasets.append(as_dataset(given, datasets[0], checked, client, initial, display))
             except ValueError as error:
                 raise ValueError(f"In eval_set[{position}]: {error}") from error
-        return fit(datasets, checked, client, initial, display)
+        named = [name for name, value in options.items() if value is not None]
+        return fit(datasets, checked, named, client, initial, display)
 
 
 def checked_options(options: dict[str, Any], X: Any = None) -> Options:

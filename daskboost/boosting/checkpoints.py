@@ -3,8 +3,8 @@
 import contextlib
 import hashlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import Field, fields, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,13 @@ import orjson
 
 from daskboost.boosting.booster import Booster, Record
 from daskboost.boosting.code_digests import digest_code, unchanged
+from daskboost.boosting.defaults import WEIGHTED_DEFAULTS, with_first_release_defaults
 from daskboost.boosting.evaluation import history_of
-from daskboost.boosting.stopping import (
-    ConsecutiveGeneralityLoss,
-    GeneralityLoss,
-    GeneralityToProgressRatio,
-    LowProgress,
-    Tolerant,
-)
 from daskboost.data.dataset import Dataset
 from daskboost.losses.metrics import listed_metrics
-from daskboost.losses.objectives import objective_from
+from daskboost.losses.objectives import Objective
 from daskboost.model.model import Model
-from daskboost.options import Options, check_argument, is_default
+from daskboost.options import Options, is_default
 from daskboost.runtime.locations import Location, PathLike, locate
 from daskboost.shards.journal import RoundStart
 
@@ -32,24 +26,16 @@ FORMAT, VERSION = "daskboost-checkpoint", 2
 _FILE_NAME = "checkpoint.json"
 _TEXT_COLUMNS = "text_as_categories"  # An entry of the identity, in fits that began with version 1.
 _TRAINING_PER_SAVING = 10  # A save waits until training has run this many times as long as the last one took.
-_RULES = {
-    rule.__name__: rule
-    for rule in (Tolerant, GeneralityLoss, LowProgress, GeneralityToProgressRatio, ConsecutiveGeneralityLoss)
-}
 
 
 def _digest(model: bytes, document: dict[str, Any]) -> str:
-    """One wrong digit would otherwise resume without a word, to another model."""
-    covered = ["rounds", "n_voters"] if document["version"] == 1 else ["rounds", "n_voters", "identity"]
+    """Return the file's checksum. One wrong digit would otherwise resume without a word, to another model."""
+    covered = ["rounds", "n_voters"] if document["version"] == 1 else ["rounds", "n_voters", "identity", "given"]
     return hashlib.sha256(model + orjson.dumps([document[key] for key in covered])).hexdigest()
 
 
 def _refusal(file: Location, reason: str) -> ValueError:
     return ValueError(f"The checkpoint {file} {reason}. Give another checkpoint_dir, or delete the file.")
-
-
-def _other_option(file: Location, name: str, recorded: Any, given: Any) -> ValueError:
-    return _refusal(file, f"has other options: {name} was {recorded!r} and is now {given!r}")
 
 
 @contextlib.contextmanager
@@ -60,8 +46,13 @@ def _refusing_damage(file: Location) -> Iterator[None]:
         raise _refusal(file, f"is damaged ({type(error).__name__}: {error})") from error
 
 
+def _column_keys(document: dict[str, Any], positions: list[int]) -> list[Any]:
+    names = document["model"]["schema"]["names"]
+    return [names[j] if names else j for j in positions]
+
+
 def _read(file: Location) -> dict[str, Any] | None:
-    """The file's contents, once they match their checksum, or None if there is no file."""
+    """Return the file's contents, once they match their checksum, or None if there is no file."""
     try:
         document = orjson.loads(file.read())
     except FileNotFoundError:
@@ -75,63 +66,53 @@ def _read(file: Location) -> dict[str, Any] | None:
     if document["version"] == 1:  # Its release took all text for categories, even dates and amounts.
         schema = document["model"]["schema"]
         texts = [int(j) for j, levels in schema["levels"].items() if any(isinstance(level, str) for level in levels)]
-        document["identity"][_TEXT_COLUMNS] = [schema["names"][j] if schema["names"] else j for j in texts]
+        document["identity"][_TEXT_COLUMNS] = _column_keys(document, texts)
     return document
 
 
-def has_checkpoint(checkpoint_dir: PathLike | None) -> bool:
-    return bool(checkpoint_dir and (locate(checkpoint_dir) / _FILE_NAME).is_file())
-
-
-def with_recorded_options(options: Options, given: Mapping[str, Any]) -> Options:
-    """`options`, where each that the user left unset has the value that the checkpoint records, if there is one.
-
-    `given` holds the user's keyword arguments. This comes before the data is read, since options govern that too.
-    """
-    if not options.checkpoint_dir:
-        return options
-    file = locate(options.checkpoint_dir) / _FILE_NAME
+def began_without_metric(checkpoint_dir: PathLike | None) -> bool:
+    """Return whether there is a checkpoint whose fit had no `eval_metric`."""
+    if not checkpoint_dir:
+        return False
+    file = locate(checkpoint_dir) / _FILE_NAME
     with _refusing_damage(file):
-        if (document := _read(file)) is None:
-            return options
-        identity = document["identity"]
-        unset = [option for option in fields(Options) if option.name in identity and given.get(option.name) is None]
-        options = replace(options, **{option.name: _restore(file, option, identity[option.name]) for option in unset})
-        if texts := identity.get(_TEXT_COLUMNS):
-            marked = () if options.categorical_features is None else options.categorical_features
-            options = replace(options, categorical_features=[*marked, *texts])
-        for name, value in options.learning_options(0).items():
-            if name not in identity and not is_default(name, getattr(options, name)):  # It is newer than the file.
-                raise _other_option(file, name, None, value)
-    return options
+        document = _read(file)
+        return document is not None and document["identity"].get("eval_metric") is None
 
 
-def _restore(file: Location, option: Field, recorded: Any) -> Any:
-    """An option's value from its JSON. The file holds no code, so the user's own functions must be passed again."""
-    if recorded is None and option.default is None:
-        return None
+@contextlib.contextmanager
+def reading_options(options: Options) -> Iterator[Options]:
+    """Lend the options under which to read the training rows: what a checkpoint took for categories stays so."""
+    texts = None
+    if options.checkpoint_dir:
+        file = locate(options.checkpoint_dir) / _FILE_NAME
+        with _refusing_damage(file):
+            document = _read(file) or {"identity": {}}
+            texts = document["identity"].get(_TEXT_COLUMNS)
+    if not texts:
+        yield options
+        return
+    marked = [] if options.categorical_features is None else list(options.categorical_features)
+    if all(isinstance(flag, bool | np.bool_) for flag in marked):  # It is a mask.
+        n_columns = document["model"]["schema"]["n_columns"]
+        marked = _column_keys(document, np.flatnonzero(marked).tolist()) if len(marked) == n_columns else marked
     try:
-        if option.name == "stopping_rule":
-            return _RULES[recorded["name"]](**{key: value for key, value in recorded.items() if key != "name"})
-        check_argument(option.name, recorded, option.metadata["range"])
-        if option.name == "objective":
-            objective_from({"name": recorded})
-        if option.name == "eval_metric":
-            listed_metrics(recorded)
-    except (ValueError, KeyError, TypeError):
-        raise _other_option(file, option.name, recorded, None) from None
-    return recorded
+        yield replace(options, categorical_features=[*marked, *texts])
+    except ValueError as error:
+        if "categorical_features" not in str(error):
+            raise
+        raise _refusal(file, f"was made from other data, with the text columns {texts} ({error})") from error
 
 
 def _functions_in(options: Options) -> dict[str, Any]:
-    """The custom objective and metrics, by the name that messages give them."""
+    """Return the custom objective and metrics, by the name that messages give them."""
     metrics = [] if options.eval_metric is None else listed_metrics(options.eval_metric)
     named = {"objective": options.objective} | {f"eval_metric[{i}]": metric for i, metric in enumerate(metrics)}
     return {name: value for name, value in named.items() if callable(value)}
 
 
 def _without_fields(described: Any) -> Any:
-    """The names in an option. A callable dataclass is described with its fields, some of which may be counters."""
+    """Return only the names in an option, since some fields of a callable dataclass may be counters."""
     if isinstance(described, list):
         return [_without_fields(item) for item in described]
     return described["name"] if isinstance(described, dict) else described
@@ -139,7 +120,10 @@ def _without_fields(described: Any) -> Any:
 
 def _digest_of_cuts(data: Dataset) -> str:
     cuts = data.binning.cuts
-    return hashlib.sha256(cuts.starts.tobytes() + (cuts.values + 0.0).tobytes()).hexdigest()  # -0.0 becomes 0.0.
+    digest = hashlib.sha256(cuts.starts.tobytes())
+    for start in range(0, len(cuts.values), 2**17):  # In pieces, since wide data has hundreds of megabytes of cuts.
+        digest.update(cuts.values[start : start + 2**17] + 0.0)  # -0.0 becomes 0.0.
+    return digest.hexdigest()
 
 
 def _splits_at_cuts(model: Model, data: Dataset) -> bool:
@@ -153,72 +137,106 @@ def _splits_at_cuts(model: Model, data: Dataset) -> bool:
 class Checkpoint:
     """One file in `checkpoint_dir`: the rounds so far, what the optimiser chose for each, and what they belong to."""
 
-    def __init__(self, datasets: Sequence[Dataset], options: Options, initial: Model | None, n_outputs: int) -> None:
-        """Read what is there, refusing it if it belongs to another fit."""
+    def __init__(self, datasets: Sequence[Dataset], options: Options, initial: Model | None) -> None:
+        """Read what is there, and refuse it if it was made from other data. `options` are as the user gave them."""
         self._file = locate(options.checkpoint_dir) / _FILE_NAME
-        self._schema, self._functions = datasets[0].schema, _functions_in(options)
-        self._learning_options = options.learning_options(self._schema.n_columns)
-        self._identity = {
+        self._data, self._functions = datasets[0], _functions_in(options)
+        self._given = [name for name, value in vars(options).items() if not is_default(name, value)]
+        self._identity: dict[str, Any] = {
             "data": [format(data.fingerprint, "x") for data in datasets],
-            "cuts": _digest_of_cuts(datasets[0]),
+            "cuts": _digest_of_cuts(self._data),
             "init_model": initial and hashlib.sha256(initial.to_bytes()).hexdigest(),
-            **self._learning_options,
-            **{name: _without_fields(self._learning_options[name]) for name in ("objective", "eval_metric")},
             "code": digest_code(self._functions),
         }
         self._n_saved, self._next_save = 0, 0.0
         self.records: list[Record] = []
-        self.options = options
         with _refusing_damage(self._file):
-            if (document := _read(self._file)) is not None:
-                self._check_identity(document)
-                self._resume(document, datasets[0], n_outputs)
-                self._identity[_TEXT_COLUMNS] = document["identity"].get(_TEXT_COLUMNS)
+            self._document = _read(self._file) or {}
+            if self._document:
+                self._model = self._read_model()
+                if (
+                    self._document["identity"]["data"] != self._identity["data"]
+                    or self._model.schema != self._data.schema
+                ):
+                    raise self._refusal("was made from other data")
+                self._identity[_TEXT_COLUMNS] = self._document["identity"].get(_TEXT_COLUMNS)
+                self._read_records()
 
     def _refusal(self, reason: str) -> ValueError:
         return _refusal(self._file, reason)
 
-    def _check_identity(self, document: dict[str, Any]) -> None:
-        """Only what the file records is compared. Version 1 has no cuts or code, and every release has new options."""
-        current = self._identity | (self._learning_options if document["version"] == 1 else {})
-        stored = {"parallelism": None} | document["identity"]  # It is left out unless it changes the model.
-        current = {"parallelism": None} | orjson.loads(orjson.dumps(current))
-        if stored["data"] != current["data"]:
-            raise self._refusal("was made from other data")
-        for name in stored:
-            if name in current and name not in ("cuts", "code") and stored[name] != current[name]:
-                raise _other_option(self._file, name, stored[name], current[name])
-        if stored.get("cuts", current["cuts"]) != current["cuts"]:
-            raise self._refusal("was made from the same rows in other bins")
-        if "code" in stored:
-            others = [path for path, digest in stored["code"].items() if current["code"].get(path) != digest]
-            if others := others + [name for name in self._functions if name not in stored["code"]]:
-                raise self._refusal(f"was made with other code, or another version of Python: {others[0]} has changed")
-
-    def _resume(self, document: dict[str, Any], data: Dataset, n_outputs: int) -> None:
+    def _read_model(self) -> Model:
         try:
-            model = Model.from_bytes(orjson.dumps(document["model"]))
+            return Model.from_bytes(orjson.dumps(self._document["model"]))
         except ValueError as error:
             raise self._refusal(f"is damaged ({error})") from error
-        if model.schema != self._schema:
-            raise self._refusal("was made from other data")
-        if (
-            "cuts" not in document["identity"]
-            and self.options.tree_method == "hist"
-            and not _splits_at_cuts(model, data)
-        ):
-            raise self._refusal("was made from the same rows in other bins")
+
+    def _read_records(self) -> None:
+        model, rounds = self._model, self._document["rounds"]
         outputs = {tuple(tree.output for tree in finished.trees) for finished in model.rounds}
-        if len(document["rounds"]) != model.n_rounds or outputs - {(), tuple(range(n_outputs))}:
+        if len(rounds) != model.n_rounds or outputs - {(), tuple(range(model.n_outputs))}:
             raise self._refusal("is damaged: its rounds do not match its trees")
-        for number, (finished, chosen) in enumerate(zip(model.rounds, document["rounds"], strict=True)):
+        for number, (finished, chosen) in enumerate(zip(model.rounds, rounds, strict=True)):
             start = RoundStart(**chosen["start"])
             start = start._replace(dropped=tuple((earlier, factor) for earlier, factor in start.dropped))
             measured = {name: {key: v[number] for key, v in values.items()} for name, values in model.history.items()}
             self.records.append(Record(finished, start, chosen["step_size"], measured))
         self._n_saved = len(self.records)
-        if self.options.parallelism == "voting":  # The same voters, however many workers there are now.
-            self.options = replace(self.options, n_voters=document["n_voters"])
+
+    def with_recorded_defaults(self, options: Options, named: Collection[str], objective: Objective) -> Options:
+        """Return `options`, where each that was a default when the fit began, and is still unset, is as it was then.
+
+        `named` are the keyword arguments of this call that are not None.
+        """
+        if not self._document:
+            return options
+        if self._document["version"] == 1:
+            return with_first_release_defaults(options, self._data, objective)
+        recorded, given_then = self._document["identity"], self._document["given"]
+        # The recorded defaults followed from the given options, so they do not hold once one of those is dropped.
+        if any(name in recorded and name not in named for name in given_then):
+            return options
+        self._given = sorted({*given_then, *(name for name in self._given if name not in recorded)})
+        unset = [option.name for option in fields(Options) if option.name in recorded and option.name not in named]
+        return replace(options, **{name: recorded[name] for name in unset})
+
+    def check_options(self, options: Options) -> None:
+        """Refuse filled-in options, code or bins other than the file's, and take note of them for saving."""
+        learning = options.learning_options(self._data.schema.n_columns)
+        self._identity |= learning | {name: _without_fields(learning[name]) for name in ("objective", "eval_metric")}
+        if not self._document:
+            return
+        with _refusing_damage(self._file):
+            stored = self._document["identity"]
+            # Version 1 has no digests of cuts or code, and describes a callable dataclass with its fields.
+            current = orjson.loads(orjson.dumps(self._identity | (learning if self._document["version"] == 1 else {})))
+            # An option that is newer than the file may only be left alone. `parallelism` is recorded if it matters.
+            names = [name for name in current if name in stored or name in self._given] + ["parallelism"]
+            skipped = {"cuts", "code", *(name for name in WEIGHTED_DEFAULTS if getattr(options, name) is None)}
+            if changes := [
+                f"{name} was {stored.get(name)!r} and is now {current.get(name)!r}"
+                for name in dict.fromkeys(names)
+                if name not in skipped and stored.get(name) != current.get(name)
+            ]:
+                raise self._refusal(f"has other options: {'; '.join(changes)}")
+            if "cuts" in stored:
+                has_same_bins = stored["cuts"] == current["cuts"]
+            else:
+                has_same_bins = options.tree_method == "exact" or _splits_at_cuts(self._model, self._data)
+            if not has_same_bins:
+                raise self._refusal("was made from the same rows in other bins")
+            if "code" in stored:
+                self._check_code(stored["code"], current["code"])
+
+    def _check_code(self, stored: dict[str, str], current: dict[str, str]) -> None:
+        others = [path for path, digest in stored.items() if current.get(path) != digest]
+        if others := others + [name for name in self._functions if name not in stored]:
+            raise self._refusal(f"was made with other code, or another version of Python: {others[0]} has changed")
+
+    def with_recorded_voters(self, options: Options) -> Options:
+        """Return `options` with the voters that the fit began with, however many workers there are now."""
+        is_voting = self._document and options.parallelism == "voting"
+        return replace(options, n_voters=self._document["n_voters"]) if is_voting else options
 
     def save(self, booster: Booster, only_if_due: bool = False) -> None:
         began, records = time.monotonic(), booster.records
@@ -226,7 +244,7 @@ class Checkpoint:
             return
         objective = booster.context.config.objective
         own = Model(
-            schema=self._schema,
+            schema=self._data.schema,
             objective=objective.describe(),
             base_margin=[0.0] * objective.n_outputs,
             rounds=[record.round for record in records],
@@ -239,6 +257,7 @@ class Checkpoint:
             "format": FORMAT,
             "version": VERSION,
             "identity": self._identity,
+            "given": self._given,
             "n_voters": booster.context.n_voters,
             "rounds": rounds,
         }

@@ -34,6 +34,7 @@ _SORTED_CATEGORIES = {
     "cat_bias": 0.0,
     "cat_bundling": "none",
 }
+WEIGHTED_DEFAULTS = "max_leaves", "reg_lambda"  # Under unequal weights, these are known only once the rows are loaded.
 _LEAST_SAMPLED_COLUMNS = 6  # With fewer, a node too often draws none that it can split.
 _MOST_SAMPLED_COLUMNS = 1000  # With more, drawing them would cost more than the search of sparse data does.
 _LEAST_SHRUNK_ROWS = 100  # In fewer, no split stands out from noise.
@@ -51,7 +52,11 @@ def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Opti
     if isinstance(objective, PseudoHuber):
         is_narrow = data.summary.label_max - data.summary.label_min <= _WIDEST_EXACT_HUBER * objective.huber_slope
         defaults |= {"huber_hessian": "exact" if is_narrow else "scaled"}
-    defaults |= _tree_defaults(options, data, objective) | _category_defaults(options)
+    n_rows, summary = data.summary.n_weighted_rows, data.summary
+    # A tiny table's weights are read as repeats of its rows, as scikit-learn expects.
+    are_repeats = n_rows < _LEAST_SHRUNK_ROWS or summary.min_weight == summary.max_weight
+    row_weight = _weight_nearest_one(data) if are_repeats else None
+    defaults |= _tree_defaults(options, data, objective, n_rows, row_weight) | _category_defaults(options)
     directions = monotone_directions(options.monotone_constraints, data.schema)
     return replace(
         _filled(options, defaults),
@@ -61,9 +66,16 @@ def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Opti
     )
 
 
+def with_first_release_defaults(options: Options, data: Dataset, objective: Objective) -> Options:
+    """Return `options` with the defaults that release 0.1.0 chose, whose checkpoints do not say which were given."""
+    defaults = _tree_defaults(options, data, objective, data.n_rows, _weight_nearest_one(data))
+    defaults |= {"huber_hessian": "exact"} if isinstance(objective, PseudoHuber) else {}
+    return _filled(options, defaults | {"max_delta_step": objective.default_max_delta_step})
+
+
 def awaits_weights(options: Options) -> bool:
     """Return whether `fill_defaults` has left some that take a look at the loaded rows."""
-    return options.max_leaves is None or options.reg_lambda is None
+    return any(getattr(options, name) is None for name in WEIGHTED_DEFAULTS)
 
 
 def resolve(options: Options, reduce: Reduce) -> ResolvedOptions:
@@ -110,27 +122,32 @@ def _any_given(options: Options, *names: str) -> bool:
     return any(getattr(options, name) is not None for name in names)
 
 
-def _tree_defaults(options: Options, data: Dataset, objective: Objective) -> dict[str, Any]:
+def _weight_nearest_one(data: Dataset) -> float:
+    return min(max(1.0, data.summary.min_weight), data.summary.max_weight)
+
+
+def _tree_defaults(
+    options: Options, data: Dataset, objective: Objective, n_rows: int, row_weight: float | None
+) -> dict[str, Any]:
+    """Return the defaults for `n_rows` that each count as `row_weight`. With None, those that it bears on are None."""
     if options.tree_method == "exact":
         return _PLAIN | {"learning_rate": 0.3}
     if options.gain == "newton" and not _any_given(options, "grow_policy", "max_depth", "max_leaves"):
-        return _automatic(options, data, objective)
+        return _automatic(options, data, objective, n_rows, row_weight)
     defaults: dict[str, Any] = _PLAIN | {"learning_rate": 0.1}
     if options.max_leaves and not _any_given(options, "grow_policy", "max_depth"):
         return defaults | {"grow_policy": "lossguide", "max_depth": 0}
     return defaults
 
 
-def _automatic(options: Options, data: Dataset, objective: Objective) -> dict[str, Any]:
+def _automatic(
+    options: Options, data: Dataset, objective: Objective, n_rows: int, row_weight: float | None
+) -> dict[str, Any]:
     """Large trees, whose weak splits are shrunk. Hessians get no minimum, since their scale varies with the data."""
-    n_rows = data.summary.n_weighted_rows
     is_tiny = n_rows < _LEAST_SHRUNK_ROWS
     # The hessians of these overstate the loss's curvature, as in XGBoost, which about halves their steps.
     steps_are_halved = objective.link is Link.SOFTMAX or isinstance(objective, Poisson)
     hessians_scale_with_y = isinstance(objective, Poisson | Tweedie)
-    lightest, heaviest = data.summary.min_weight, data.summary.max_weight
-    # A tiny table's weights are read as repeats of its rows, as scikit-learn expects.
-    row_weight = min(max(1.0, lightest), heaviest) if is_tiny or lightest == heaviest else None
     defaults = {
         "grow_policy": "lossguide",
         "max_depth": 0,

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,17 +30,28 @@ from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.shard import FitConfig
 
 
-def fit(datasets: Sequence[Dataset], options: Options, client: Any, initial: Model | None, display: Display) -> Model:
-    """Train on the first data set and evaluate on the others."""
+def fit(
+    datasets: Sequence[Dataset],
+    options: Options,
+    named: Collection[str],
+    client: Any,
+    initial: Model | None,
+    display: Display,
+) -> Model:
+    """Train on the first data set and evaluate on the others. `named` are the options that the user has passed."""
+    checkpoint = Checkpoint(datasets, options, initial) if options.checkpoint_dir else None
+    if checkpoint:
+        objective, _ = prepare(datasets, options, initial)
+        options = checkpoint.with_recorded_defaults(options, named, objective)
     objective, options = prepare(datasets, options, initial)
-    checkpoint = Checkpoint(datasets, options, initial, objective.n_outputs) if options.checkpoint_dir else None
-    options = checkpoint.options if checkpoint else options
+    if checkpoint:
+        checkpoint.check_options(options)
+    with_voters = checkpoint.with_recorded_voters(options) if checkpoint else options
     phase = "Loading" if options.tree_method == "exact" else "Binning"
     display.begin(phase, "row", sum(data.n_rows for data in datasets))
-    with open_booster(datasets, objective, options, client, initial, display) as booster:
+    with open_booster(datasets, objective, with_voters, client, initial, display) as booster:
         if checkpoint and awaits_weights(options):  # It has to record the values that the weights have given.
-            options = replace(booster.options, n_voters=options.n_voters)
-            checkpoint = Checkpoint(datasets, options, initial, objective.n_outputs)
+            checkpoint.check_options(replace(booster.options, n_voters=options.n_voters))
         for record in checkpoint.records if checkpoint else ():
             booster.restore(record)
         try:

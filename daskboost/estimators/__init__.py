@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
-from daskboost.boosting.checkpoints import has_checkpoint
+from daskboost.boosting.checkpoints import began_without_metric
 from daskboost.data.dataset import BIN_LIMITS, Dataset
 from daskboost.data.inputs.chunks import is_lazy
 from daskboost.data.inputs.execution import Executor, active_client, find_client
@@ -301,7 +301,7 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         classes = counts.classes if classes is None else classes
         arguments = arguments | self._objective_for(len(classes)) | self._encoded(arguments, classes, counts)
         needs_metric = callable(self.objective) and self.eval_metric is None and arguments["eval_set"]
-        if needs_metric and not has_checkpoint(self.checkpoint_dir):  # A resumed fit keeps the metric that it recorded.
+        if needs_metric and not began_without_metric(self.checkpoint_dir):  # As fits of release 0.1.0 did.
             arguments["eval_metric"] = "mlogloss" if arguments["num_class"] else "logloss"  # The margins are log odds.
         if not continues and self.base_score is None and len(counts.classes) < len(classes):
             arguments["base_score"] = 0.5  # A class that started as all but impossible could hardly be learnt later.

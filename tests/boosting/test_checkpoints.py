@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,10 @@ import pytest
 import daskboost
 from tests.boosting.support import STATEFUL, VARIANTS, fit, variant
 from tests.reference import coarse_table
+from tests.released.write import calls
 
 X, Y = coarse_table(0, n_rows=600)
+RELEASE = Path(__file__).parents[1] / "released" / "0.1.0"
 
 
 def interrupted_then_resumed(X, y, folder, after, **options):
@@ -164,18 +168,56 @@ def test_custom_code_must_be_the_same_and_be_passed_again(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"objective": "reg:quantileerror", "quantile_alpha": 0.9, "max_bin": 8, "subsample": 0.5, "random_state": 3},
+        {"objective": "reg:quantileerror", "quantile_alpha": 0.9},
+        {"max_bin": 8},
+        {"subsample": 0.5, "random_state": 3},
+        {"max_depth": 6},
         {"tree_method": "exact", "max_depth": 2},
-        {"stopping_rule": daskboost.LowProgress(0.2, 2), "eval_metric": "mae", "monotone_constraints": {0: 1}},
-        {"parallelism": "voting", "top_k": 1, "n_voters": 2},
+        {"eval_metric": "mae", "stopping_rule": daskboost.LowProgress(0.2, 2)},
+        {"monotone_constraints": {0: 1}},
+        {"parallelism": "voting", "n_voters": 2, "top_k": 1},
     ],
     ids=" ".join,
 )
-def test_unset_options_take_the_recorded_values(options, tmp_path):
-    data = {"X": X[:400], "y": Y[:400], "eval_set": [(X[400:], Y[400:])]}
-    daskboost.train(**data, **options, n_estimators=5, checkpoint_dir=tmp_path, callbacks=stop_at(2))
-    resumed = daskboost.train(**data, checkpoint_dir=tmp_path)
-    assert resumed.to_bytes() == daskboost.train(**data, **options, n_estimators=5).to_bytes()
+def test_an_option_that_was_given_cannot_be_dropped(options, tmp_path):
+    data = {"X": X[:400], "y": Y[:400], "eval_set": [(X[400:], Y[400:])], "n_estimators": 5}
+    daskboost.train(**data, **options, checkpoint_dir=tmp_path, callbacks=stop_at(2))
+    name = list(options)[-1]
+    with pytest.raises(ValueError, match="parallelism was" if name == "top_k" else f"{name} was"):
+        daskboost.train(**data, **{key: options[key] for key in options if key != name}, checkpoint_dir=tmp_path)
+    resumed = daskboost.train(**data, **options, checkpoint_dir=tmp_path)
+    assert resumed.to_bytes() == daskboost.train(**data, **options).to_bytes()
+
+
+@pytest.mark.parametrize("weights", [None, 1.0 + np.arange(600) % 7], ids=["plain", "weighted"])
+def test_defaults_stay_as_they_were_when_the_fit_began(weights, tmp_path, monkeypatch):
+    train = partial(daskboost.train, X, Y, sample_weight=weights, n_estimators=5)
+    expected = train().to_bytes()
+    train(random_state=0, checkpoint_dir=tmp_path / "seeded", callbacks=stop_at(2))
+    assert train(checkpoint_dir=tmp_path / "seeded").to_bytes() == expected  # What was dropped is the default anyway.
+    train(checkpoint_dir=tmp_path, callbacks=stop_at(2))
+    monkeypatch.setattr("daskboost.boosting.defaults._leaves_for", lambda n_rows: 3)  # As an upgrade might.
+    assert train().to_bytes() != expected
+    train(checkpoint_dir=tmp_path, callbacks=stop_at(3))
+    assert train(checkpoint_dir=tmp_path).to_bytes() == expected
+
+
+def test_other_data_is_reported_before_other_options(tmp_path):
+    fit(X, Y, objective=Pull(1.0), monotone_constraints={3: 1}, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="other data"):
+        daskboost.train(X[:, :2], Y, checkpoint_dir=tmp_path)
+
+
+def test_a_checkpoint_of_the_first_release_takes_only_that_releases_defaults(tmp_path):
+    call = calls(RELEASE)["text_dates"]
+    (rows, labels), options = call.args, {"n_estimators": 4, "checkpoint_dir": tmp_path}
+    shutil.copy(RELEASE / "checkpoints" / "text_dates" / "checkpoint.json", tmp_path)
+    with pytest.raises(ValueError, match="max_depth was 2"):
+        daskboost.train(rows, labels, **options)
+    with pytest.raises(ValueError, match="other data"):
+        daskboost.train(rows[["amount", "price"]], labels, **options)
+    mask = rows.columns == "size"
+    assert daskboost.train(rows, labels, **options, max_depth=2, categorical_features=mask).n_rounds == 4
 
 
 def test_an_option_that_is_given_at_its_default_is_not_unset(tmp_path):
@@ -185,12 +227,12 @@ def test_an_option_that_is_given_at_its_default_is_not_unset(tmp_path):
 
 
 def test_an_option_that_the_file_does_not_know_may_only_be_left_alone(tmp_path):
-    release = Path(__file__).parents[1] / "released" / "0.1.0"
-    document = json.loads((release / "checkpoint.json").read_text())
+    document = json.loads((RELEASE / "checkpoint.json").read_text())
     del document["identity"]["subsample"], document["identity"]["reg_lambda"]
     (tmp_path / "checkpoint.json").write_text(json.dumps(document))
-    rows = pd.read_parquet(release / "rows.parquet")
+    rows = pd.read_parquet(RELEASE / "rows.parquet")
     labels = rows.pop("label")
+    options = {"objective": "multi:softprob", "n_estimators": 8, "checkpoint_dir": tmp_path}
     with pytest.raises(ValueError, match="subsample"):
-        daskboost.train(rows, labels, subsample=0.5, checkpoint_dir=tmp_path)
-    assert daskboost.train(rows, labels, checkpoint_dir=tmp_path).n_rounds == 8
+        daskboost.train(rows, labels, subsample=0.5, **options)
+    assert daskboost.train(rows, labels, **options).n_rounds == 8
