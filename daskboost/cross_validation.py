@@ -1,6 +1,6 @@
-"""Cross-validation folds as a function of each row's index and label, so that no list of rows is ever held.
+"""`cv`: cross-validation over one binned Dataset, with all folds boosted in step.
 
-`cv`: cross-validation over one binned Dataset, with all folds boosted in step.
+A row's fold is a function of its index and its label, so no list of rows is ever held.
 """
 
 import contextlib
@@ -31,14 +31,21 @@ from daskboost.runtime.threads import resolve_threads, run_in_threads
 from daskboost.shards.row_state import TRAINING_SET
 from daskboost.training import Given, as_dataset, checked_options, client_for
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+TEST = "test"
+_MOST_FOLDS = 100  # Each is a fit of its own, and all are open at once.
+_DATASET_OPTIONS = "max_bin", "missing", "categorical_features", "max_categories", "n_jobs", "cache_dir"
+
 EachBlock = Callable[[Callable[[Block], Any]], list[Any]]
 
 # By Hoeffding's inequality, a quantile of n uniform draws strays by sqrt(20 / n) with a chance below 1e-17.
 _STRAY = 20.0
 
 
-class Units(NamedTuple):
-    """What is dealt to the folds: whole queries if there are any, else rows. Each has a class and a random draw."""
+class FoldDraws(NamedTuple):
+    """Gives a class and a random draw to each unit that is dealt to the folds: a whole query, or else a row."""
 
     key: int
     n_classes: int  # 1: the labels play no part
@@ -76,13 +83,13 @@ class Units(NamedTuple):
 class Folds:
     """Within each class, the units with the least draws are in fold 0, the next in fold 1, and so on."""
 
-    units: Units
+    units: FoldDraws
     boundaries: np.ndarray  # float64 (n_folds + 1, n_classes): the least draw of each fold, then infinity
 
     @classmethod
     def deal(cls, each_block: EachBlock, n_folds: int, n_classes: int, seed: int) -> Self:
         """Folds whose sizes differ by at most one unit, in each class and in all. It takes two passes."""
-        units = Units(int(stream(seed, FOLDS, 0)), n_classes)
+        units = FoldDraws(int(stream(seed, FOLDS, 0)), n_classes)
         counts = np.sum(each_block(units.class_counts), axis=0)
         if counts.sum() < n_folds:
             raise ValueError(
@@ -115,14 +122,6 @@ def _shares(counts: np.ndarray, n_folds: int) -> np.ndarray:
     """The size of each class in each fold, when the classes are dealt round the folds one after another, like cards."""
     dealt = (np.append(0, counts.cumsum())[:, None] + np.arange(n_folds)[::-1]) // n_folds
     return np.diff(dealt, axis=0)
-
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-TEST = "test"
-_MOST_FOLDS = 100  # Each is a fit of its own, and all are open at once.
-_DATASET_OPTIONS = "max_bin", "missing", "categorical_features", "max_categories", "n_jobs", "cache_dir"
 
 
 def cv(

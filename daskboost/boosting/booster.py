@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskboost.boosting.evaluation import Evaluation, Measured, history_of, reducer
-from daskboost.boosting.leaves import finish_leaves
-from daskboost.boosting.line_search import search_line
+from daskboost.boosting.leaf_values import finish_leaves, search_line
 from daskboost.boosting.optimizers import Optimizer
 from daskboost.growth.builder import Builder
 from daskboost.model.model import Model

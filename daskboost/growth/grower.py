@@ -12,11 +12,10 @@ from daskboost.growth.frontier import UNLIMITED, Frontier, GrowthPolicy
 from daskboost.growth.parallel.data import DataParallel, Parallelism
 from daskboost.growth.parallel.feature import FeatureParallel
 from daskboost.growth.parallel.voting import Voting
-from daskboost.growth.penalties import Penalties
 from daskboost.growth.precision import allows_coarse_rows, choose_scale, factor, row_bits
 from daskboost.histograms.bundling import MOST_JOINT_CODES, Bundling
 from daskboost.histograms.fixed_point import WIDE, FixedPoint
-from daskboost.model.tree import Round
+from daskboost.model.tree import LEAF, Round
 from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
 from daskboost.runners.context import FitContext
@@ -28,6 +27,31 @@ from daskboost.splitting.records import SplitCriteria
 # A wrong guess wastes a pass over a node's rows. A right one saves a step, which costs more on a cluster or on disk.
 _IN_MEMORY_SPECULATION, _DISTANT_SPECULATION = 0.15, 0.6
 _WORTH_BUNDLING = 9  # With this many rows for each joint bin, the updates that are saved are worth twice its cost.
+
+
+class Penalties:
+    """FastTree's penalties on the first use and the reuse of a column, counted over the whole ensemble.
+
+    `values`, float64 (n_columns,), changes in place. It is empty when both penalties are off.
+    """
+
+    def __init__(self, options: ResolvedOptions, n_columns: int) -> None:
+        self._first_use, self._reuse = options.feature_first_use_penalty, options.feature_reuse_penalty
+        self.are_on = bool(self._first_use or self._reuse)
+        self._uses = np.zeros(n_columns if self.are_on else 0, np.int64)
+        self.values = np.full(len(self._uses), float(self._first_use))
+
+    def count_splits(self, table: np.ndarray) -> None:
+        if self.are_on:
+            self._count(table["feature"])
+
+    def count_round(self, finished: Round) -> None:
+        for tree in finished.trees if self.are_on else ():
+            self._count(tree.nodes["feature"][tree.nodes["left"] != LEAF])
+
+    def _count(self, columns: np.ndarray) -> None:
+        np.add.at(self._uses, columns, 1)
+        self.values[columns] = self._reuse * np.log(self._uses[columns] + 1)
 
 
 class Grower:

@@ -8,7 +8,7 @@ import scipy.optimize
 import scipy.stats
 
 import daskboost
-from daskboost.boosting.line_search import PHI, minimize
+from daskboost.boosting.leaf_values import PHI, minimize
 from tests.boosting.support import classes_of, fit
 from tests.reference import Learner, coarse_table
 
