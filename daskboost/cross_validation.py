@@ -57,7 +57,7 @@ class FoldDraws(NamedTuple):
         return block.labels.astype(np.intp) if self.n_classes > 1 else np.zeros(len(draws), np.intp), draws
 
     def with_weight(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """Units of weight zero count for nothing, so they must not fill a fold's share."""
+        """Leave out the units of weight zero, which count for nothing and so must not fill a fold's share."""
         classes, draws = self.of(block)
         if block.weights is None:
             return classes, draws
@@ -70,7 +70,7 @@ class FoldDraws(NamedTuple):
         return np.bincount(self.with_weight(block)[0], minlength=self.n_classes)
 
     def sift(self, n_folds: int, counts: np.ndarray, block: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """How many units surely go to each class and fold; and the classes and draws of the few near a boundary."""
+        """Count the units that surely go to each class and fold. Return the classes and draws of the rest too."""
         classes, draws = self.with_weight(block)
         places = draws * n_folds
         reach = n_folds * (np.sqrt(_STRAY / counts.clip(1)) + n_folds / counts.clip(1))
@@ -88,7 +88,7 @@ class Folds:
 
     @classmethod
     def deal(cls, each_block: EachBlock, n_folds: int, n_classes: int, seed: int) -> Self:
-        """Folds whose sizes differ by at most one unit, in each class and in all. It takes two passes."""
+        """Return folds whose sizes differ by at most one unit, in each class and in all. It takes two passes."""
         units = FoldDraws(int(stream(seed, FOLDS, 0)), n_classes)
         counts = np.sum(each_block(units.class_counts), axis=0)
         if counts.sum() < n_folds:
@@ -106,7 +106,7 @@ class Folds:
         return cls(units, boundaries)
 
     def holds_out(self, fold: int, block: Block) -> np.ndarray:
-        """Whether each row is in `fold`."""
+        """Return whether each row is in `fold`."""
         classes, draws = self.units.of(block)
         is_in = (self.boundaries[fold][classes] <= draws) & (draws < self.boundaries[fold + 1][classes])
         return is_in if block.query_starts is None else np.repeat(is_in, np.diff(block.query_starts))
@@ -119,7 +119,7 @@ class Folds:
 
 
 def _shares(counts: np.ndarray, n_folds: int) -> np.ndarray:
-    """The size of each class in each fold, when the classes are dealt round the folds one after another, like cards."""
+    """Return the sizes, (n_classes, n_folds), when the classes are dealt round the folds in turn, like cards."""
     dealt = (np.append(0, counts.cumsum())[:, None] + np.arange(n_folds)[::-1]) // n_folds
     return np.diff(dealt, axis=0)
 
@@ -188,14 +188,14 @@ def cv(
 
 
 def _with_shared_memory(options: Options, client: Any, n_shares: int) -> Options:
-    """Options for one of several fits. On a cluster a default limit stays: each worker checks it as it is spent."""
+    """Return the options of one of several fits. A default limit stays on a cluster, where workers check it."""
     if options.memory_limit is None and client is not None:
         return options
     return replace(options, memory_limit=max(Budget.of(options.memory_limit).total // n_shares, LEAST_MEMORY_LIMIT))
 
 
 def _with_shared_threads(options: Options, client: Any, n_folds: int) -> tuple[int, Options]:
-    """How many folds to boost at once in this process, and the options of each.
+    """Return how many folds to boost at once in this process, and the options of each.
 
     A thread for each fold never waits for another within a round: up to 100,000 rows, it saved a fifth of the time.
     """
@@ -214,14 +214,14 @@ def _binned(given: Given, options: Options, client: Any, display: Display) -> Da
 
 
 def each_block_of(data: Dataset, options: Options, client: Any) -> EachBlock:
-    """A function that applies another to every block, where the blocks are, and lists the results."""
+    """Return a function that applies another to every block, where the blocks are, and lists the results."""
     executor = Executor.of(options, client)
     parts = data.parts(executor.n_threads, Budget.of(options.memory_limit).shard_bytes(executor.n_threads))
     return lambda function: for_each_block(parts, function, executor)
 
 
 def _count_classes(data: Dataset, objective: Objective) -> int:
-    """The number of classes to spread evenly, or 1 if the labels are not classes or queries must stay whole."""
+    """Return the number of classes to spread evenly, or 1 if the labels are not classes or queries must stay whole."""
     summary, n_classes = data.summary, max(objective.n_outputs, 2)
     are_classes = summary.labels_are_integers and summary.label_min >= 0 and summary.label_max < n_classes
     return n_classes if are_classes and not summary.has_queries else 1
@@ -245,7 +245,7 @@ def _fold_evaluation(booster: Booster, metrics: list[Metric], with_training: boo
 
 
 def _on_held_out(per_block: Callable[[Rows], Any], is_training_set: bool, rows: Rows) -> Any:
-    """`per_block` of the held-out rows alone, so that a metric spends no time on the others."""
+    """Call `per_block` on the held-out rows alone, so that a metric spends no time on the others."""
     assert rows.weights is not None
     kept = np.flatnonzero(rows.weights == 0 if is_training_set else rows.weights > 0)
     if not len(kept):  # Metrics expect at least one row.
@@ -256,7 +256,7 @@ def _on_held_out(per_block: Callable[[Rows], Any], is_training_set: bool, rows: 
 
 
 def _boost_in_step(boosters: list[Booster], n_at_once: int) -> Iterator[list[Measured]]:
-    """What each fold measures, round by round. Taking `n_at_once` rounds together gives each thread equal work."""
+    """Yield what the folds measure in each round. Taking `n_at_once` rounds together gives threads equal work."""
     n_rounds, locks = boosters[0].options.n_estimators, [threading.Lock() for _ in boosters]
 
     def boost(fold: int) -> None:

@@ -285,7 +285,7 @@ class Options:
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> Self:
-        """Options from keyword arguments, refusing unknown names, bad values and settings that would be ignored."""
+        """Read keyword arguments, refusing unknown names, bad values and settings that would be ignored."""
         declared = {declaration.name: declaration for declaration in fields(cls)}
         for name, value in given.items():
             if name not in declared:
@@ -323,7 +323,7 @@ class Options:
             )
 
     def learning_options(self, n_columns: int) -> dict[str, Any]:
-        """The options that shape the model, as JSON values. Those that the schema records are left out."""
+        """Return the options that shape the model, as JSON values. Those that the schema records are left out."""
         # Only an election that leaves some columns out gives another model than data-parallel training.
         elects = self.parallelism == "voting" and self.top_k < n_columns and self.n_voters != 1
         return {
@@ -376,7 +376,7 @@ class ResolvedOptions(Options):
 
 
 def _plain(value: Any) -> Any:
-    """A number as the same JSON whatever its type, and a function or a rule as its name."""
+    """Return a number as the same JSON whatever its type, and a function or a rule as its name."""
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, numbers.Real):

@@ -114,7 +114,7 @@ def checked_options(options: dict[str, Any], X: Any = None) -> Options:
 
 
 def client_for(sets: Sequence[Given], options: Options) -> Any:
-    """The cluster to use, or None. By default that is the one that keeps a Dataset, since no other can read it."""
+    """Return the client, or None. By default it is the one that keeps a Dataset, since no other can read that."""
     keepers = [given.X.client for given in sets if isinstance(given.X, Dataset) and given.X.client is not None]
     if any(keeper.status in ("closing", "closed") for keeper in keepers):
         raise ValueError(
@@ -154,7 +154,7 @@ def _initial_model(init_model: Any) -> Model | None:
 def as_dataset(
     given: Given, reference: Dataset | None, options: Options, client: Any, initial: Model | None, display: Display
 ) -> Dataset:
-    """The training set, or with that as `reference`, an evaluation set."""
+    """Return the training set or, with that as `reference`, an evaluation set."""
     X, y, sample_weight, base_margin, qid = given
     if isinstance(X, Dataset):
         return _checked_dataset(given, reference, options, initial)

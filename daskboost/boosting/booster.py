@@ -114,7 +114,7 @@ class Booster:
         return [record.measured for record in self.records]
 
     def model(self, n_rounds: int | None = None, best_round: int | None = None) -> Model:
-        """The initial model's rounds, and the first `n_rounds` of this fit. The history has all of this fit's."""
+        """Return the initial model's rounds and the first `n_rounds` of this fit, with all of this fit's history."""
         earlier = self.initial.rounds if self.initial else []
         own = [
             replace(finished, dropped=tuple(len(earlier) + number for number in finished.dropped))

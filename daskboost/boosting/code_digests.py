@@ -30,13 +30,13 @@ _MOST_DEPTH = 40
 
 
 def digest_code(functions: Mapping[str, Any]) -> Digests:
-    """A digest of each value that these functions reach, under paths that begin with their keys."""
+    """Return a digest of each value that these functions reach, under paths that begin with their keys."""
     walk = _Walk()
     return dict(itertools.chain.from_iterable(walk.visit(name, value, 0) for name, value in functions.items()))
 
 
 def unchanged(before: Digests, after: Digests) -> Digests:
-    """`before`, without the values that have changed since and their parts. Those are counters, logs or caches."""
+    """Return `before` without the values that have changed since, such as counters and caches, or their parts."""
     changed = tuple(f"{path}/" for path, digest in before.items() if after.get(path) != digest)
     return {path: digest for path, digest in before.items() if not f"{path}/".startswith(changed)}
 
@@ -66,7 +66,7 @@ class _Walk:
 
 
 def _take_apart(value: Any) -> tuple[Any, Mapping[Any, Any]]:
-    """What a value is by itself, and the values that it holds, by name."""
+    """Return what a value is by itself, and the values that it holds, by name."""
     if isinstance(value, FunctionType):
         return _instructions(value.__code__), _inputs_of(value)
     if isinstance(value, MethodType):
@@ -111,7 +111,7 @@ def _unordered(items: Any) -> list[str]:
 
 
 def _attributes_of(instance: Any, method: Any) -> dict[str, Any]:
-    """An object's class and state as `pickle` would see them, less what `method` and those that it calls update."""
+    """Return an object's class and state as `pickle` sees them, less what `method` and its callees update."""
     parts: dict[str, Any] = {"__class__": instance if isinstance(instance, type) else type(instance)}
     try:
         reduced = instance.__reduce_ex__(4)
@@ -138,7 +138,7 @@ def _with_nested(code: CodeType) -> list[CodeType]:
 
 @functools.lru_cache(256)
 def _instructions(code: CodeType) -> str:
-    """A digest of a function's operations, with constants by value, since a docstring would shift their numbers."""
+    """Digest a function's operations, with constants by value, since a docstring would shift their numbers."""
     listed: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
     for part in _with_nested(code):
         for step in dis.get_instructions(part):
@@ -149,7 +149,7 @@ def _instructions(code: CodeType) -> str:
 
 
 def _updated_names(code: CodeType) -> set[str]:
-    """The variables and attributes that the code assigns or appends to. Its calls on workers do so out of our sight."""
+    """Return the variables and attributes that the code assigns or appends to, which workers would do unseen."""
     names = set()
     for part in _with_nested(code):
         for before, step in itertools.pairwise(dis.get_instructions(part)):
@@ -161,7 +161,7 @@ def _updated_names(code: CodeType) -> set[str]:
 
 
 def _inputs_of(function: FunctionType) -> dict[str, Any]:
-    """What a function reads besides its arguments."""
+    """Return what a function reads besides its arguments."""
     code, namespace, inputs = function.__code__, function.__globals__, dict(vars(function))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable is not assigned yet.
@@ -192,7 +192,7 @@ def _home_of(kind: type) -> Mapping[str, Any]:
 
 
 def _is_installed(namespace: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of a module of Python or of an installed library."""
+    """Return whether these are the globals of a module of Python or of an installed library."""
     folders = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")
     name, file = namespace.get("__name__"), namespace.get("__file__") or ""
     return name != "__main__" and (name in sys.builtin_module_names or file.startswith(folders))

@@ -47,7 +47,7 @@ class TreeOutputs(ShardStep):
 
 
 def compress(model: Model, booster: Booster) -> Model:
-    """`model`, which `booster` made, with this fit's trees reweighted and the unused ones gone."""
+    """Return `model`, which `booster` made, with this fit's trees reweighted and the unused ones gone."""
     options, n_earlier = booster.options, booster.initial.n_rounds if booster.initial else 0
     earlier, own = model.rounds[:n_earlier], model.rounds[n_earlier:]
     n_sampled = min(_ROWS_PER_TREE * len(own), _MOST_VALUES // (len(own) * model.n_outputs))

@@ -109,7 +109,7 @@ def _on_weights(per_block: Callable[[Rows], Any], rows: Rows) -> Any:
 
 
 def _relative_totals(limit: float, rows: Rows) -> tuple[int, int]:
-    """The totals of the squared labels and of the labels, clipped at `limit` and in units of it."""
+    """Return the totals of the squared labels and of the labels, clipped at `limit` and in units of it."""
     shares = np.minimum(rows.labels, limit) / limit
     return weighted_totals(shares, shares)
 

@@ -60,11 +60,11 @@ class Evaluation:
         return cls(make_metrics(options.eval_metric, context.config.objective), sets, training)
 
     def measure(self) -> Measured:
-        """What the history records of the finished rounds."""
+        """Return what the history records of the finished rounds."""
         return {name: self._measure(reduce) for name, reduce in self._sets.items()}
 
     def with_training(self, measured: Measured) -> Measured:
-        """For a log. It stays out of the history, since `verbose` must not change the model's file."""
+        """Add the training metrics, for a log. They stay out of the history, since `verbose` must not change it."""
         if TRAIN in measured or self._training is None:
             return measured
         return {TRAIN: self._measure(self._training)} | measured
@@ -77,12 +77,12 @@ class Evaluation:
         return self._deciding is not None
 
     def higher_is_better(self) -> bool:
-        """The direction of the deciding metric, which may have to be tried out on the validation rows."""
+        """Return the direction of the deciding metric, which may have to be tried out on the validation rows."""
         assert self._deciding
         return self._metrics[-1].find_direction(self._sets[self._deciding])
 
     def deciding_values(self, measured: Measured) -> tuple[float, float | None]:
-        """The deciding metric on the validation rows, and on the training rows if they were measured."""
+        """Return the deciding metric on the validation rows, and on the training rows if they were measured."""
         assert self._deciding
         name = self._metrics[-1].name
         return measured[self._deciding][name], measured.get(TRAIN, {}).get(name)

@@ -109,7 +109,7 @@ def open_booster(
     initial: Model | None,
     display: Display,
 ) -> Iterator[Booster]:
-    """A booster whose shards are loaded, and are freed on leaving."""
+    """Lend a booster whose shards are loaded, and free them on leaving."""
     earlier, users_seed = initial.rounds if initial else [], options.random_state
     if earlier:  # Draws are keyed on the round within a fit, so under one seed each continuation would repeat them.
         seed = np.random.SeedSequence([options.seed, len(earlier)]).generate_state(1).item()

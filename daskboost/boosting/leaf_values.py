@@ -30,7 +30,7 @@ Losses = Callable[[list[float]], list[float]]
 def search_line(
     runner: Runner, objective: Objective, trial: FinishedRound, previous: float | None, options: ResolvedOptions
 ) -> float:
-    """The factor on `trial`'s values, starting from the one that the `previous` round took."""
+    """Return the factor on `trial`'s values, starting from the one that the `previous` round took."""
     loss = objective.line_search_loss
     assert isinstance(loss, OnePassMetric)
     sign = -1 if loss.higher_is_better else 1
@@ -45,7 +45,7 @@ def search_line(
 
 
 def minimize(measure: Losses, first: float, least: float, n_sections: int) -> float:
-    """A size of at least `least` near a minimum. `measure` gives the losses of several sizes at once."""
+    """Return a size of at least `least` near a minimum. `measure` gives the losses of several sizes at once."""
     known: dict[float, float] = {}
 
     def loss(size: float, *likely_next: float) -> float:

@@ -27,12 +27,12 @@ class Optimizer:
         self.options, self.objective = options, objective
 
     def start(self, rounds: list[Round], runner: Runner) -> RoundStart:
-        """Where the round after `rounds` takes its gradients."""
+        """Return where the round after `rounds` takes its gradients."""
         is_noisy = self.options.random_start and not rounds
         return RoundStart(len(rounds), noise_key=stream(self.options.seed, RANDOM_START, 0) if is_noisy else None)
 
     def direct(self, start: RoundStart, runner: Runner) -> RoundStart:
-        """What the trees are fitted to, given those gradients."""
+        """Return what the trees are fitted to, given those gradients."""
         return start
 
 

@@ -51,7 +51,7 @@ class Display:
             self._bar.update(count)
 
     def logs(self, n_done: int, n_rounds: int) -> bool:
-        """Whether this round gets a line."""
+        """Return whether this round gets a line."""
         return bool(self._period) and (n_done % self._period == 0 or n_done == n_rounds)
 
     def show(self, progress: Progress) -> None:

@@ -160,12 +160,12 @@ def check_validation(options: Options, has_validation: bool) -> None:
 
 
 def chooses_round(options: Options) -> bool:
-    """Whether anything asks which round is best."""
+    """Return whether anything asks which round is best."""
     return bool(stopping_rules(options) or options.pruning or options.keep_last_ensemble)
 
 
 def chosen_round(valid: Curve, options: Options) -> int:
-    """The last round worth keeping, from 0. A stopping rule overrides pruning."""
+    """Return the last round worth keeping, from 0. A stopping rule overrides pruning."""
     window = options.pruning_window
     if stopping_rules(options) or options.pruning != "tolerant" or len(valid.values) < window:
         return valid.best_round

@@ -33,18 +33,18 @@ class Builder(Protocol):
 
 def split_params_of(options: ResolvedOptions) -> SplitParams:
     return SplitParams(
-        float(options.reg_lambda),
-        float(options.reg_alpha),
-        float(options.max_delta_step or math.inf),
-        float(options.min_child_weight),
-        max(1, options.min_child_samples),
-        float(options.gamma),
-        options.gain == "first_order",
-        not (options.reg_alpha or options.monotone_constraints),
-        _ENTROPY_UNIT * options.entropy_coefficient,
-        NormalDist().inv_cdf((1 + options.gain_confidence_level) / 2) ** 2,
-        float(options.softmax_temperature),
-        float(options.split_shrinkage),
+        reg_lambda=float(options.reg_lambda),
+        reg_alpha=float(options.reg_alpha),
+        max_delta_step=float(options.max_delta_step or math.inf),
+        min_child_weight=float(options.min_child_weight),
+        min_child_samples=max(1, options.min_child_samples),
+        gamma=float(options.gamma),
+        first_order=options.gain == "first_order",
+        is_plain=not (options.reg_alpha or options.monotone_constraints),
+        entropy_bonus=_ENTROPY_UNIT * options.entropy_coefficient,
+        confidence=NormalDist().inv_cdf((1 + options.gain_confidence_level) / 2) ** 2,
+        temperature=float(options.softmax_temperature),
+        split_shrinkage=float(options.split_shrinkage),
     )
 
 

@@ -28,7 +28,7 @@ _LEAST_GRADIENT_BITS, _LEAST_HESSIAN_BITS = 29, 20
 
 
 def allows_coarse_rows(objective: Objective, n_rows: int, n_columns: int) -> bool:
-    """Whether rows may be rounded to fit packed words. That takes margins with no unit, to judge the error by."""
+    """Return whether rows may be rounded to fit packed words. Only margins with no unit can show that it is safe."""
     has_no_unit = objective.link is not Link.IDENTITY or isinstance(objective, LambdaMart)
     is_large = n_rows >= _LEAST_PACKED_ROWS and n_rows * n_columns * objective.n_outputs >= _LEAST_PACKED_UPDATES
     return has_no_unit and is_large
@@ -37,7 +37,7 @@ def allows_coarse_rows(objective: Objective, n_rows: int, n_columns: int) -> boo
 def choose_scale(
     stats: GradientStats, n_rows: int, least_denominator: float, may_be_coarse: bool, summed_weight: float
 ) -> FixedPoint:
-    """The cheapest format whose rounding is far below the sampling noise of any leaf.
+    """Return the cheapest format whose rounding is far below the sampling noise of any leaf.
 
     `least_denominator` is what the options guarantee of H + lambda. `summed_weight` is the largest weight if weights
     are summed, else 0.
@@ -73,11 +73,11 @@ def choose_scale(
 
 
 def factor(largest: float, bits: int) -> float:
-    """The greatest power of two that keeps `largest` within 2**bits."""
+    """Return the greatest power of two that keeps `largest` within 2**bits."""
     fraction, exponent = math.frexp(largest)
     return math.ldexp(1.0, bits - exponent + (fraction == 0.5))
 
 
 def row_bits(n_rows: int) -> int:
-    """The bits that each row may have of a 64-bit sum."""
+    """Return the bits that each row may have of a 64-bit sum."""
     return min(WIDE_SUM_BITS - n_rows.bit_length(), MOST_ROW_BITS)

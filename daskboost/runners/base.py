@@ -29,7 +29,7 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, step: Step) -> Any:
-        """The step's result over all shards of its data set. It may be overwritten by the next step."""
+        """Return the step's result over all shards of its data set. It may be overwritten by the next step."""
 
     @abstractmethod
     def close(self) -> None:

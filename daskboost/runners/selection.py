@@ -41,7 +41,7 @@ def open_runner(
 
 
 def _stays_here(context: FitContext, options: Options) -> bool:
-    """Whether the cluster would have no part, however many workers it has."""
+    """Return whether the cluster would have no part, however many workers it has."""
     if any(dataset.is_lazy for dataset in context.datasets) or options.parallelism == "voting":
         return False
     if options.runner == "auto":
@@ -78,7 +78,7 @@ def _cluster_runner(context: FitContext, options: Options, client: Any, on_error
 
 
 def _threads_are_quicker(context: FitContext, options: Options, cluster_threads: float) -> bool:
-    """Whether the binned data fits in this process, and a level costs less here than on the cluster."""
+    """Return whether the binned data fits in this process, and a level costs less here than on the cluster."""
     fetched = sum(dataset.binned_bytes for dataset in context.datasets if dataset.is_lazy)
     fits = fetched <= _MAX_FETCH_BYTES and context.held_bytes <= context.budget.row_bytes
     if not fits or options.parallelism != "data":

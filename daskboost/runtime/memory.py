@@ -31,7 +31,7 @@ class Budget(NamedTuple):
 
     @classmethod
     def of(cls, memory_limit: int | str | None, worker: Any = None) -> "Budget":
-        """The stated limit, or else half of what the worker, job, container or machine has free.
+        """Return the stated limit, or else half of what the worker, job, container or machine has free.
 
         The other half is for raw chunks on their way to be binned, and for other fits.
         """
@@ -43,20 +43,20 @@ class Budget(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """For shards that stay in RAM."""
+        """The bytes for shards that stay in RAM."""
         return 3 * self.total // 8
 
     @property
     def pool_bytes(self) -> int:
-        """For the histograms that the driver keeps."""
+        """The bytes for the histograms that the driver keeps."""
         return self.total // 4
 
     def shard_bytes(self, n_threads: int) -> int:
-        """The largest shard, given that each thread has one paged in."""
+        """Return the largest shard, given that each thread has one paged in."""
         return self.total // (8 * n_threads)
 
     def request_bytes(self, n_copies: int) -> int:
-        """The largest result of a step, of which `n_copies` exist at once."""
+        """Return the largest result of a step, of which `n_copies` exist at once."""
         return self.total // (4 * n_copies)
 
     def process_has_room(self, n_bytes: int) -> bool:
@@ -65,12 +65,12 @@ class Budget(NamedTuple):
 
 
 def memory_budget(memory_limit: int | str | None) -> int:
-    """The bytes that training may hold in this process."""
+    """Return the bytes that training may hold in this process."""
     return Budget.of(memory_limit).total
 
 
 def stays_in_file_cache(n_bytes: int) -> bool:
-    """Whether the system can easily keep a file of this size in memory that no process is using."""
+    """Return whether the system can easily keep a file of this size in memory that no process is using."""
     return 4 * n_bytes < _process_limit(None, _process_bytes())
 
 
@@ -79,7 +79,7 @@ def _process_bytes() -> int:
 
 
 def _resource_limits() -> list[int]:
-    """The resident size at which each of `ulimit`'s -v, -d and -m would be reached, on Linux."""
+    """Return the resident size at which each of `ulimit`'s -v, -d and -m would be reached, on Linux."""
     if sys.platform != "linux":
         return []
     import resource
@@ -93,7 +93,7 @@ def _resource_limits() -> list[int]:
 
 
 def _process_limit(worker: Any, used: int) -> int:
-    """The size to which this process, which now takes `used` bytes, may grow."""
+    """Return the size to which this process, which now takes `used` bytes, may grow."""
     # distributed.system knows some of these, but not a job's own cgroup, and takes longer to import than a small fit.
     machine = psutil.virtual_memory()
     limits = [used + machine.available, *_resource_limits()]
@@ -104,7 +104,7 @@ def _process_limit(worker: Any, used: int) -> int:
 
 
 def cgroup_limits(below: int) -> Iterator[tuple[int, int]]:
-    """Each limit under `below` bytes on this process's group or one around it, and what its processes have taken."""
+    """Yield each limit under `below` bytes on this process's group or one around it, and how much of it is taken."""
     for file in _limit_files(_PROCESS, _read(_PROCESS / "cgroup")):
         stated = _read(file).strip()
         if stated.isdecimal() and int(stated) < below:

@@ -17,7 +17,7 @@ from daskboost.runtime.dask_internals import current_worker, forget_thread_pools
 
 
 def resolve_threads(n_jobs: int | None) -> int:
-    """The threads to use in this process. Inside a Dask task that is one, since its neighbours have the others."""
+    """Return the threads to use in this process. In a Dask task that is one, since other tasks have the rest."""
     if n_jobs is not None and n_jobs > 0:
         return n_jobs
     if current_worker() is not None:

@@ -63,7 +63,7 @@ class Executor(NamedTuple):
         return ended[1]
 
     def compute_all(self, graph: Graph, purpose: str, tasks: list[Task]) -> list[Any]:
-        """The results of tasks that refer to `graph`."""
+        """Return the results of tasks that refer to `graph`."""
         graph = dict(graph)
         keys = add_tasks(graph, purpose, [Task(None, _listed, task) for task in tasks])
         return self.compute(graph, reduce_in_tree(graph, keys, _chain))
@@ -100,7 +100,7 @@ def _check_not_inherited(client: Any) -> None:
 
 
 def active_client() -> Any:
-    """The `distributed.Client` that Dask would use, if this process can use it, or None."""
+    """Return the `distributed.Client` that Dask would use, if this process can use it, or None."""
     distributed = sys.modules.get("distributed")
     try:
         client = distributed.get_client() if distributed else None
@@ -110,7 +110,7 @@ def active_client() -> Any:
 
 
 def find_client(options: Options, is_lazy: bool = True) -> Any:
-    """The `distributed.Client` that was passed or is active, or None.
+    """Return the `distributed.Client` that was passed or is active, or None.
 
     A task that trains on data in its own memory is one of many on the cluster, and by default stays where it is.
     """

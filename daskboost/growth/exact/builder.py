@@ -111,7 +111,7 @@ class ExactBuilder:
         return next_ranks[first:]
 
     def _finalize(self, next_ranks: np.ndarray, criteria: SplitCriteria, leaves: np.ndarray) -> Tree:
-        """The pruned tree. `leaves` gets each row's place in it."""
+        """Return the pruned tree. `leaves` gets each row's place in it."""
         frontier = self._frontier
         nodes, best = frontier.nodes[: frontier.n_nodes], frontier.best
         _prune(nodes, best, criteria.params)

@@ -11,7 +11,7 @@ _LEAST_MOVE = 16
 
 
 def tiling(part: RowRange, held: Sequence[RowRange], preferred: Collection[RowRange]) -> list[RowRange] | None:
-    """Shards from the sorted list `held` that cover a part exactly once, or None if some of its rows are missing.
+    """Return shards from the sorted `held` that cover a part exactly once, or None if some of its rows are missing.
 
     Shards may overlap after a part that had been cut was loaded again.
     """
@@ -30,7 +30,7 @@ def tiling(part: RowRange, held: Sequence[RowRange], preferred: Collection[RowRa
 def balance_rows(
     owners: Mapping[RowRange, str], threads: Mapping[str, int], cut: Callable[[RowRange, int], list[RowRange]]
 ) -> dict[RowRange, str]:
-    """New owners that give each worker rows in proportion to its threads, moving few.
+    """Return new owners that give each worker rows in proportion to its threads, moving few.
 
     `cut(row_range, row)` is called where no whole shard is small enough to move, and returns the pieces.
     """
@@ -71,7 +71,7 @@ def balance_rows(
 def balance_voters(
     owners: Mapping[RowRange, str], threads: Mapping[str, int], voter_edges: Sequence[int]
 ) -> dict[RowRange, str]:
-    """New owners that keep each voter whole, where most of its rows are if that worker has room."""
+    """Return new owners that keep each voter whole, where most of its rows are if that worker has room."""
     rows: Counter[tuple[int, str]] = Counter()
     for row_range, address in owners.items():
         rows[voter_of(row_range, voter_edges), address] += row_range.n_rows

@@ -135,7 +135,7 @@ class WorkerSession:
         n_threads: int | None = None,
         outlives_step: bool = False,
     ) -> Payload:
-        """The reply to a request, from the given shards or else from all that the step should see here."""
+        """Return the reply to a request, from the given shards or else from all that the step should see here."""
         serial, step, journal_start, entries = payload.open()
         if row_ranges is None:
             candidates = self._kept if step.scope == "all" else self._owned

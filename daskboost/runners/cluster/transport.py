@@ -74,7 +74,7 @@ class Reply(NamedTuple):
 
 
 def error_reply(error: Exception, address: str) -> Payload:
-    """A reply that raises the error where it is opened, with the worker's traceback as a note."""
+    """Return a reply that raises the error where it is opened, with the worker's traceback as a note."""
     note = f"On the worker at {address}:\n{''.join(traceback.format_exception(error))}"
     try:
         copy = Payload.of(error).open()
@@ -92,7 +92,7 @@ def open_reply(payload: Payload) -> Reply:
 
 
 def merge_replies(step: Step, replies: Sequence[Payload], bytes_moved: int) -> Reply:
-    """One reply from several, which took `bytes_moved` to bring together."""
+    """Return one reply from several, which took `bytes_moved` to bring together."""
     opened = [open_reply(reply) for reply in replies]
     values = [reply.value for reply in opened]
     value = step.merge(values) if len(values) > 1 else values[0]
