@@ -216,7 +216,7 @@ def test_a_checkpoint_of_the_first_release_takes_only_that_releases_defaults(tmp
         daskboost.train(rows, labels, **options)
     with pytest.raises(ValueError, match="other data"):
         daskboost.train(rows[["amount", "price"]], labels, **options)
-    mask = rows.columns == "size"
+    mask = rows.columns == "city"
     assert daskboost.train(rows, labels, **options, max_depth=2, categorical_features=mask).n_rounds == 4
 
 
