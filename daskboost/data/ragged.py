@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+import itertools
 
 
 def starts_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
@@ -74,14 +75,14 @@ class Ragged:
         return RaggedArrays(self.starts, self.values)
 
     def count_below(self, limits: np.ndarray) -> np.ndarray:
-        """Count the values of each sorted list j that are below ``limits[j]``, by bisecting all lists at once."""
-        low, high = self.starts[:-1].copy(), self.starts[1:].copy()
-        while len(undecided := np.flatnonzero(low < high)):
-            middle = (low[undecided] + high[undecided]) // 2
-            is_below = self.values[middle] < limits[undecided]
-            low[undecided[is_below]] = middle[is_below] + 1
-            high[undecided[~is_below]] = middle[~is_below]
-        return low - self.starts[:-1]
+        """Count the values of each list j that are below ``limits[j]``, in sections that keep temporaries small."""
+        edges = np.union1d(self.starts.searchsorted(np.arange(0, len(self.values), 2**17)), [0, len(self)])
+        counts = np.empty(len(self), np.int64)
+        for start, stop in itertools.pairwise(edges.tolist()):
+            part = self.section(start, stop)
+            below = starts_of(part.values < np.repeat(limits[start:stop], part.lengths))
+            counts[start:stop] = np.diff(below[part.starts])
+        return counts
 
     def section(self, start: int, stop: int) -> Self:
         """Return the lists from `start` to `stop`, as a view of the values."""

@@ -131,7 +131,7 @@ def test_the_cuts_of_a_wide_table_are_held_only_once(categorical_features):
 
 def test_counting_below_a_limit_agrees_with_numpy():
     rng = np.random.default_rng(0)
-    lists = [np.sort(rng.integers(-9, 9, n)).astype(float) for n in rng.integers(0, 20, 200)]
+    lists = [np.sort(rng.integers(-9, 9, n)).astype(float) for n in [*rng.integers(0, 20, 99), 300_000, 0, 9, 100_000]]
     limits = rng.choice([np.nan, -20, -1, 0, 0.5, 20], len(lists))
     counts = Ragged(starts_of(list(map(len, lists))), np.concatenate(lists)).count_below(limits)
     assert counts.tolist() == [(values < limit).sum() for values, limit in zip(lists, limits, strict=True)]
