@@ -7,6 +7,7 @@ import numpy as np
 
 from daskboost.data.binning.binner import Binning
 from daskboost.data.block import FIRST_LEVEL_CODE, MISSING_CODE, Block, SparseCodes
+from daskboost.data.columns.inference import HasSchema
 from daskboost.data.columns.kinds import CODE, EMPTY, KIND_NAMES, NUMBER, TEXT
 from daskboost.data.columns.levels import MAX_LEVELS, UNSEEN
 from daskboost.data.columns.schema import Encoded, Schema
@@ -17,11 +18,8 @@ _WAY_OUT = (
 )
 
 
-class InitialModel(Protocol):
+class InitialModel(HasSchema, Protocol):
     """What the data layer needs of `init_model`, whose class is in the layer above."""
-
-    @property
-    def schema(self) -> Schema: ...
 
     @property
     def n_outputs(self) -> int: ...

@@ -155,8 +155,7 @@ class Dataset:
         on_progress: Callable[[int], None] | None = None,
     ) -> None:
         """Find the schema and the cuts, or take those of `reference`. `hashes` says whether to hash the rows too."""
-        reference_schema, initial_schema = reference.schema if reference else None, initial.schema if initial else None
-        schema = infer_schema(source.example, source.profiles, options, reference_schema, initial_schema)
+        schema = infer_schema(source.example, source.profiles, options, reference, initial)
         limits = (count_bins(options.max_bin), options.max_categories) if reference is None else (0, 0)
         sketch = sketch_source(source, SketchSpec(schema, source.n_rows, *limits, hashes), executor, on_progress)
         if reference is None:

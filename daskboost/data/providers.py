@@ -67,23 +67,22 @@ class Binner(NamedTuple):
 
     def bin(self, rows: RawRows, max_rows: int, checksum: int | None) -> list[Block]:
         """Return the blocks of these rows. If `checksum` is given, the rows' hashes must add up to it."""
-        hashes: list[np.ndarray] | None = None if checksum is None else []
         ranges = itertools.pairwise(block_edges(rows.n_rows, max_rows, rows.query_starts))
-        blocks = [self._block(rows.take(start, stop), hashes) for start, stop in ranges]
-        if hashes is not None and checksum is not None:
-            check_same_reading(int(np.concatenate(hashes).sum()), checksum, rows.first_row, rows.n_rows)
-        return blocks
+        blocks, sums = zip(*(self._block(rows.take(*ends), checksum is not None) for ends in ranges), strict=True)
+        if checksum is not None:
+            check_same_reading(sum(sums), checksum, rows.first_row, rows.n_rows)
+        return list(blocks)
 
-    def _block(self, rows: RawRows, hashes: list[np.ndarray] | None) -> Block:
+    def _block(self, rows: RawRows, hashes: bool) -> tuple[Block, int]:
+        """Return one block, and the sum of its rows' hashes if `hashes` asks for it."""
         codes = np.empty((rows.n_rows, 0 if self.is_sparse else self.schema.n_columns), self.binning.dtype)
         targets = rows.targets()
-        sparse, margins = [], []
+        sparse, margins, checksum = [], [], 0
         for piece in rows.pieces():
             table = self.schema.read(as_csr(piece.X) if self.is_sparse and not is_sparse(piece.X) else piece.X)
             own = slice(piece.first_row - rows.first_row, piece.first_row - rows.first_row + piece.n_rows)
-            if hashes is not None:
-                hashed = hash_rows(piece.first_row, table, targets.take(own), self.schema.absent)
-                hashes.append(hashed.sum(keepdims=True))
+            if hashes:
+                checksum += int(hash_rows(piece.first_row, table, targets.take(own), self.schema.absent).sum())
             values = self.schema.encode_table(table)
             if is_sparse(values):
                 sparse.append(self.binning.bin_sparse(values))
@@ -94,7 +93,7 @@ class Binner(NamedTuple):
         targets = targets.filled(self.summary)
         base_margin = add_margins(targets.base_margin, np.concatenate(margins)) if margins else targets.base_margin
         binned = _join_sparse(sparse) if self.is_sparse else codes
-        return Block(rows.first_row, binned, targets.labels, targets.weights, base_margin, rows.query_starts)
+        return Block(rows.first_row, binned, targets.labels, targets.weights, base_margin, rows.query_starts), checksum
 
 
 def _join_sparse(parts: list[SparseCodes]) -> SparseCodes:

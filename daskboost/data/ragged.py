@@ -1,12 +1,12 @@
 """One list of numbers per column, held in two arrays, so that a million columns cost no Python."""
 
 import array
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-import itertools
 
 
 def starts_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:

@@ -19,8 +19,8 @@ from distributed import Client, LocalCluster
 
 from daskboost.data.columns.schema import Schema
 from daskboost.data.dataset import Dataset
-from daskboost.data.load_in_memory import load_in_memory
 from daskboost.data.store import DatasetStore
+from daskboost.growth.exact.data import load_raw_dataset
 from daskboost.options import Options
 from tests.data.helpers import assert_same, awkward_table, blocks_of, rows_of, streamed
 
@@ -206,23 +206,22 @@ def test_continuing_on_bins_equals_scoring_the_raw_rows(form):
 def test_loading_in_memory_gives_the_encoded_rows(form):
     options = {"options": Options(categorical_features=[3]), "client": None}
     rows, dataset = (
-        load_in_memory(FORMS[form], y, **OTHERS, **options, max_bytes=2**30),
+        load_raw_dataset(FORMS[form], y, **OTHERS, **options),
         streamed(X, y, **OTHERS, categorical_features=[3]),
     )
     assert (rows.schema, rows.summary, rows.fingerprint) == (dataset.schema, dataset.summary, dataset.fingerprint)
-    np.testing.assert_array_equal(rows.base_margin, OTHERS["base_margin"].T)
+    np.testing.assert_array_equal(rows_of(rows)["base_margin"], OTHERS["base_margin"].T)
     if form != "sparse":
         np.testing.assert_array_equal(rows.values, dataset.schema.encode(X))
 
 
 def test_loading_in_memory_refuses_what_would_not_fit_before_reading_it():
     with pytest.raises(MemoryError, match=r"36\.\d+ TiB.*tree_method='hist'"):
-        load_in_memory(
+        load_raw_dataset(
             da.zeros((10**10, 100), chunks=(10**8, -1)),
             da.zeros(10**10),
-            options=Options(),
+            options=Options(memory_limit=2**30),
             client=None,
-            max_bytes=2**30,
         )
 
 

@@ -65,7 +65,7 @@ class Checksums(NamedTuple):
 
 def check_same_reading(checksum: int, expected: int, first_row: int, n_rows: int) -> None:
     """Refuse rows whose hashes do not add up to what the sketch found."""
-    if checksum != expected:
+    if checksum % 2**64 != expected:
         raise ValueError(
             f"The data changed between two readings, in rows {first_row:,} to {first_row + n_rows - 1:,}. "
             f"If it is in files, leave them alone while training. If it is shuffled, joined or random: {KEEP_TOGETHER}"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from daskboost.data.containers import frame_column_names, integer_labels, is_fra
 from daskboost.options import Options
 
 Profiles = dict[int, Any]  # A `Profile` for each column that holds anything but numbers.
+
+
+class HasSchema(Protocol):
+    """A training set or a model."""
+
+    @property
+    def schema(self) -> Schema: ...
 
 
 def profile_columns(X: Any) -> Profiles:
@@ -35,18 +42,17 @@ def merge_profiles(parts: Sequence[Profiles]) -> Profiles:
 
 
 def infer_schema(
-    example: Any, profiles: Profiles, options: Options, reference: Schema | None, initial: Schema | None
+    example: Any, profiles: Profiles, options: Options, reference: HasSchema | None, initial: HasSchema | None
 ) -> Schema:
     """Return the schema of X, with no new levels yet. `example` is X or an empty chunk of it.
 
-    If there is a `reference`, the training set's schema, or else an `initial` model's, X and the options must agree
-    with it.
+    `reference`, a training set, or else `initial`, a model, brings a schema with which X and the options must agree.
     """
-    known = reference or initial
-    if known is None:
+    if (earlier := reference or initial) is None:
         schema = Schema.of(example.shape[1], frame_column_names(example), None, options.missing)
         schema = replace(schema, types=ColumnTypes(ColumnType(NUMBER), {}), integer_labels=integer_labels(example))
         return _with_types(schema, profiles, _marked_columns(schema, options), options)
+    known = earlier.schema
     places = known.locate(example)
     if reference is None:
         _check_nothing_is_new(example, places)

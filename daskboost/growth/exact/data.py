@@ -1,21 +1,36 @@
 """Data sets for the exact method: raw values beside blocks that have labels and weights but no codes."""
 
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
+from dask.utils import format_bytes
 
 from daskboost.data.binning.binner import Binning
-from daskboost.data.block import Block
+from daskboost.data.binning.hashing import hash_rows
+from daskboost.data.binning.sketch import Sketch, SketchSpec, check_same_reading, find_fingerprint, sketch_source
+from daskboost.data.block import Block, join_blocks
+from daskboost.data.columns.inference import infer_schema
 from daskboost.data.columns.schema import Schema
+from daskboost.data.containers import concatenate, is_sparse
+from daskboost.data.continuation import InitialModel, add_margins
 from daskboost.data.dataset import Dataset
 from daskboost.data.info import DatasetInfo, binning_options
-from daskboost.data.load_in_memory import InMemoryRows, load_in_memory
+from daskboost.data.inputs.chunks import new_name
+from daskboost.data.inputs.execution import Executor
+from daskboost.data.inputs.source import RawRows, Source
+from daskboost.data.inputs.targets import Summary
 from daskboost.data.providers import CachedBlocks
 from daskboost.data.ragged import Ragged
 from daskboost.growth.exact.columns import MAX_ROWS, SortedColumns, sort_columns
 from daskboost.options import Options
 from daskboost.runtime.memory import memory_budget
-from daskboost.runtime.threads import resolve_threads
+
+# Training holds each raw value, its distinct value, and its sorted and its working entry. The rest is for copies.
+_TRAINING_ENTRY_BYTES, _EVALUATION_ENTRY_BYTES, _ROW_BYTES = 40, 16, 64
 
 
 class RawDataset(Dataset):
@@ -23,31 +38,93 @@ class RawDataset(Dataset):
 
     columns: SortedColumns  # of a training set only
 
-    def __init__(self, rows: InMemoryRows, options: Options) -> None:
-        settings = binning_options(rows.schema, options.max_bin, options.max_categories)
-        no_bins = Binning.of(Schema.of(1), Ragged.empty(1))
-        self._info = DatasetInfo(rows.n_rows, 0, False, rows.schema, no_bins, settings, rows.summary, rows.query_starts)
-        no_codes = np.empty((rows.n_rows, 0), np.uint8)
-        block = Block(0, no_codes, rows.labels, rows.weights, rows.base_margin, rows.query_starts)
-        self._provider = CachedBlocks([[block]], np.array([0, rows.n_rows]), rows.query_starts, None)
-        self._find_fingerprint = rows.find_fingerprint
-        self._values = rows.values
+    def __init__(
+        self, source: Source, sketch: Sketch, initial: InitialModel | None, options: Options, executor: Executor
+    ) -> None:
+        values, blocks, checksums = zip(
+            *_load(source, _Encoder(sketch.schema, sketch.summary, initial), executor), strict=True
+        )
+        n_rows, queries = source.n_rows, source.query_starts
+        if sketch.checksums is not None:
+            check_same_reading(sum(checksums), sketch.checksums.total(0, n_rows), 0, n_rows)
+        self.values = concatenate(list(values))  # It may be the user's own array, so it is never written to.
         self._slices: dict[tuple[int, int], Any] = {}
+        settings = binning_options(sketch.schema, options.max_bin, options.max_categories)
+        no_bins = Binning.of(Schema.of(1), Ragged.empty(1))
+        self._info = DatasetInfo(n_rows, 0, False, sketch.schema, no_bins, settings, sketch.summary, queries)
+        block = dataclasses.replace(join_blocks(blocks), query_starts=queries)
+        self._provider = CachedBlocks([[block]], np.array([0, n_rows]), queries, None)
+        self._find_fingerprint = find_fingerprint(source, sketch, executor)
 
     def values_of(self, first_row: int, n_rows: int) -> Any:
         """Return some rows of the encoded matrix. They are cached, since slicing a sparse matrix copies it."""
         if (first_row, n_rows) not in self._slices:
-            self._slices[first_row, n_rows] = self._values[first_row : first_row + n_rows]
+            self._slices[first_row, n_rows] = self.values[first_row : first_row + n_rows]
         return self._slices[first_row, n_rows]
 
 
-def load_raw_dataset(X: Any, y: Any, *, options: Options, reference: Dataset | None, **arguments: Any) -> RawDataset:
-    """Load a training set and sort it, or with that as `reference`, an evaluation set. See `load_in_memory`."""
-    schema, budget = reference.schema if reference else None, memory_budget(options.memory_limit)
-    rows = load_in_memory(X, y, options=options, reference=schema, max_bytes=budget, **arguments)
-    if rows.n_rows > MAX_ROWS:
-        raise ValueError(f"tree_method='exact' takes up to {MAX_ROWS:,} rows, but X has {rows.n_rows:,}. Use 'hist'.")
-    data = RawDataset(rows, options)
+def load_raw_dataset(
+    X: Any,
+    y: Any,
+    *,
+    options: Options,
+    client: Any,
+    reference: Dataset | None = None,
+    initial: InitialModel | None = None,
+    on_progress: Callable[[int], None] | None = None,
+    **row_arguments: Any,
+) -> RawDataset:
+    """Load a training set and sort it, or with that as `reference`, an evaluation set. See `Dataset.streamed`."""
+    executor = Executor.of(options, client)
+    source = Source.open(executor, X, y, **row_arguments)
+    schema = infer_schema(source.example, source.profiles, options, reference, initial)
+    bytes_per_entry = _TRAINING_ENTRY_BYTES if reference is None else _EVALUATION_ENTRY_BYTES
+    max_bytes, n_rows = memory_budget(options.memory_limit), source.n_rows
+
+    def check_size(n_entries: float) -> None:
+        if (n_bytes := int(n_entries * bytes_per_entry + n_rows * _ROW_BYTES)) > max_bytes:
+            raise MemoryError(
+                f"tree_method='exact' needs {format_bytes(n_bytes)} for {n_rows:,} rows of "
+                f"{schema.n_columns:,} columns, but the memory budget is {format_bytes(max_bytes)}. "
+                "Use tree_method='hist', which trains on data of any size, or raise memory_limit."
+            )
+
+    check_size(0 if source.is_lazy and is_sparse(source.example) else source.entries_per_row * n_rows)
+    if n_rows > MAX_ROWS:
+        raise ValueError(f"tree_method='exact' takes up to {MAX_ROWS:,} rows, but X has {n_rows:,}. Use 'hist'.")
+    spec = SketchSpec(schema, n_rows, 0, options.max_categories if reference is None else 0, source.is_lazy)
+    sketch = sketch_source(source, spec, executor, on_progress)
+    check_size(sketch.n_entries)
+    data = RawDataset(source, sketch, initial, options, executor)
     if reference is None:
-        data.columns = sort_columns(rows.values, rows.schema, resolve_threads(options.n_jobs))
+        data.columns = sort_columns(data.values, data.schema, executor.n_threads)
     return data
+
+
+class _Encoder(NamedTuple):
+    """All that it takes to encode raw rows."""
+
+    schema: Schema
+    summary: Summary
+    initial: InitialModel | None
+
+    def encode(self, rows: RawRows, hashes: bool) -> tuple[Any, Block, int]:
+        """Return the values, a block without codes, and the sum of the rows' hashes if `hashes` asks for it."""
+        targets, checksum = rows.targets(), 0
+        if hashes:
+            checksum = int(hash_rows(rows.first_row, self.schema.read(rows.X), targets, self.schema.absent).sum())
+        labels, weights, margin = targets.filled(self.summary)
+        if self.initial is not None:
+            margin = add_margins(margin, self.initial.predict(rows.X, output="margin"))
+        block = Block(rows.first_row, np.empty((rows.n_rows, 0), np.uint8), labels, weights, margin, None)
+        return self.schema.encode(rows.X), block, checksum
+
+
+def _load(source: Source, encoder: _Encoder, executor: Executor) -> list[tuple[Any, Block, int]]:
+    if not source.is_lazy:
+        return [encoder.encode(source.take(0, source.n_rows), False)]
+    shared = new_name("encoder")
+    graph = source.graph | {shared: DataNode(shared, encoder)}
+    ranges = itertools.pairwise(np.unique(source.edges["X"]).tolist())
+    tasks = [Task(None, _Encoder.encode, TaskRef(shared), source.take(*ends), True) for ends in ranges]
+    return executor.compute_all(graph, "load", tasks)
