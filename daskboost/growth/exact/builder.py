@@ -11,7 +11,7 @@ from daskboost.growth.exact.data import RawDataset
 from daskboost.growth.exact.rows import CollectGradients, RawRouting, Router
 from daskboost.growth.exact.scan import MOST_ENTRY_BITS
 from daskboost.growth.exact.search import Layer, LayerSearch
-from daskboost.growth.exact.segments import follow_splits
+from daskboost.growth.exact.segments import GrownLayer, follow_splits
 from daskboost.growth.finalize import Thresholds, finalize_trees
 from daskboost.growth.frontier import UNLIMITED, Frontier, GrowthPolicy
 from daskboost.growth.precision import factor, row_bits
@@ -32,7 +32,7 @@ _LEAST_GAIN = 1e-6  # XGBoost's. It is lowered for labels that span less than 1,
 
 
 class ExactBuilder:
-    """Grows one tree at a time, level by level, in this process."""
+    """Grows one tree at a time, one depth at a time, in this process."""
 
     def __init__(self, context: FitContext, runner: Runner, options: ResolvedOptions) -> None:
         datasets = cast(list[RawDataset], context.datasets)
@@ -101,12 +101,12 @@ class ExactBuilder:
         self._row_nodes[:] = 0
 
     def _follow_splits(self, entries: np.ndarray, first: int, stop: int) -> np.ndarray:
-        """Take the rows past the level from `first` to `stop`. Returns the least rank right of each of its splits."""
+        """Take the rows past the nodes from `first` to `stop`, and return the least rank right of each split."""
         frontier, next_ranks = self._frontier, np.zeros(stop, np.int64)
-        tree = frontier.nodes[:stop], frontier.best, frontier.splits.right_codes, first
-        spaces = self._is_listed, np.empty(stop, np.uint32), next_ranks
+        layer = GrownLayer(frontier.nodes[:stop], frontier.best, frontier.splits.right_codes, first)
+        table, grouped, successors = self._columns.table, self._search.grouped, np.empty(stop, np.uint32)
         follow_splits(
-            self._columns.table, entries, self._search.grouped, *tree, *spaces, self._row_nodes, self._goes_right
+            table, entries, grouped, layer, self._is_listed, successors, next_ranks, self._row_nodes, self._goes_right
         )
         return next_ranks[first:]
 

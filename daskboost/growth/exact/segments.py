@@ -31,6 +31,15 @@ class NodeEntries(NamedTuple):
         )
 
 
+class GrownLayer(NamedTuple):
+    """A growing tree whose nodes from `first_node` on have just been split, or left as leaves."""
+
+    nodes: np.ndarray  # GROWING_NODE, without the new children
+    best: np.ndarray  # CANDIDATE: each node's split
+    right_codes: np.ndarray  # uint16: the categories that those send right
+    first_node: int
+
+
 @helper
 def segment_range(grouped: NodeEntries, column: int) -> slice:
     """Return where a column's segments are in ``grouped.segments``."""
@@ -116,21 +125,19 @@ def follow_splits(
     table: np.ndarray,
     entries: np.ndarray,
     grouped: NodeEntries,
-    nodes: np.ndarray,
-    best: np.ndarray,
-    right_codes: np.ndarray,
-    first_node: int,
+    layer: GrownLayer,
     is_listed: np.ndarray,
     successors: np.ndarray,
     next_ranks: np.ndarray,
     row_nodes: np.ndarray,
     goes_right: np.ndarray,
 ) -> None:
-    """Move rows to the children of the split `nodes` from `first_node` on, and note each row's side.
+    """Move rows to the children of the layer's splits, and note each row's side.
 
     `next_ranks` gets each numeric split's least rank on the right, or 0 if only missing values are there.
     `successors` has room for every node, and `is_listed` for every category; the latter is left all False.
     """
+    nodes, best, right_codes, first_node = layer
     for index in range(len(nodes)):
         successors[index] = index
     for stage in range(2):  # First all rows go where implicit ones do, and then those with entries are put right.
