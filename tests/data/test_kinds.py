@@ -305,7 +305,23 @@ def test_a_label_names_the_column_that_bears_it(labels, label, position):
     X = pd.DataFrame(np.eye(3), columns=labels)
     assert streamed(X, categorical_features=[label]).schema.categorical == (position,)
     options = fit(X, [0, 1, 2], monotone_constraints={label: 1}, interaction_constraints=[[label]]).options
-    assert options["monotone_constraints"][position] == 1 and options["interaction_constraints"] == [[position]]
+    assert options["monotone_constraints"][position] == 1
+    assert options["interaction_constraints"] == [["1" if labels[0] == 1 else position]]
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 3], [2, 0, 1], [7, 0, 30], ["a", 0, 1], [0, 2, "b"], ["1", "2", "3"]])
+def test_recorded_options_name_the_same_columns_when_passed_back(labels, tmp_path):
+    X = pd.DataFrame(np.random.default_rng(0).integers(0, 5, (N, 3)), columns=labels)
+    y, options = X.prod(axis=1), {"interaction_constraints": [labels[1:]], "n_estimators": 4}
+    model = daskboost.train(X, y, **options)
+    for recorded in (model.options, daskboost.Model.from_bytes(model.to_bytes()).options):
+        assert_array_equal(daskboost.train(X, y, **recorded).predict(X), model.predict(X))
+    daskboost.train(X, y, **options, checkpoint_dir=tmp_path)
+    assert_array_equal(daskboost.train(X, y, **model.options, checkpoint_dir=tmp_path).predict(X), model.predict(X))
+    batches = [daskboost.DaskBoostRegressor(**given).partial_fit(X, y) for given in (options, model.options)]
+    assert_array_equal(*(estimator.partial_fit(X, y).predict(X) for estimator in batches))
+    binning_options = daskboost.Dataset(X, y, categorical_features=labels[1:]).binning_options
+    assert daskboost.Dataset(X, y, **binning_options).schema.categorical == (1, 2)
 
 
 def test_a_position_among_labels_that_look_like_positions_is_refused():
