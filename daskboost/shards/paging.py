@@ -1,7 +1,7 @@
 """Paging the shards that do not fit in memory.
 
-A shard is mapped only while a thread works on it. From the file cache that costs 3 to 6 ns a row, against 17 for reading it
-into a buffer and writing it back, and a step touches only the arrays that it needs.
+A shard is mapped only while a thread works on it. From the file cache that costs 3 to 6 ns a row, against 17 for
+reading it into a buffer and writing it back, and a step touches only the arrays that it needs.
 """
 
 import mmap
