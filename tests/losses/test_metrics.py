@@ -7,7 +7,7 @@ from scipy.special import expit, softmax
 from sklearn import metrics as reference
 
 from daskboost.losses.custom import maximize
-from daskboost.losses.metrics import make_metrics
+from daskboost.losses.metrics import METRIC_NAMES, make_metrics
 from tests.losses.blocks import divide, measure, objective_for
 
 
@@ -130,7 +130,10 @@ def test_custom_metrics_have_distinct_names_and_a_direction():
     assert found == [("log_loss", False), ("roc_auc_score", True), ("lambda", False), ("lambda_3", True)]
 
 
-def test_a_pickled_metric_refers_to_its_kernel_and_holds_no_copy():
-    (metric,) = make_metrics("rmse", objective_for([0.0]))
-    assert pickle.loads(pickle.dumps(metric)).losses is metric.losses
-    assert b"numba" not in pickle.dumps(metric)  # A copy would be compiled again in every worker.
+@pytest.mark.parametrize("name", METRIC_NAMES)
+def test_a_pickled_metric_holds_no_copy_of_a_kernel(name):
+    """Every worker would compile such a copy again."""
+    objective = objective_for([0.0], objective="multi:softprob" if name in ("mlogloss", "merror") else "reg:logistic")
+    (metric,) = make_metrics(name, objective)
+    assert pickle.loads(pickle.dumps(metric)) == metric
+    assert b"numba" not in pickle.dumps(metric)

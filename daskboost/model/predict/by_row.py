@@ -3,7 +3,7 @@
 This suits few rows, wide rows and large trees, and it is how leaf numbers are found.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,15 +21,6 @@ _LINES_PER_VISIT = 32  # Of a row to a group. Fetching more ahead would cost mor
 _NO_LINES = np.empty(0, np.int64)
 
 
-class _Trees(NamedTuple):
-    """The forest in groups of _GROUP trees."""
-
-    nodes: np.ndarray  # PACKED_NODE
-    roots: np.ndarray  # uint64 (n_groups, _GROUP): positions in `nodes`
-    depths: np.ndarray  # int64 (n_groups,): that of each group's deepest tree
-    outputs: np.ndarray  # uint32 (n_trees,)
-
-
 def row_cycles(forest: Forest) -> float:
     """Estimate the processor cycles that one row takes."""
     return 5.0 * float(np.sum(np.log2(forest.n_leaves) + 1))
@@ -43,7 +34,7 @@ class RowPredictor:
         members = np.minimum(np.arange(forest.n_trees + -forest.n_trees % _GROUP), forest.n_trees - 1)
         members = members.reshape(-1, _GROUP)
         roots, depths = forest.node_starts[members].astype(np.uint64), forest.tree_depths[members].max(axis=1)
-        self._trees = _Trees(packed.nodes, roots, depths, forest.outputs.astype(np.uint32))
+        self._trees = packed.nodes, roots, depths, forest.outputs.astype(np.uint32)
         self._tables = packed.tables
         self._values = np.ascontiguousarray(forest.nodes["value"])
         self._columns = np.unique(forest.nodes["feature"][forest.splits]).astype(np.int64)
@@ -60,16 +51,19 @@ class RowPredictor:
         self._run(X, None, out)
 
     def _run(self, X: np.ndarray, values: np.ndarray | None, out: np.ndarray) -> None:
-        rows = _, row_step, column_step = flatten(X)
-        n_rows = min(max(_BLOCK_BYTES // max(row_step * X.itemsize, 1), _FEWEST_ROWS), _MOST_ROWS)
-        lines = _NO_LINES
+        cells, row_step, column_step = flatten(X)
+        # Both tuples are plain because Numba takes a microsecond to recognise a named one, which one row would feel.
+        rows, trees = (cells, row_step, column_step), self._trees
+        n_rows, lines = _FEWEST_ROWS, _NO_LINES
+        if len(X) > _FEWEST_ROWS:
+            n_rows = min(max(_BLOCK_BYTES // max(row_step * X.itemsize, 1), _FEWEST_ROWS), _MOST_ROWS)
         if len(X) > _MOST_ROWS:
             known, lines = self._last_lines
             form = X.itemsize, row_step, column_step
             if known != form:
                 lines = self._next_lines(X.itemsize, row_step, column_step, n_rows)
                 self._last_lines = form, lines
-        _traverse(rows, lines, self._trees, self._tables, values, np.empty((n_rows, _GROUP), np.uint64), out)
+        _traverse(rows, lines, trees, self._tables, values, np.empty((n_rows, _GROUP), np.uint64), out)
 
     def _next_lines(self, itemsize: int, row_step: int, column_step: int, n_rows: int) -> np.ndarray:
         """Return a cell in each cache line that the next block may read, counted from this block's first cell."""
@@ -107,13 +101,13 @@ def _descend(row: Any, nodes: Any, tables: Any, roots: Any, depth: int, leaves: 
 
 
 @kernel
-def _traverse(X: Any, lines: Any, trees: _Trees, tables: Any, values: Any, leaves: Any, out: Any) -> None:
+def _traverse(X: Any, lines: Any, trees: Any, tables: Any, values: Any, leaves: Any, out: Any) -> None:
     """Add the leaves' `values` to `out`, or write the leaves' numbers there if `values` is None.
 
     X is flattened, `lines` is what `_next_lines` gave, and `leaves` (rows in a block, _GROUP) is scratch.
     """
     cells, row_step, column_step = X
-    nodes, roots, depths, outputs = trees
+    nodes, roots, depths, outputs = trees  # Their shapes are (n_nodes,), (n_groups, _GROUP), (n_groups,), (n_trees,).
     # The processor cannot foresee these loads, so each visit asks for its share of the next block's lines.
     n_rows = len(leaves)
     share = len(lines) // max(n_rows * len(roots), 1) + 1

@@ -13,7 +13,7 @@ from daskboost.model.predict.packed_nodes import table_entry
 from daskboost.model.predict.simd import BLOCK_ROWS, FAN_OUT, count_below
 from daskboost.model.thresholds import round_down
 from daskboost.runtime.jit import helper, kernel
-from daskboost.runtime.scratch import aligned
+from daskboost.runtime.scratch import aligned, thread_scratch
 
 _RANKS_PER_COLUMN = 255
 _LOWEST, _HIGHEST = -128, 127  # Vector units compare signed bytes.
@@ -82,9 +82,10 @@ class QuantizedColumns:
         self._listed += [(table, 0) for table in tables.tolist()]
 
     def quantizer(self, dtype: np.dtype) -> Quantizer:
-        """Return a quantizer with arrays of its own, for rows of this type."""
+        """Return a quantizer for rows of this type, which is valid until this thread asks for another."""
         values, ranks = np.empty(BLOCK_ROWS, dtype), np.empty(BLOCK_ROWS, np.int32)
-        codes = aligned(np.empty, (len(self._columns) * BLOCK_ROWS,), np.int8)
+        n_codes = len(self._columns) * BLOCK_ROWS
+        codes = thread_scratch("quantized", n_codes, lambda length: aligned(np.empty, (length,), np.int8))[:n_codes]
         return Quantizer(self._features, self._columns, self._tier_starts, self._keys[dtype], values, ranks, codes)
 
 
