@@ -10,33 +10,9 @@ import numpy as np
 from daskboost.losses.auc import CurveArea, precision_terms, roc_terms
 from daskboost.losses.base import Metric
 from daskboost.losses.custom import CustomMetric
-from daskboost.losses.links import (
-    ANY_LABELS,
-    NON_NEGATIVE_LABELS,
-    POSITIVE_LABELS,
-    PROBABILITIES,
-    Labels,
-    Link,
-    indices,
-)
+from daskboost.losses.links import POSITIVE_LABELS, PROBABILITIES, Labels, Link, indices
 from daskboost.losses.ndcg import DEFAULT_GAINS, Ndcg
-from daskboost.losses.row_losses import (
-    MeanLoss,
-    RowLoss,
-    absolute_errors,
-    binary_errors,
-    class_errors,
-    huber_losses,
-    logistic_losses,
-    pinball_losses,
-    poisson_losses,
-    relative_errors,
-    softmax_losses,
-    squared_errors,
-    squared_log_errors,
-    tweedie_deviances,
-    tweedie_losses,
-)
+from daskboost.losses.row_losses import MEAN_METRICS, MeanLoss
 from daskboost.options import POSITIVE, Options, Range, integer, interval
 
 
@@ -58,36 +34,8 @@ class Measured(Protocol):
     def response(self, margins: np.ndarray) -> np.ndarray: ...
 
 
-class _Mean(NamedTuple):
-    """A metric that averages a function of row_losses.py."""
-
-    losses: RowLoss
-    link: Link = Link.IDENTITY  # The scale on which it takes predictions.
-    labels: Labels = ANY_LABELS
-    parameters: tuple[float, ...] = ()
-    root: bool = False
-
-
-_MEANS = {
-    "rmse": _Mean(squared_errors, root=True),
-    "rmsle": _Mean(squared_log_errors, labels=NON_NEGATIVE_LABELS, root=True),
-    "mae": _Mean(absolute_errors),
-    "mape": _Mean(relative_errors),
-    "mphe": _Mean(huber_losses),
-    "quantile": _Mean(pinball_losses),
-    "logloss": _Mean(logistic_losses, Link.LOGIT, PROBABILITIES, (1.0,)),
-    "error": _Mean(binary_errors, Link.LOGIT, PROBABILITIES),
-    "mlogloss": _Mean(softmax_losses, Link.SOFTMAX),
-    "merror": _Mean(class_errors, Link.SOFTMAX),
-    "poisson-nloglik": _Mean(poisson_losses, Link.LOG, NON_NEGATIVE_LABELS),
-    "poisson-deviance": _Mean(tweedie_deviances, Link.LOG, NON_NEGATIVE_LABELS, (1.0,)),
-    "gamma-nloglik": _Mean(tweedie_losses, Link.LOG, POSITIVE_LABELS, (2.0,)),
-    "gamma-deviance": _Mean(tweedie_deviances, Link.LOG, POSITIVE_LABELS, (2.0,)),
-    "tweedie-nloglik": _Mean(tweedie_losses, Link.LOG, NON_NEGATIVE_LABELS),
-    "tweedie-deviance": _Mean(tweedie_deviances, Link.LOG, NON_NEGATIVE_LABELS),
-}
 _CURVES = {"auc": roc_terms, "aucpr": precision_terms}
-METRIC_NAMES = [*_MEANS, *_CURVES, "ndcg"]
+METRIC_NAMES = [*MEAN_METRICS, *_CURVES, "ndcg"]
 
 
 class _Parameter(NamedTuple):
@@ -137,7 +85,9 @@ def metric_named(name: str, objective: Measured) -> Metric:
     """Return a built-in metric for the margins of `objective`, or raise ValueError if it does not suit them."""
     family, parameters = _parse(name, objective)
     is_multiclass = objective.n_outputs > 1
-    if family not in _CURVES and is_multiclass != (family in _MEANS and _MEANS[family].link is Link.SOFTMAX):
+    if family not in _CURVES and is_multiclass != (
+        family in MEAN_METRICS and MEAN_METRICS[family].link is Link.SOFTMAX
+    ):
         way_out = "Use 'mlogloss', 'merror', 'auc' or 'aucpr'" if is_multiclass else "It needs a multiclass objective"
         raise ValueError(f"eval_metric {name!r} does not suit objective {objective.name!r}. {way_out}.")
     metric: Metric
@@ -174,8 +124,8 @@ def _parse(name: str, objective: Measured | None) -> tuple[str, tuple[float, ...
 
 
 def _mean_loss(name: str, family: str, parameters: tuple, objective: Measured) -> tuple[Metric, Labels]:
-    """Return a metric of `_MEANS`, and the labels that it accepts."""
-    mean = _MEANS[family]
+    """Return a metric of `MEAN_METRICS`, and the labels that it accepts."""
+    mean = MEAN_METRICS[family]
     parameters = parameters or mean.parameters
     # A custom objective's link is unknown, so its margins are taken to be on the metric's own scale.
     link = mean.link if objective.name == "custom" else objective.link

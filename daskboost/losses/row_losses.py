@@ -7,11 +7,12 @@ A loss takes labels and either predictions or margins, and fills `out` with unwe
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from daskboost.losses.base import OnePassMetric, Rows
-from daskboost.losses.links import Link
+from daskboost.losses.links import ANY_LABELS, NON_NEGATIVE_LABELS, POSITIVE_LABELS, PROBABILITIES, Labels, Link
 from daskboost.losses.sums import ratio, weighted_totals
 from daskboost.runtime.jit import helper, kernel
 from daskboost.runtime.math import exp, log, log_factorial, softplus
@@ -179,3 +180,33 @@ def class_errors(labels: np.ndarray, margins: np.ndarray, out: np.ndarray) -> No
             if margins[k, i] > largest:
                 best, largest = k, margins[k, i]
         out[i] = 0.0 if labels[i] == best else 1.0
+
+
+class _Mean(NamedTuple):
+    """What `metric_named` needs to make a `MeanLoss` for any objective."""
+
+    losses: RowLoss
+    link: Link = Link.IDENTITY  # The scale on which it takes predictions.
+    labels: Labels = ANY_LABELS
+    parameters: tuple[float, ...] = ()
+    root: bool = False
+
+
+MEAN_METRICS = {
+    "rmse": _Mean(squared_errors, root=True),
+    "rmsle": _Mean(squared_log_errors, labels=NON_NEGATIVE_LABELS, root=True),
+    "mae": _Mean(absolute_errors),
+    "mape": _Mean(relative_errors),
+    "mphe": _Mean(huber_losses),
+    "quantile": _Mean(pinball_losses),
+    "logloss": _Mean(logistic_losses, Link.LOGIT, PROBABILITIES, (1.0,)),
+    "error": _Mean(binary_errors, Link.LOGIT, PROBABILITIES),
+    "mlogloss": _Mean(softmax_losses, Link.SOFTMAX),
+    "merror": _Mean(class_errors, Link.SOFTMAX),
+    "poisson-nloglik": _Mean(poisson_losses, Link.LOG, NON_NEGATIVE_LABELS),
+    "poisson-deviance": _Mean(tweedie_deviances, Link.LOG, NON_NEGATIVE_LABELS, (1.0,)),
+    "gamma-nloglik": _Mean(tweedie_losses, Link.LOG, POSITIVE_LABELS, (2.0,)),
+    "gamma-deviance": _Mean(tweedie_deviances, Link.LOG, POSITIVE_LABELS, (2.0,)),
+    "tweedie-nloglik": _Mean(tweedie_losses, Link.LOG, NON_NEGATIVE_LABELS),
+    "tweedie-deviance": _Mean(tweedie_deviances, Link.LOG, NON_NEGATIVE_LABELS),
+}
