@@ -210,7 +210,9 @@ def _binned(given: Given, options: Options, client: Any, display: Display) -> Da
     if isinstance(given.X, Dataset) or options.tree_method == "exact":
         return as_dataset(given, None, options, client, None, display)
     settings = {name: getattr(options, name) for name in _DATASET_OPTIONS}
-    return Dataset(**given._asdict(), **settings, client=client, memory_limit=options.memory_limit)
+    # Dataset takes no worker_timeout, so by itself it would wait the default time for a frozen worker.
+    with Executor.of(options, client).monitor() if client else contextlib.nullcontext():
+        return Dataset(**given._asdict(), **settings, client=client, memory_limit=options.memory_limit)
 
 
 def each_block_of(data: Dataset, options: Options, client: Any) -> EachBlock:

@@ -48,7 +48,7 @@ class ClusterMonitor:
         self.workers: dict[str, int] = {}  # The threads of each worker that is not on its way out.
         self._loop = event_loop(client)
         self._silences: dict[str, tuple[float, float]] = {}  # Its last heartbeat, and the seconds watched since.
-        self._last_running = time.monotonic()
+        self._last_refresh = self._last_running = time.monotonic()
         self._paused_since: dict[str, float] = {}
         self._error: TrainingInterrupted | None = None
         self._cleanup = ExitStack()
@@ -138,7 +138,8 @@ class ClusterMonitor:
             with suppress(queue.Empty):
                 return ended.get(timeout=POLL_SECONDS)
             self.check()
-            if time.monotonic() - self._last_running > self._timeout + _REFRESH_SECONDS:
+            # This goes by the scheduler's answers, so that a busy scheduler is not taken for a lack of workers.
+            if self._last_refresh - self._last_running > self._timeout:
                 raise NoWorkers(
                     f"No worker could run tasks for {self._timeout:g} s: the cluster has no workers, or all are paused "
                     "for lack of memory. Add workers, or raise worker_timeout to wait longer."
@@ -185,6 +186,7 @@ class ClusterMonitor:
         self._paused_since = {address: self._paused_since.get(address, time.monotonic()) for address in paused}
         if any(info["status"] == "running" for info in workers.values()):
             self._last_running = time.monotonic()
+        self._last_refresh = time.monotonic()
         return workers
 
     async def _follow(self) -> None:

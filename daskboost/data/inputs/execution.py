@@ -54,7 +54,7 @@ class Executor(NamedTuple):
         # Holding a milestone's own future would keep its result in memory.
         marks = add_tasks(graph, "progress", [Task(None, _nothing, TaskRef(milestone)) for milestone in pending])
         unreported = dict(enumerate(pending.values(), start=1))
-        with self._monitor() as monitor:
+        with self.monitor() as monitor:
             futures = self.client.get(graph, [key, *marks], sync=False)
             with contextlib.closing(monitor.finished(futures)) as finished:
                 while (ended := next(finished))[0] != 0:
@@ -70,10 +70,11 @@ class Executor(NamedTuple):
 
     def wait(self, futures: list[Any]) -> None:
         """Wait until all futures are done or one has failed, without fetching their results."""
-        with self._monitor() as monitor:
+        with self.monitor() as monitor:
             monitor.wait(futures)
 
-    def _monitor(self) -> "ClusterMonitor":
+    def monitor(self) -> "ClusterMonitor":
+        """Return a monitor of the cluster, for a `with` block."""
         from daskboost.runtime.monitor import ClusterMonitor
 
         return ClusterMonitor(self.client, self.worker_timeout)
