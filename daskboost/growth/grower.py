@@ -21,7 +21,7 @@ from daskboost.runners.base import Runner
 from daskboost.runners.context import FitContext
 from daskboost.runtime.randomness import NODE_COLUMNS, stream
 from daskboost.shards.journal import BundleColumns, RoundStart, Routing
-from daskboost.shards.steps import GradientStats, LowestCodes, SquaredGradients
+from daskboost.shards.steps import CatchUp, GradientStats, LowestCodes, SquaredGradients
 from daskboost.splitting.records import SplitCriteria
 
 # A wrong guess wastes a pass over a node's rows. A right one saves a step, which costs more on a cluster or on disk.
@@ -69,9 +69,10 @@ class Grower:
         self._penalties = Penalties(options, n_columns)
         for finished in earlier:
             self._penalties.count_round(finished)
-        self._frontier = Frontier(context.config.n_outputs, self._policy())
         if bundling := self._bundling():
             context.journal.append(BundleColumns(bundling))
+            runner.run(CatchUp())  # Bundled shards are smaller, so paged ones may now all be in memory.
+        self._frontier = Frontier(context.config.n_outputs, self._policy())
         self._parallelism = self._choose_parallelism()
 
     def _policy(self) -> GrowthPolicy:
@@ -81,20 +82,19 @@ class Grower:
         if self._penalties.are_on:  # Each split changes the gains of the next.
             speculation = 0.0
         elif by_gain and options.max_leaves:
-            speculation = _IN_MEMORY_SPECULATION if self._runner.in_memory_shards else _DISTANT_SPECULATION
+            speculation = _IN_MEMORY_SPECULATION if self._runner.in_memory_shards() else _DISTANT_SPECULATION
         max_depth, max_leaves = min(options.max_depth or UNLIMITED, UNLIMITED), options.max_leaves or UNLIMITED
         return GrowthPolicy(by_gain, max_depth, max_leaves - 1, speculation)
 
     def _bundling(self) -> Bundling | None:
         """Bundle columns as far as an average node has the rows, in each process, to pay for their joint bins."""
-        runner, layout, n_leaves = self._runner, self._context.config.layout, self._frontier.policy.most_leaves
+        runner, layout, n_leaves = self._runner, self._context.config.layout, self._policy().most_leaves
         n_rows = self._data.n_rows * self._options.subsample / max(runner.n_processes, self._context.n_voters)
         fitting = runner.request_bytes // (8 * len(WIDE) * len(layout.absent_codes))
         most_codes = int(min(n_rows * math.log2(n_leaves) / n_leaves / _WORTH_BUNDLING, fitting, MOST_JOINT_CODES))
         # The rows are asked only if it would pay with no missing values and no unlisted levels.
-        if self._data.is_sparse or not Bundling.of(
-            layout, 1 + (layout.is_categorical & (np.diff(layout.offsets) > 2)), most_codes
-        ):
+        likeliest = 1 + (layout.is_categorical & (np.diff(layout.offsets) > 2))
+        if self._data.is_sparse or not Bundling.of(layout, likeliest, most_codes):
             return None
         return Bundling.of(layout, runner.run(LowestCodes()).astype(np.int64), most_codes)
 

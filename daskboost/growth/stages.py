@@ -32,11 +32,10 @@ from daskboost.growth.sparse import (
     open_sparse_search,
     search_sparse_share,
 )
-from daskboost.histograms.dense import TILE_COLUMNS, Tile, build_dense
+from daskboost.histograms.dense import build_dense, tile_of_thread
 from daskboost.histograms.fixed_point import FixedPoint
 from daskboost.histograms.pool import BatchLimit, PoolSlots, plan_tasks
 from daskboost.runtime.jit import helper, kernel, subroutine
-from daskboost.runtime.scratch import thread_scratch
 from daskboost.runtime.threads import run_in_threads
 from daskboost.runtime.work_queue import (
     abandon,
@@ -71,16 +70,6 @@ class Searching(NamedTuple):
     trees: TreeState | None = None
     sampler: NodeColumnSampler | None = None
     finder_for: Callable[[int], SplitFinder | None] = lambda thread: None
-
-
-def tile_of_thread() -> Tile:
-    """Return this thread's tile, which has a word for every code that a column can have."""
-
-    def allocate(n_words: int) -> Tile:
-        columns, starts = np.zeros((2, TILE_COLUMNS), np.uint16)
-        return Tile(np.zeros(n_words, np.int64), columns, starts)
-
-    return thread_scratch("tile", 2**16, allocate)
 
 
 def run_stages(

@@ -22,6 +22,7 @@ from daskboost.histograms.fixed_point import (
 from daskboost.histograms.shard_view import NodeRows, node_rows, view_at
 from daskboost.runtime.intrinsics import add_lanes, array_at, holds_bytes, load_four, offset, prefetch, shortened
 from daskboost.runtime.jit import helper, subroutine
+from daskboost.runtime.scratch import thread_scratch
 
 TILE_COLUMNS = 32  # With 256 bins each, a tile's packed words take 64 KB.
 _WORD = (0,)  # A packed word has one lane, as NARROW bins have two and WIDE ones four.
@@ -63,6 +64,16 @@ class Tile(NamedTuple):
     words: np.ndarray  # int64: packed sums, which are zero between calls.
     columns: np.ndarray  # uint16 (TILE_COLUMNS,): the tile's columns, counted from its first.
     starts: np.ndarray  # uint16 (TILE_COLUMNS,): where each column's bins or words begin.
+
+
+def tile_of_thread() -> Tile:
+    """Return this thread's tile, which has a word for every code that a column can have."""
+
+    def allocate(n_words: int) -> Tile:
+        columns, starts = np.zeros((2, TILE_COLUMNS), np.uint16)
+        return Tile(np.zeros(n_words, np.int64), columns, starts)
+
+    return thread_scratch("tile", 2**16, allocate)
 
 
 class _TileCodes(NamedTuple):

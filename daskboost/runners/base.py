@@ -1,7 +1,7 @@
 """What boosting and growth ask of a runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 from daskboost.runners.context import FitContext
@@ -18,7 +18,6 @@ class Runner(ABC):
     is_local: bool  # Whether the shards are in the driver's process.
     request_bytes: int  # The largest histogram result that one step may ask for.
     n_processes = 1  # How many hold shards.
-    in_memory_shards: Sequence[Shard] = ()  # The training shards, if the driver may use them and none is paged.
 
     def __init__(self, context: FitContext) -> None:
         self.context = context
@@ -34,6 +33,10 @@ class Runner(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free everything that the fit holds, wherever it is."""
+
+    def in_memory_shards(self) -> list[Shard]:
+        """Return the training shards if the driver may use them directly and none is paged, and else none."""
+        return []
 
     def __enter__(self) -> Self:
         return self

@@ -13,6 +13,8 @@ from daskboost.runners.context import FitContext
 from daskboost.runtime.errors import TrainingInterrupted
 from daskboost.runtime.spilling import ScratchError
 from daskboost.runtime.threads import run_in_threads
+from daskboost.shards.row_state import TRAINING_SET
+from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step, StepContext
 from daskboost.shards.store import Buffers, ShardStore
 
@@ -54,8 +56,9 @@ class ThreadRunner(Runner):
             )
         if self._monitor:  # The cluster has no further part.
             self._monitor.close()
-        if self.name == ThreadRunner.name:
-            self.in_memory_shards = self._step_contexts[0].in_memory
+
+    def in_memory_shards(self) -> list[Shard]:
+        return self._step_contexts[TRAINING_SET].in_memory if self.name == ThreadRunner.name else []
 
     def _load(self, data_set: int, on_progress: OnProgress) -> None:
         def keep(blocks: list[Block]) -> None:
@@ -93,7 +96,6 @@ class ThreadRunner(Runner):
         return step.run(self._step_contexts[step.data_set])
 
     def close(self) -> None:
-        self.in_memory_shards = ()
         self._step_contexts.clear()
         self._buffers.clear()
         self.store.close()

@@ -36,21 +36,25 @@ class StepContext:
         self.n_rows = sum(row_range.n_rows for row_range in row_ranges)
         self.shards = [store.shards[row_range] for row_range in row_ranges]
         self._store, self._row_ranges, self._buffers = store, row_ranges, buffers
-        is_paged = store.pages and any(row_range in store.pages for row_range in row_ranges)
-        self.in_memory = [] if is_paged else self.shards  # The shards, if all of them can be used without `map`.
+
+    @property
+    def in_memory(self) -> list[Shard]:
+        """The shards, if all of them can be used without `map`, and else none."""
+        pages = self._store.pages
+        return [] if pages and any(row_range in pages for row_range in self._row_ranges) else self.shards
 
     def map(self, function: Callable[[Shard, int], Any]) -> list[Any]:
         """Call ``function(shard, thread)`` on each shard, paged in for the call. Calls at once differ in `thread`."""
-        shards = self.shards
+        shards, in_memory = self.shards, self.in_memory
         n_threads = min(self.n_threads, len(shards))
-        if n_threads <= 1 and self.in_memory:
+        if n_threads <= 1 and in_memory:
             return [function(shard, 0) for shard in shards]
         idle = list(reversed(range(n_threads)))
 
         def call(position: int) -> Any:
             thread = idle.pop()
             try:
-                if self.in_memory:
+                if in_memory:
                     return function(shards[position], thread)
                 self._read_ahead(shards[(position + n_threads) % len(shards)])
                 with self._store.paged_in(shards[position]) as shard:

@@ -38,6 +38,15 @@ class ShardStep(Step):
         return functools.reduce(self.combine, results)
 
 
+class CatchUp(ShardStep):
+    """Replay the journal now, rather than in the next step that needs it."""
+
+    combine = staticmethod(lambda a, b: None)
+
+    def on_shard(self, shard: Shard, journal: Journal) -> None:
+        shard.catch_up(journal)
+
+
 class LowestCodes(ShardStep):
     """Find the least code in each column of dense rows."""
 

@@ -1,5 +1,7 @@
 """Bundled columns must give each member's own histogram and partition, and so the model that unbundled ones give."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -9,8 +11,10 @@ from daskboost.histograms.bundling import Bundling, bundle_codes, unbundle, unbu
 from daskboost.histograms.fixed_point import NARROW, WIDE, FixedPoint
 from daskboost.runtime.jit import kernel
 from daskboost.shards.row_state import RowState
+from daskboost.shards.store import ShardStore
 from daskboost.shards.transposing import transposed
 from tests.reference import PLAIN
+from tests.runners.runner_support import cluster_of, in_round, rows_by_worker
 
 unbundle_histogram = kernel(unbundle.py_func)
 
@@ -75,3 +79,33 @@ def test_bundling_changes_no_tree(name, monkeypatch):
         widths.clear()
         assert daskboost.train(X, y, **options, **execution).to_bytes() == expected
         assert widths and max(widths) < 60
+
+
+def flags(n_rows=40_000):
+    rng = np.random.default_rng(0)
+    X = (rng.random((n_rows, 96)) < 0.3).astype(np.float32)
+    return X, X[:, :40] @ rng.normal(size=40) + rng.normal(size=n_rows)
+
+
+def test_paged_shards_return_to_memory_once_bundling_has_made_room(monkeypatch):
+    (X, y), options = flags(), PLAIN | {"n_estimators": 2, "max_depth": 3}
+    expected, pages, close = daskboost.train(X, y, **options).to_bytes(), [], ShardStore.close
+    monkeypatch.setattr(ShardStore, "close", lambda store: pages.append((store.scratch, store.pages)) or close(store))
+    assert daskboost.train(X, y, **options, memory_limit="8MB").to_bytes() == expected
+    assert [len(left) for _, left in pages] == [0]  # There is a scratch file only if some shard was paged.
+
+
+def test_bundled_shards_move_to_a_worker_that_joins():
+    (X, y), options = flags(), PLAIN | {"n_estimators": 4, "max_depth": 3}
+    with cluster_of(1, processes=False) as client:
+
+        def add_worker():
+            client.cluster.scale(2)
+            client.wait_for_workers(2)
+            time.sleep(1)  # The fit looks at the workers twice a second.
+
+        rows = []
+        callbacks = in_round(1, add_worker) + in_round(4, lambda: rows.extend(rows_by_worker(client).values()))
+        model = daskboost.train(X, y, **options, client=client, runner="resident", callbacks=callbacks)
+    assert len(rows) == 2 and min(rows) > 15_000
+    assert model.to_bytes() == daskboost.train(X, y, **options).to_bytes()

@@ -1,5 +1,7 @@
 """Categorical splits, against small implementations in plain NumPy."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -205,3 +207,19 @@ def test_an_unseen_level_goes_with_those_of_least_effect():
 def test_options_of_sorted_splits_are_refused_with_shrunk_ones():
     with pytest.raises(ValueError, match="max_cat_threshold=64 would be ignored"):
         fit(*levels_and_labels(0, 100, 5), cat_split="shrunk", max_cat_threshold=64)
+
+
+def test_deep_trees_on_many_levels_keep_to_the_budget():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.integers(8000, size=60_000), rng.normal(size=(60_000, 2))])
+    y = rng.normal(size=8000)[X[:, 0].astype(int)] * X[:, 1] + rng.normal(size=len(X))
+    data, options = daskboost.Dataset(X, y, categorical_features=[0]), {"max_depth": 18, "n_estimators": 1}
+    expected = daskboost.train(data, **options)
+    tracemalloc.start()
+    try:
+        model = daskboost.train(data, **options, memory_limit="32MB")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(model.rounds[0].trees[0].nodes) > 5000  # Room for every code in each would take 80 MB.
+    assert peak < 32e6 and model.to_bytes() == expected.to_bytes()

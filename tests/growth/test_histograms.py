@@ -3,8 +3,7 @@ import pytest
 
 from daskboost.data.block import BinLayout, Block
 from daskboost.growth.precision import choose_scale
-from daskboost.growth.stages import tile_of_thread
-from daskboost.histograms.dense import ColumnSelection, build_dense
+from daskboost.histograms.dense import ColumnSelection, build_dense, tile_of_thread
 from daskboost.histograms.fixed_point import pack_rows
 from daskboost.runtime.jit import kernel
 from daskboost.shards.partition import SPLIT, Splits

@@ -55,11 +55,10 @@ class DataParallel(Parallelism):
         """With `pauses`, `search` leaves each expansion to the caller."""
         super().__init__(context, runner, options, frontier)
         self._stop = EXPAND if pauses else DONE
-        self._is_near = runner.is_local and not runner.in_memory_shards
+        shards = runner.in_memory_shards()
+        self._is_near = runner.is_local and not shards
         limits = self._limits(self._is_near)
-        self._engine = TreeEngine(
-            context.config, options, frontier, context.journal, runner.in_memory_shards, limits, context.n_threads
-        )
+        self._engine = TreeEngine(context.config, options, frontier, context.journal, shards, limits, context.n_threads)
 
     def search(self, current: RoundContext) -> None:
         if not self.frontier.n_splits:
