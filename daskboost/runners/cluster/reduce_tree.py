@@ -1,6 +1,6 @@
 """How a step travels down a tree of workers, and its results back up.
 
-An empty exchange through Dask's event loops and serialisers takes 1.5 ms on one machine, against 0.35 ms here.
+With two workers on one machine, a tiny step takes 3 ms through Dask's event loops and serialisers, and 0.5 ms here.
 Where a connection is TCP or TLS, Dask makes and secures it, and the two threads that do the work then use its socket
 themselves. Any other connection, and a relay through the scheduler, goes by ordinary calls.
 """
