@@ -1,13 +1,10 @@
-"""A batch of nodes on its way through the engine's stages, and what the engine asks of a histogram format."""
+"""A batch of nodes on its way through the engine's stages."""
 
-from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from daskboost.histograms.dense import Tile
-from daskboost.histograms.fixed_point import FixedPoint
-from daskboost.histograms.pool import BatchLimit, PoolLimits, PoolSlots
 from daskboost.runtime.work_queue import new_queue
 from daskboost.shards.partition import CodeFormat, PartitionScratch, Splits
 
@@ -56,25 +53,3 @@ class RowShare(NamedTuple):
     n_shards: int  # 0 if it searches histograms that were built elsewhere.
     n_rows: int
     total_rows: int  # In all processes.
-
-
-class HistogramFormat(ABC):
-    """Owns one process's buffers for dense or for sparse histograms."""
-
-    buffers: Any  # The record that the kernel takes.
-
-    @abstractmethod
-    def items_per_task(self) -> int:
-        """Return the most items that a task adds to one stage."""
-
-    @abstractmethod
-    def make_pool(self, limits: PoolLimits, scale: FixedPoint) -> PoolSlots:
-        """Allocate the cache of histograms, for bins of this scale's width."""
-
-    @abstractmethod
-    def begin_round(self, columns: np.ndarray, scale: FixedPoint, most_tasks: int, most_bytes: int) -> BatchLimit:
-        """Get ready to search these columns, and return the limit that keeps a batch within `most_bytes`."""
-
-    @abstractmethod
-    def make_room(self, batch: Batch, scale: FixedPoint) -> None:
-        """Enlarge whichever buffer the kernel has returned for, if it is one of this format's."""

@@ -40,18 +40,18 @@ class ColumnSampler:
         _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number))
         return is_chosen.nonzero()[0]
 
-    def for_nodes(self, number: int, columns: np.ndarray) -> NodeColumnSampler | None:
+    def for_nodes(self, number: int) -> NodeColumnSampler | None:
         """Return what draws each node's columns from the round's, or None if every node may use them all."""
         if not self.restricts_nodes:
             return None
         key = stream(self._seed, LEVEL_COLUMNS, number)
-        return NodeColumnSampler(columns, key, self._by_level, self._by_node, self._groups)
+        return NodeColumnSampler(self.of_round(number), key, self._by_level, self._by_node, self._groups)
 
-    def of_nodes(self, number: int, columns: np.ndarray, nodes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        """Return which columns each of the `wanted` nodes may use: bool (n, n_columns), or (n, 0) for all `columns`."""
+    def of_nodes(self, number: int, nodes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """Return which columns each of the `wanted` nodes may use: bool (n, n_columns), or (n, 0) for the round's."""
         is_allowed = np.zeros((len(wanted), len(self._all) * self.restricts_nodes), np.bool_)
         if self.restricts_nodes:
-            allow_columns(nodes, wanted, self.for_nodes(number, columns), is_allowed)
+            allow_columns(nodes, wanted, self.for_nodes(number), is_allowed)
         return is_allowed
 
 

@@ -6,12 +6,12 @@ at a time, in a buffer that stays in the cache until it has been searched or exp
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.batch import EXPORT, Batch, HistogramFormat, RowShare, ShardRows
+from daskboost.growth.batch import EXPORT, Batch, RowShare, ShardRows
 from daskboost.histograms.bundling import MOST_JOINT_CODES, Bundling, unbundle
 from daskboost.histograms.dense import TILE_COLUMNS, ColumnSelection, PartialHistogram, add_parts, build_dense
 from daskboost.histograms.fixed_point import WIDE, FixedPoint
@@ -54,12 +54,14 @@ class DenseBuffers(NamedTuple):
     parts: np.ndarray  # int64 (n_threads, most large nodes, n_bins * lanes)
     has_part: np.ndarray  # bool (n_threads,): whether the thread has begun its part for this batch.
     runs: _RunBuffers
-    cached: CachedHistograms | None  # For a process that searches.
+    cached: Any  # `CachedHistograms`, or None in a process that does not search.
     exported: np.ndarray  # int64 (n_tasks, n_bins * lanes), with no bundles, for a process that does not.
     exported_starts: np.ndarray  # int64 (n_columns,): where each column starts in it.
 
 
-class DenseFormat(HistogramFormat):
+class DenseFormat:
+    """Owns one process's buffers for dense histograms."""
+
     buffers: DenseBuffers
 
     def __init__(self, layout: BinLayout, bundling: Bundling | None, n_threads: int, share: RowShare) -> None:
@@ -88,9 +90,11 @@ class DenseFormat(HistogramFormat):
         )
 
     def items_per_task(self) -> int:
+        """Return the most items that a task adds to one stage."""
         return max(-(-self._bundling.n_bundles // TILE_COLUMNS), _RUNS_PER_THREAD * self._n_threads)
 
     def make_pool(self, limits: PoolLimits, scale: FixedPoint) -> PoolSlots:
+        """Allocate the cache of histograms, for bins of this scale's width."""
         n_columns, size = len(self._layout.absent_codes), int(self._layout.offsets[-1]) * len(scale.lanes)
         # Summing a small node again is quick only for a process that has all of its rows.
         least_rows = int(_WORTH_CACHING * self._bins_per_bundle) if self.share.n_rows == self.share.total_rows else 0
@@ -100,15 +104,13 @@ class DenseFormat(HistogramFormat):
         return pool
 
     def begin_round(self, columns: np.ndarray, scale: FixedPoint, most_tasks: int, most_bytes: int) -> BatchLimit:
+        """Get ready to search these columns, and return the limit that keeps a batch within `most_bytes`."""
         n_bins, most_bins = self.select(columns).n_bins, most_bytes // (8 * len(scale.lanes))
         if self.share.n_shards:  # Nodes for which the parts have no room are summed as small ones.
             self.reserve_parts(min(most_tasks, most_bins // n_bins), scale)
             return BatchLimit(math.inf, 1.0, 1.0, self.share.total_rows)
         bundled_bins = self._holders_bundling.offsets[-1] if self._holders_bundling else 0
         return BatchLimit(float(most_bins), float(max(n_bins, bundled_bins)), math.inf, self.share.total_rows)
-
-    def make_room(self, batch: Batch, scale: FixedPoint) -> None:
-        """Dense buffers are sized before the kernel starts."""
 
     def select(self, columns: np.ndarray, may_widen: bool = True) -> ColumnSelection:
         """Work on these columns from now on, and return the bundles that will be built for them.
@@ -163,7 +165,7 @@ def open_dense_build(batch: Batch, dense: DenseBuffers) -> None:
     n_large = 0
     for task in batch.tasks[: batch.progress[0].n_tasks]:
         is_large = task.n_rows >= dense.least_large_rows and n_large < dense.parts.shape[1]
-        task.position, n_large = n_large if is_large else -1, n_large + is_large
+        task.part_index, n_large = n_large if is_large else -1, n_large + is_large
 
 
 @helper
@@ -173,7 +175,7 @@ def open_dense_runs(batch: Batch, rows: ShardRows | None, dense: DenseBuffers) -
     n_large = progress.n_tasks
     if rows is not None:
         for task in batch.tasks[: progress.n_tasks]:
-            n_large -= task.position < 0
+            n_large -= task.part_index < 0
         for thread in range(len(dense.parts)):
             unused = dense.parts[thread, : 0 if dense.has_part[thread] else n_large].reshape(-1)
             for i in range(len(unused)):
@@ -210,7 +212,7 @@ def finish_dense_run(
     bundles, starts = selected.bundles.columns[first:stop], selected.bundles.starts[first:]
     parts, position = dense.parts, t
     if rows is not None:
-        position = np.int64(task.position)
+        position = np.int64(task.part_index)
         if position < 0:
             for j in range(len(bundles) + 1):
                 buffers.small_starts[thread, j] = starts[j] - starts[0]

@@ -1,18 +1,17 @@
 """The Python side of a process that searches: it owns the kernel's arrays, and enlarges those that run out."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.growth.batch import ACCEPT, BUILD, DONE, PLAN, SEARCH, Batch, HistogramFormat, RowShare
+from daskboost.growth.batch import ACCEPT, BUILD, DONE, PLAN, SEARCH, Batch, RowShare
 from daskboost.growth.column_sampling import ColumnSampler
 from daskboost.growth.dense import DenseFormat
 from daskboost.growth.frontier import Frontier
 from daskboost.growth.sparse import SparseFormat
 from daskboost.growth.stages import Searching, TreeState, run_stages
 from daskboost.histograms.pool import TASK, PoolLimits
-from daskboost.histograms.sparse import SparseHistograms
 from daskboost.options import ResolvedOptions
 from daskboost.shards.journal import Journal, RoundStart, bundling_in
 from daskboost.shards.shard import FitConfig, Shard, init_all_roots
@@ -54,7 +53,7 @@ class TreeEngine:
     and the caller has them built elsewhere and passes them to `search`.
     """
 
-    format: HistogramFormat
+    format: DenseFormat | SparseFormat
 
     def __init__(
         self,
@@ -71,7 +70,7 @@ class TreeEngine:
         layout, bundling = config.layout, bundling_in(journal)
         n_columns, n_rows = len(layout.absent_codes), sum(shard.n_rows for shard in shards)
         self.frontier, self.layout, self.limits, self._shards = frontier, layout, limits, shards
-        self.is_sparse, self.sampler = config.is_sparse, ColumnSampler(options, n_columns)
+        self.sampler = ColumnSampler(options, n_columns)
         n_updates = n_rows * (bundling.n_bundles if bundling else limits.entries_per_row)
         n_threads = threads_for(frontier.n_trees * (n_updates + _WORK_PER_BIN * int(layout.offsets[-1])), n_threads)
         share = RowShare(len(shards), n_rows, limits.n_rows)
@@ -104,8 +103,7 @@ class TreeEngine:
             self.pool, self._n_lanes = self.format.make_pool(self.limits.pool, scale), len(scale.lanes)
         self.pool.clear()
         self._limit = self.format.begin_round(current.columns, scale, len(self._batch.tasks), self.limits.batch_bytes)
-        # A node draws from all of the round's columns, even if this engine searches only some of them.
-        self._node_sampler = self.sampler.for_nodes(current.start.number, self.sampler.of_round(current.start.number))
+        self._node_sampler = self.sampler.for_nodes(current.start.number)
         self.round = current
         init_all_roots(self._shards, journal, current.start, self._batch.n_threads)
 
@@ -135,17 +133,18 @@ class TreeEngine:
             )
             if stage in (stop, DONE) or (stage == BUILD and not self._shards):
                 return stage
-            if stage in (BUILD, SEARCH):
+            if stage in (BUILD, SEARCH) and isinstance(self.format, SparseFormat):
                 self.format.make_room(self._batch, scale)
             else:
                 frontier.make_room(2 * len(self.tasks) * self.candidates.right_codes.shape[2])
 
-    def search(self, parts: np.ndarray | SparseHistograms) -> None:
+    def search(self, parts: Any) -> None:
         """Search the batch's reduced histograms, or those of some columns. They must be in the format's own form."""
-        self.format.buffers, self._progress["stage"] = self.format.buffers._replace(parts=parts), SEARCH
+        self.format.buffers = self.format.buffers._replace(parts=parts)  # type: ignore[assignment]
+        self._progress["stage"] = SEARCH
         self.run(stop=ACCEPT)
 
-    def end_search(self) -> None:
+    def go_to_accept(self) -> None:
         """Go on to accept the candidates, whether or not there was any column to search."""
         self._progress["stage"] = ACCEPT
 

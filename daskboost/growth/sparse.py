@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import BinLayout
-from daskboost.growth.batch import Batch, HistogramFormat, RowShare
+from daskboost.growth.batch import Batch, RowShare
 from daskboost.histograms.fixed_point import NO_SUMS, FixedPoint, lanes_of, plus, read_bin, write_lanes
 from daskboost.histograms.pool import BatchLimit, PoolLimits, PoolSlots
 from daskboost.histograms.sparse import (
@@ -49,7 +49,9 @@ def bins_spanned(layout: BinLayout, columns: np.ndarray) -> Run:
     return int(layout.offsets[columns[0]]), int(layout.offsets[columns[-1] + 1])
 
 
-class SparseFormat(HistogramFormat):
+class SparseFormat:
+    """Owns one process's buffers for sparse histograms. `DenseFormat` says what the first three methods do."""
+
     buffers: SparseBuffers
 
     def __init__(self, layout: BinLayout, entries_per_row: float, n_threads: int, share: RowShare) -> None:
@@ -78,8 +80,8 @@ class SparseFormat(HistogramFormat):
         self._search.arena.extent["top"] = 0
         low, high = bins_spanned(self._layout, columns)
         self.reserve((low, high), most_tasks, scale)
-        most_bins = most_bytes / (8 * len(scale.lanes) + 4)
-        return BatchLimit(most_bins, float(high - low), self._entries_per_row, self.share.total_rows)
+        self._batch_bins = min(most_bytes // (8 * len(scale.lanes) + 4), 2 * most_tasks * (high - low))
+        return BatchLimit(float(self._batch_bins), float(high - low), self._entries_per_row, self.share.total_rows)
 
     def reserve(self, bin_range: Run, most_tasks: int, scale: FixedPoint) -> None:
         """Get ready to build these bins, for up to `most_tasks` nodes at once."""
@@ -102,13 +104,15 @@ class SparseFormat(HistogramFormat):
         self.buffers = self.buffers._replace(bin_range=bin_range, search=self._search)
 
     def make_room(self, batch: Batch, scale: FixedPoint) -> None:
+        """Enlarge the buffer for which the kernel has returned."""
         parts, n_claimed = self.buffers.parts, int(self.buffers.n_claimed[0])
         if n_claimed > len(parts.listed.bins):
             self._listed = ListedBins.empty(2 * n_claimed, len(scale.lanes))
             self.buffers = self.buffers._replace(parts=parts._replace(listed=self._listed))
         elif self._search:
             n_bins = _count_listed.py_func(parts, batch.progress[0]["n_tasks"])
-            self._search = self._search._replace(arena=self._search.arena.with_room(n_bins, self._search.owners, scale))
+            arena = self._search.arena.with_room(n_bins, self._batch_bins, self._search.owners, scale)
+            self._search = self._search._replace(arena=arena)
             self.buffers = self.buffers._replace(search=self._search)
 
 

@@ -9,13 +9,14 @@ A batch of nodes passes through these stages:
     ACCEPT   Record the best of the threads' candidates. If siblings are left, plan another batch.
     EXPAND   Choose the nodes to split, whose children are the next siblings. If there are none, the trees are DONE.
 
-A process that has all rows in memory goes round without leaving the kernel, since a stage can take less time than
+A process that has all rows in memory goes round inside the kernel, since a stage can take less time than
 Python needs to wake a thread. One that lacks the rows returns at BUILD, and comes back at SEARCH with the reduced
 histograms. One that only holds rows runs from BUILD to EXPORT.
 
 The threads share BUILD, EXPORT and SEARCH through a work queue. Thread 0 does the other stages alone.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ from daskboost.runtime.work_queue import (
     claim,
     close,
     finish_item,
+    is_open,
     publish,
     reopen,
     wait_for_items,
@@ -51,6 +53,8 @@ from daskboost.shards.partition import PartitionScratch, Splits, prepare_rows
 from daskboost.shards.shard import Shard
 from daskboost.splitting.finder import SplitCandidates, SplitFinder, TopColumns
 from daskboost.splitting.records import SplitCriteria, clear_candidate
+
+_NAP_SECONDS = 0.01
 
 _allow_columns, _accept_candidates, _expand_trees = map(subroutine, (allow_columns, accept_candidates, expand_trees))
 
@@ -83,7 +87,7 @@ def run_stages(
 ) -> int:
     """Run the kernel from the batch's stage, on its threads if `is_shared`, and return the stage that it has reached.
 
-    That is the batch's `stop` or DONE; or BUILD if there are no shards; or else a stage for which an array lacks room.
+    It is `stop`, or DONE, or BUILD if the rows are elsewhere, or the stage that ran out of room in some array.
     The shards must have been put in the round's roots.
     """
     for shard in shards:
@@ -99,7 +103,10 @@ def run_stages(
             scratch = PartitionScratch.of_thread(most_rows)
             rows = ShardRows(addresses, splits, shards[0].code_format, tile_of_thread(), scratch)
         try:
-            _run(thread, batch, scale, rows, dense, sparse, trees, sampler, finder_for(thread))
+            while is_open(batch.queue):
+                _run(thread, batch, scale, rows, dense, sparse, trees, sampler, finder_for(thread))
+                if is_open(batch.queue):  # This thread gave up waiting for one long item, and should not miss the rest.
+                    time.sleep(_NAP_SECONDS)
         except BaseException:
             abandon(batch.queue)
             raise
@@ -198,8 +205,12 @@ def _build(
         prepare_rows(address, splits, rows.code_format, scale, rows.scratch)
     if dense is not None:
         for task in tasks:
-            if task.position >= 0:
-                node, part, clear = np.int64(task.built), dense.parts[thread, task.position], not dense.has_part[thread]
+            if task.part_index >= 0:
+                node, part, clear = (
+                    np.int64(task.built),
+                    dense.parts[thread, task.part_index],
+                    not dense.has_part[thread],
+                )
                 build_dense(
                     shards, rows.code_format.code_type, node, dense.selected.bundles, scale, clear, rows.tile, part
                 )

@@ -123,7 +123,7 @@ def minus(a: IntSums, b: IntSums) -> IntSums:
 
 @helper
 def sum_of_bins(histogram: np.ndarray, start: int, stop: int, scale: FixedPoint) -> IntSums:
-    total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
+    total = NO_SUMS
     for index in range(start, stop):
         total = plus(total, read_bin(histogram, index, scale))
     return total

@@ -20,7 +20,7 @@ TASK = np.dtype(
         ("built_slot", np.int32),
         ("parent_slot", np.int32),
         ("keeps_derived", np.int32),  # Whether the derived histogram takes the parent's slot.
-        ("position", np.int32),  # The engine's: the built node's index among those that are summed by shard, or -1.
+        ("part_index", np.int32),  # The built node's place in each thread's part, or -1 if it is not summed by shard.
     ]
 )
 
@@ -115,7 +115,7 @@ def plan_tasks(
         owner = owners[slot]
         if owner != FREE and (best[owner].feature < 0 or 0 <= nodes[owner].left < first_new):
             owners[slot] = FREE
-        pool.cursors[0].next_free = 0
+    pool.cursors[0].next_free *= n_planned > 0
     n_tasks, n_bins = 0, 0.0
     while n_planned < len(siblings) and n_tasks + 2 <= len(tasks):
         pair = siblings[n_planned]

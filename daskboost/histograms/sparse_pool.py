@@ -35,8 +35,11 @@ class SparseArena(NamedTuple):
         runs, edges = np.zeros((n_slots + 1, n_shares, 2), np.int64), np.zeros(n_shares + 1, np.int64)
         return cls(ListedBins.empty(0, lanes), runs, edges, extent)
 
-    def with_room(self, n_bins: int, owners: np.ndarray, scale: FixedPoint) -> "SparseArena":
-        """Return the arena with room for this many bins at its top. The room takes memory only once it is used."""
+    def with_room(self, n_bins: int, batch_bins: int, owners: np.ndarray, scale: FixedPoint) -> "SparseArena":
+        """Return the arena with room for this many bins at its top.
+
+        It is allocated with room for a full cache and then `batch_bins`, which takes memory only once it is used.
+        """
         (top, reach, most_bins), lanes = self.extent[0].item(), len(scale.lanes)
         if top + n_bins <= reach:
             return self
@@ -47,7 +50,7 @@ class SparseArena(NamedTuple):
         self.extent[0] = top, reach, most_bins
         if reach <= len(self.listed.bins):
             return self
-        listed = ListedBins.empty(max(most_bins, reach), lanes)
+        listed = ListedBins.empty(max(most_bins + batch_bins, reach), lanes)
         listed.bins[:top], listed.sums[: top * lanes] = self.listed.bins[:top], self.listed.sums[: top * lanes]
         return self._replace(listed=listed)
 

@@ -48,7 +48,7 @@ class Budget(NamedTuple):
 
     @property
     def pool_bytes(self) -> int:
-        """The bytes for the histograms that the driver keeps."""
+        """The bytes for the histograms that this process caches."""
         return self.total // 4
 
     def shard_bytes(self, n_threads: int) -> int:

@@ -23,6 +23,10 @@ def reopen(queue: np.ndarray) -> None:
     queue[_PHASE] = 0
 
 
+def is_open(queue: np.ndarray) -> bool:
+    return queue[_PHASE] != _CLOSED
+
+
 def abandon(queue: np.ndarray) -> None:
     """Have all threads leave, since one has raised an error and its item will never be finished."""
     queue[_PHASE] = _CLOSED

@@ -108,6 +108,7 @@ class ShardStore:
             self.drop(row_range)
             raise
         self.shards[row_range] = shard
+        self.caches.clear()  # Another voter's arrival changes each one's share of the budget.
         return row_range
 
     @property

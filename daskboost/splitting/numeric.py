@@ -7,6 +7,7 @@ from numpy import uint64
 
 from daskboost.data.block import MISSING_CODE
 from daskboost.histograms.fixed_point import (
+    NO_SUMS,
     FixedPoint,
     IntSums,
     has_rows,
@@ -29,7 +30,7 @@ _GAINS, WORKSPACE_ROWS = 4, 6
 @helper
 def _accumulate(histogram: np.ndarray, scale: FixedPoint, space: np.ndarray) -> np.int64:
     """Write the running sums over the bins that have rows, and return the number of those bins."""
-    total = (np.int64(0), np.int64(0), np.int64(0), np.int64(0))
+    total = NO_SUMS
     n_bins = uint64(0)
     for code in range(1, len(histogram) // len(scale.lanes)):
         lanes = read_lanes(histogram, code, scale)
@@ -104,11 +105,12 @@ def numeric_gain(
     missing, total = read_bin(histogram, MISSING_CODE, scale), int_sums_of(node)
     # While sums only grow, the thresholds that meet the minimums are one run, and need no test of their own.
     least_hessian = least_hessian_of(hessians_are_positive, params, scale)
-    if hessians_are_positive:  # A lighter side could round to nothing when taken from the total.
-        least_hessian = max(least_hessian, 1 + (total[1] >> 51))
     best, is_splittable, best_side, best_end = 0.0, False, 0, 0
+    if hessians_are_positive and total[1] >> 51 >= least_hessian:
+        # A lighter side could round to nothing when taken from the total. It may still be split off a lighter node.
+        least_hessian, is_splittable = 1 + (total[1] >> 51), True
     for missing_left in range(2 if missing[2] else 1):
-        extra = missing if missing_left else minus(missing, missing)
+        extra = missing if missing_left else NO_SUMS
         low, high, rest = 0, n_bins, minus(total, extra)
         while low < high and is_too_small(plus(_up_to(space, low, scale), extra), least_hessian, params):
             low += 1

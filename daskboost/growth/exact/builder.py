@@ -80,7 +80,7 @@ class ExactBuilder:
         next_ranks = []
         while True:
             first, nodes = int(layer_nodes[0]), frontier.nodes[: frontier.n_nodes]
-            is_allowed = self._sampler.of_nodes(start.number, self._features, nodes, layer_nodes)
+            is_allowed = self._sampler.of_nodes(start.number, nodes, layer_nodes)
             layer = Layer(
                 nodes, first, is_allowed, entries, self._gradients, self._goes_right, self._least_gain, leaves_rows_out
             )

@@ -33,21 +33,21 @@ class Parallelism(ABC):
     def search(self, current: RoundContext) -> None:
         """Give the frontier's siblings their best splits, and roots their sums. It may go on and finish the trees."""
 
-    def _limits(self, is_beside_rows: bool) -> EngineLimits:
-        """Beside the rows a small batch costs little more than a large one, unless each passes over much paged data."""
+    def _limits(self, prefers_small_batches: bool) -> EngineLimits:
+        """Where no network lies between rows and search, small batches stay in the cache and cost few more passes."""
         runner, policy, data = self.runner, self.frontier.policy, self.context.training_set
         # A tree that speculates can have more leaves at once than it ends with.
         most_leaves = min(2 * policy.max_splits, 2 ** min(policy.max_depth - 1, 30), data.n_rows, _MOST_LEAVES_CACHED)
         most_slots = self.options.histogram_pool_size or self.frontier.n_trees * most_leaves
         batch_bytes = runner.request_bytes
-        if is_beside_rows:
+        if prefers_small_batches:
             batch_bytes = min(batch_bytes, max(_CACHED_BYTES, data.binned_bytes // 4))
         pool = PoolLimits(self.context.budget.pool_bytes, most_slots, policy.max_depth)
         return EngineLimits(data.n_rows, data.n_entries / data.n_rows, pool, batch_bytes, runner.request_bytes)
 
 
 class DataParallel(Parallelism):
-    """If all rows are in the driver's memory there is nothing to reduce, and a round never leaves the kernel."""
+    """If all rows are in the driver's memory there is nothing to reduce, and a round stays in the kernel."""
 
     def __init__(
         self, context: FitContext, runner: Runner, options: ResolvedOptions, frontier: Frontier, pauses: bool
@@ -56,14 +56,14 @@ class DataParallel(Parallelism):
         super().__init__(context, runner, options, frontier)
         self._stop = EXPAND if pauses else DONE
         shards = runner.in_memory_shards()
-        self._is_near = runner.is_local and not shards
-        limits = self._limits(self._is_near)
+        self._is_paged = runner.is_local and not shards
+        limits = self._limits(self._is_paged)
         self._engine = TreeEngine(context.config, options, frontier, context.journal, shards, limits, context.n_threads)
 
     def search(self, current: RoundContext) -> None:
         if not self.frontier.n_splits:
             if not self.runner.is_local:  # The workers, and so their budgets, may have changed.
-                self._engine.limits = self._limits(self._is_near)
+                self._engine.limits = self._limits(self._is_paged)
             self._engine.begin_round(self.context.journal, current)
         self._engine.begin_siblings()
         run_with_reduction(self._engine, self.runner.run, self._stop)
@@ -82,7 +82,7 @@ def run_with_reduction(engine: TreeEngine, run_step: Callable[[Step], Any], stop
         else:
             sparse = BuildSparse(request, engine.format.buffers.bin_range)
             engine.search(sparse.read(run_step(sparse)))
-        engine.end_search()
+        engine.go_to_accept()
 
 
 def _column_groups(engine: TreeEngine) -> list[tuple[np.ndarray, bool]]:

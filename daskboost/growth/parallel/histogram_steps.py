@@ -62,10 +62,9 @@ class DenseHistogramStep(Step):
         return _Nonzero(result.shape, np.packbits(is_present), bins.compress(is_present, axis=0))
 
     def merge(self, results: list[Any]) -> Any:
-        total = self.read(results[0]).copy() if len(results) == 1 else None
-        for result in results[1:]:
-            total = np.add(self.read(results[0]) if total is None else total, self.read(result), out=total)
-        assert total is not None
+        total = self.read(results[0])
+        for n_added, result in enumerate(results[1:]):  # The first sum makes the array that the others are added to.
+            total = np.add(total, self.read(result), out=total if n_added else None)
         return self.export(total) if any(isinstance(result, _Nonzero) for result in results) else total
 
     def read(self, result: Any) -> np.ndarray:
@@ -112,7 +111,7 @@ class BuildDense(DenseHistogramStep):
         # Each thread pages in one shard at a time. No node is small, so exporting reads no rows.
         context.map(add_to_own_part)
         batch = request.batch(EXPORT, DONE, most_items, n_threads)
-        batch.tasks["position"] = np.arange(len(batch.tasks))
+        batch.tasks["part_index"] = np.arange(len(batch.tasks))
         run_stages(batch, scale, buffers, context.shards[:1], request.splits)
         return histograms[None]
 

@@ -14,6 +14,7 @@ import numpy as np
 from daskboost.data.block import BinLayout
 from daskboost.growth.batch import ACCEPT
 from daskboost.growth.column_sampling import ColumnSampler
+from daskboost.growth.dense import DenseBuffers
 from daskboost.growth.engine import RoundContext, TreeEngine
 from daskboost.growth.frontier import UNLIMITED, Frontier
 from daskboost.growth.parallel.histogram_steps import BuildDense, BuildSparse, DenseHistogramStep, HistogramRequest
@@ -74,9 +75,7 @@ class Voting(WorkerSearch):
                 first, last = winners["node"].searchsorted([node, node + 1])
                 columns = winners["column"][first:last].astype(np.int64)
                 if len(columns) < top_k:
-                    [mask] = self._sampler.of_nodes(
-                        current.start.number, current.columns, nodes, np.array([node], np.int32)
-                    )
+                    [mask] = self._sampler.of_nodes(current.start.number, nodes, np.array([node], np.int32))
                     eligible = np.flatnonzero(mask) if len(mask) else current.columns
                     columns = np.append(columns, np.setdiff1d(eligible[:top_k], columns)[: top_k - len(columns)])
                 elected.append((node, np.sort(columns)))
@@ -264,7 +263,7 @@ def _add_cached(engine: TreeEngine, wanted: _Wanted) -> bool:
     slot = engine.pool.slot_of(nodes, node) if node < engine.frontier.n_nodes else -1
     if slot < 0:
         return False
-    if not engine.is_sparse:
+    if isinstance(engine.format.buffers, DenseBuffers):
         histogram = engine.format.buffers.cached.histograms[slot].reshape(-1, len(scale.lanes))
         own = selection.take(histogram, engine.layout.offsets[selection.columns])
         out[:-1] += own

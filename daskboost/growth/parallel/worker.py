@@ -46,7 +46,7 @@ class WorkerSearch(Parallelism):
         return SearchRequest(config, start, criteria, self.frontier.snapshot())
 
     def _worker_config(self) -> WorkerSearchConfig:
-        return WorkerSearchConfig(self._options_to_send, self.frontier.policy, self._limits(is_beside_rows=True))
+        return WorkerSearchConfig(self._options_to_send, self.frontier.policy, self._limits(prefers_small_batches=True))
 
     @cached_property
     def _options_to_send(self) -> dict[str, Any]:
@@ -70,10 +70,10 @@ class WorkerSplitFinder:
             top_k=config.top_k,
         )
         self._unconstrained = np.zeros(len(fit.layout.absent_codes), np.int8)
-        self.occasion: tuple = ()  # The round and the rank that the cached histograms belong to.
+        self.cached_for: tuple = ()  # The round and the rank that the cached histograms belong to.
 
     def is_current(self, context: StepContext, start: RoundStart) -> bool:
-        return self.occasion == (start.number, context.rank)
+        return self.cached_for == (start.number, context.rank)
 
     def load(self, context: StepContext, request: SearchRequest, columns: np.ndarray) -> None:
         """Take the driver's frontier, to search `columns` of its siblings."""
@@ -85,7 +85,7 @@ class WorkerSplitFinder:
             known = frontier.nodes[: frontier.n_nodes].copy()
         else:
             self.engine.begin_round(context.journal, self.engine.round)
-            self.occasion, known = (request.start.number, context.rank), frontier.nodes[:0]
+            self.cached_for, known = (request.start.number, context.rank), frontier.nodes[:0]
         frontier.restore(request.frontier)
         for name in (*SUM_FIELDS, "slot"):  # These are the worker's own.
             frontier.nodes[name][: len(known)] = known[name]
