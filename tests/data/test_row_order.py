@@ -119,6 +119,21 @@ def test_a_reset_after_a_shuffle_of_all_rows_is_told_from_a_shuffle_of_one_argum
         fit(by_label[FEATURES].sort_values("a"), by_label.y)
 
 
+@pytest.mark.parametrize("name", ["filtered", "shuffled", "sampled"])
+def test_rows_that_are_split_together_after_a_reset_match_by_position(name):
+    rows = {"filtered": table[table.k > 3], "shuffled": shuffled(table), "sampled": shuffled(table)[:700]}[name]
+    # A filter keeps the order, so there the indexes settle it even if y does not depend on X.
+    X, y = rows[FEATURES].reset_index(drop=True), rows.w if name == "filtered" else rows.y
+    for chosen in np.r_[:200, 400:700], np.random.default_rng(5).permutation(700)[:500]:
+        part, labels, weights = X.iloc[chosen], y.iloc[chosen], rows.w.iloc[chosen]
+        expected = fit(part, labels.to_numpy(), sample_weight=weights.to_numpy()).to_bytes()
+        assert fit(part, labels, sample_weight=weights).to_bytes() == expected
+        with pytest.raises(ValueError, match=REFUSED):
+            fit(part, labels, sample_weight=shuffled(weights))
+        with pytest.raises(ValueError, match=REFUSED):
+            fit(part, shuffled(labels))
+
+
 @pytest.mark.parametrize("hold", [lambda rows: rows, lazily])
 def test_every_call_compares_every_argument(hold):
     rows = table.sort_values("k")

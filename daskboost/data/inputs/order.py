@@ -138,18 +138,26 @@ def check_order(arguments: Mapping[str, Any]) -> None:
         return
     sketches = {name: IndexSketch.of(index) for name, index in indexes.items()}
     if {"X", "y"} <= sketches.keys() and _was_merely_reset(arguments["X"], arguments["y"], sketches):
-        sketches = {name: sketch for name, sketch in sketches.items() if not sketch.is_reset}
-    check_sketches([sketches])
+        for side in indexes["X"], indexes["y"]:  # Any other argument must go with one of the two.
+            check_sketches([{name: sketches[name] for name, index in indexes.items() if not index.equals(side)}])
+    else:
+        check_sketches([sketches])
 
 
 def _was_merely_reset(X: Any, y: Any, sketches: Mapping[str, IndexSketch]) -> bool:
-    """Return whether X or y had its index reset after both were shuffled, which leaves the positions right.
+    """Return whether the indexes of X and y conflict only because one was reset, which leaves the positions right.
 
-    Their indexes are then just as if only the other had been shuffled, so the values have to tell the two apart.
+    The two may have been split or shuffled together since, as in cross-validation. If the table was in order at the
+    reset, the indexes still rank the rows alike. Otherwise the values have to tell this from a shuffle of only one.
     """
     own, labels = sketches["X"], sketches["y"]
-    if own.total != labels.total or own.is_reset == labels.is_reset or not y.index.is_unique:
+    could_be_reset = any(index.dtype.kind in "iu" for index in (X.index, y.index))
+    if not (could_be_reset and len(X) == len(y) and own.contradicts(labels) and y.index.is_unique):
         return False
+    if own.total == labels.total and own.is_reset == labels.is_reset:
+        return False
+    if X.index.dtype.kind == y.index.dtype.kind and y.index[X.index.argsort()].is_monotonic_increasing:
+        return True
     return _fits_only_by_position(X, y if y.ndim == 1 else y.iloc[:, 0])
 
 
@@ -162,11 +170,11 @@ def _fits_only_by_position(X: Any, y: Any) -> bool:
     rng = np.random.default_rng(0)
     limits = zip(X.shape, (_MOST_ROWS, _MOST_COLUMNS), strict=True)
     rows, columns = (rng.choice(n, min(n, most), replace=False) for n, most in limits)
-    features = [_groups(X.iloc[rows, j]) for j in columns]
-    by_position, by_index = (
-        max((_dependence(feature, labels) for feature in features), default=0.0)
-        for labels in (_groups(y.iloc[rows]), _groups(y.loc[X.index[rows]]))
-    )
+    features, places = [_groups(X.iloc[rows, j]) for j in columns], y.index.get_indexer(X.index[rows])
+    is_shared = places >= 0
+    as_given, as_indexed = _groups(y.iloc[rows]), _groups(y.iloc[places[is_shared]])
+    by_position = max((_dependence(feature, as_given) for feature in features), default=0.0)
+    by_index = max((_dependence(feature[is_shared], as_indexed) for feature in features if is_shared.any()), default=0)
     return by_position > _DEPENDENT and by_index < _INDEPENDENT
 
 
