@@ -63,6 +63,7 @@ SPELLINGS = {
     "decimal comma": ([text.translate(EUROPEAN) for text in spelled("{:,.2f}")], AMOUNTS),
     "spaces and euros": ([text.replace(",", "\xa0").replace(".", ",") for text in spelled("{:,.2f} €")], AMOUNTS),
     "accounts": ([f"${value:,.2f}" if value > 0 else f"(${-value:,.2f})" for value in AMOUNTS], AMOUNTS),
+    "accounts, padded": ([f" $  {v:,.2f} " if v > 0 else f" $ ({-v:,.2f})" for v in AMOUNTS], AMOUNTS),
     "percentages": (spelled("{}%", COUNTS), COUNTS / 100),
     "units": (spelled("{} kg", COUNTS), COUNTS),
     "whole, with a placeholder": (with_cell(spelled("{}", COUNTS % 90), "#N/A"), with_cell(COUNTS % 90, nan)),
@@ -72,7 +73,24 @@ SPELLINGS = {
     "twelve hours": (MOMENTS.dt.strftime("%m/%d/%Y %I:%M:%S %p").tolist(), seconds(MOMENTS)),
     "durations": (SPANS.astype(str).tolist(), seconds(SPANS)),
     "times of day": (MOMENTS.dt.strftime("%H:%M").tolist(), seconds(MOMENTS) % 86_400 // 60 * 60),
-} | {
+}
+SPELLINGS |= {
+    pattern: (spelled(pattern), AMOUNTS)
+    for pattern in ("Rs. {}", "USD{}", "{} kr.", "{} m2", "{} sq ft", "${}/mo", "'{}", ' "{}"', '="{}"')
+}
+SPELLINGS["compact days"] = DAYS.dt.strftime("%Y%m%d").tolist(), DAYS.dt.strftime("%Y%m%d").astype(int).tolist()
+SPELLINGS |= {
+    pattern: (MOMENTS.dt.strftime(pattern).tolist(), seconds(MOMENTS))
+    for pattern in (
+        "%Y%m%dT%H%M%S",
+        "%a %b %d %X %Y",
+        "%d/%b/%Y:%X +0000",
+        "%d%b%Y:%X",
+        "%Y年%m月%d日 %X",
+        "%Y-%b-%d %X",
+    )
+}
+SPELLINGS |= {
     pattern: (DAYS.dt.strftime(pattern).tolist(), seconds(DAYS))
     for pattern in ("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m-%d-%Y", "%d.%m.%Y", "%d-%b-%Y", "%A, %B %d, %Y")
 }
@@ -104,6 +122,11 @@ def test_text_is_read_for_what_it_spells_on_any_layout(name):
         spelled("{}A", COUNTS % 50),
         spelled("10.0.{0}.{0}", COUNTS % 250),
         spelled("1.{}.10", COUNTS % 12),
+        [f"{count % 4}.{count % 13}" for count in COUNTS],
+        [*spelled("{}.1", COUNTS % 30), "4.4.2", "5.1.1"],
+        ["10", "11", "12", "8.1", "9", "7.0", "7.1.1"] * 9,
+        [*spelled("{}", COUNTS / 10), "V45", "V58.6", "E849"],
+        ["$5", "$10", "$20", "$50", "$100", "free"] * 30,
         spelled("555-{:04d}", COUNTS),
         spelled("3.{}", COUNTS % 14),
         ["36 months", "60 months"] * 9,
@@ -127,6 +150,8 @@ def test_codes_stay_categories(texts):
         (spelled("{:,}", COUNTS + 1000), r"'\d,\d\d\d', which has one meaning if"),
         (with_cell(DAYS.astype(str).tolist(), "2024-02-30"), "'2024-02-30', which cannot be read"),
         ([f"<{value}" if value < 0 else str(value) for value in AMOUNTS], "'<-.*', which cannot be read"),
+        (with_cell(spelled("{}", COUNTS / 10), "1.2.3"), "'1.2.3', which cannot be read"),
+        (MOMENTS.dt.strftime("%Y-%m-%d_%H-%M-%S").tolist(), "which cannot be read"),
         (["2024-01-01", "2024-01-02", "never"], "'never', which cannot be read"),
         (["01/02/2024", "03/02/2024"] * 9, "'0./02/2024', which has one meaning if"),
         (DAYS.dt.strftime("%d/%m/%y").tolist(), "whose year has only two digits"),

@@ -35,41 +35,57 @@ FLAG_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
 _SPACES = r" \x{a0}\x{2009}\x{202f}"
 SPACE = f"[{_SPACES}]"
 _CURRENCY = r"[$¢-¥฿₠-\x{20c0}]"
+_CURRENCY_WORD = r"Rs\.?|Rp\.?|RM|kr\.?|Fr\.|R |USD|EUR|GBP"  # Other letters before digits make a code, such as E11.9.
 _LETTER = r"[A-Za-z°µÀ-ӿ℃℉一-鿿가-힣]"
 _GROUP = f"'’{_SPACES}"  # What separates thousands in either notation.
 _INFINITY = r"[-+]?(?i:inf|infinity)"
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
 _PLAIN_NUMBER = rf"[-+]?(?:\d+\.?\d*|\.\d+){_EXPONENT}|{_INFINITY}"
 BOUND = r"[<>≤≥~≈]=? ?[-+]?[\d.,]+"  # A measurement beyond an instrument's range, which has no one value.
+_UNIT = rf"{_CURRENCY}|%|[ck]?m[23]|kr\.|(?:sq |/)?{_LETTER}(?:{_LETTER}|[/²³])*"
 _AMOUNT = (
-    rf"(?P<sign>[-+−(]?)(?:(?P<before>[A-Z]{{0,3}}{_CURRENCY}|[A-Z]{{3}}{SPACE}){SPACE}?)?(?P<inner>[-−]?)"
+    rf"(?:(?P<sign>[-+−(]){SPACE}?)?"
+    rf"(?:(?P<before>[A-Z]{{0,3}}{_CURRENCY}|[A-Z]{{3}}{SPACE}|{_CURRENCY_WORD}){SPACE}*)?(?P<inner>[-−(]?)"
     rf"(?P<digits>[.,]?\d(?:[.,]?\d|[{_GROUP}]\d\d\d)*\.?{_EXPONENT})"
-    rf"{SPACE}?(?P<after>{_CURRENCY}|%|{_LETTER}(?:{_LETTER}|[/²³])*)?(?P<end>[-)]?)"
+    rf"{SPACE}?(?P<after>{_UNIT})?(?P<end>[-)]?)"
 )
 
 _DAY, _MONTH, _YEAR = r"(?:0?[1-9]|[12]\d|3[01])", r"(?:0?[1-9]|1[0-2])", r"(?:1[6-9]|2[0-2])\d\d"
 _MONTH_NAME = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_CLOCK = r"(?:(?:T|,? +)\d\d?:\d\d.*)?"
+COMPACT_DATE = rf"{_YEAR}(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
+_CLOCK = r"(?:(?:[T:]|,? +(?:at )?)\d\d?:\d\d.*)?"
 _ISO_DATE = rf"\d{{4}}-\d\d-\d\d{_CLOCK}"
 _PLAIN_DATE = (  # These have one meaning.
     rf"(?i:\d{{4}}[-/.]{_MONTH}[-/.]{_DAY}{_CLOCK}|{_YEAR}-(?:0[1-9]|1[0-2])|{_MONTH_NAME}[ -]\d{{4}}"
-    rf"|(?:[a-z]+day,? |[a-z]{{3}},? )?"
-    rf"(?:{_DAY}(?:st|nd|rd|th|\.)?[ /-]?{_MONTH_NAME}|{_MONTH_NAME} {_DAY}(?:st|nd|rd|th)?),?[ /-]?\d{{4}}{_CLOCK})"
+    rf"|{_YEAR}(?:[ /-]{_MONTH_NAME}[ /-]{_DAY}|年{_MONTH}月{_DAY}日){_CLOCK}|{COMPACT_DATE}[T ]\d\d:?\d\d:?\d\dZ?"
+    rf"|[a-z]{{3}} {_MONTH_NAME} +{_DAY} \d\d:\d\d:\d\d (?:UTC |GMT |[-+]\d{{4}} )?{_YEAR}"
+    rf"|(?:[a-z]+day,? |[a-z]{{3}},? )?(?:{_DAY}(?:st|nd|rd|th|\.)?[ /-]?{_MONTH_NAME}"
+    rf"|{_MONTH_NAME}[ /-]{_DAY}(?:st|nd|rd|th)?),?[ /-]?\d{{4}}{_CLOCK})"
 )
 _DAY_AND_MONTH = rf"(?:{_DAY}[-/.] ?{_MONTH}|{_MONTH}[-/.]{_DAY})"
 _SHORT_YEAR_DATE = (  # The century is a guess, and so is the place of the year.
-    rf"(?i:(?:{_DAY}/{_DAY}/|[0-3]\d\.[01]\d\.|[0-3]\d-[0-3]\d-|{_DAY}[ /-]{_MONTH_NAME}[ /-])\d\d{_CLOCK})"
+    rf"(?i:(?:{_DAY}/{_DAY}/|[0-3]\d\.[01]\d\.|[0-3]\d-[0-3]\d-|{_DAY}[ /-]{_MONTH_NAME}[ /-]|{_MONTH_NAME} {_DAY}, )"
+    rf"\d\d{_CLOCK})"
+)
+_ODD_DATE = (  # These are evidently dates, so they are refused rather than taken for categories.
+    rf"{_YEAR}\. {_MONTH}\. {_DAY}\.?{_CLOCK}|{_DAY} {_DAY} {_YEAR}{_CLOCK}"
+    rf"|{_YEAR}-\d\d-\d\d[T _][0-2]\d(?:[-._]?[0-5]\d){{0,2}}|\d\d?:\d\d\S* {_DAY_AND_MONTH}[-/.]{_YEAR}"
 )
 WITH_SECONDS = r"(?:-?\d+ days?,? \+?)?\d+:[0-5]\d:[0-5]\d(?:\.\d+)?"
 _TIME_OF_DAY = r"(?:[01]\d|2[0-3]):[0-5]\d"
 
 # What a value of each kind looks like, whether or not it can be read. The first that matches counts.
 _SHAPES = {
-    INSTANT: rf"{_PLAIN_DATE}|{_ISO_DATE}|{_DAY_AND_MONTH}[-/.] ?{_YEAR}{_CLOCK}|{_SHORT_YEAR_DATE}",
+    INSTANT: rf"{_PLAIN_DATE}|{_ISO_DATE}|{_DAY_AND_MONTH}[-/.] ?{_YEAR}{_CLOCK}|{_SHORT_YEAR_DATE}|{_ODD_DATE}",
     DURATION: rf"{WITH_SECONDS}|\d\d?:[0-5]\d(?::[0-5]\d)?(?i: ?[ap]m)?",
     NUMBER: rf"{_AMOUNT}|{BOUND}|(?i:true|false)|{_INFINITY}",
 }
 _ANY_SHAPE = "|".join(_SHAPES.values())
+_DATE_REWRITES = (  # What pandas is given in place of these.
+    (r"(:\d\d\.\d{6})\d+", r"\1"),  # Nanoseconds would narrow the range of years for all the other values.
+    (r"(\d{4}):(\d\d?:)", r"\1 \2"),
+    (r"年(\d+)月(\d+)日", r"-\1-\2"),
+)
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
@@ -80,7 +96,11 @@ def as_texts(values: Iterable[Any]) -> Any:
 
 
 def trimmed(texts: Any) -> Any:
-    return pc.utf8_trim_whitespace(texts)
+    """Return texts without padding, or the quotes that a spreadsheet or a space after a CSV's comma leaves on them."""
+    texts = pc.utf8_trim_whitespace(texts)
+    if not any(pc.any(pc.starts_with(texts, mark)).as_py() for mark in "\"'="):
+        return texts
+    return pc.replace_substring_regex(texts, r"""^(?:=?"([^"]*\d[^"]*)"|'([^']*\d[^']*)'?)$""", r"\1\2")
 
 
 def matches(texts: Any, pattern: str) -> np.ndarray:
@@ -191,8 +211,9 @@ def _read_local_dates(texts: Any, notation: str) -> np.ndarray:
 def _read_dates(texts: Any, is_valid: np.ndarray) -> np.ndarray:
     if not is_valid.any():
         return np.full(len(texts), np.nan)
-    # One fraction of nanoseconds would narrow the range of years for all the other values.
-    chosen = pc.replace_substring_regex(texts.filter(is_valid), r"(:\d\d\.\d{6})\d+", r"\1")
+    chosen = texts.filter(is_valid)
+    for pattern, replacement in _DATE_REWRITES:
+        chosen = pc.replace_substring_regex(chosen, pattern, replacement)
     stamps = pd.to_datetime(chosen.to_numpy(zero_copy_only=False), format="mixed", errors="coerce", utc=True)
     return _spread(seconds(pa.array(stamps)), is_valid)
 

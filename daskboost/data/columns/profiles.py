@@ -26,6 +26,7 @@ from daskboost.data.columns.kinds import DURATION, EMPTY, INSTANT, KIND_NAMES, N
 from daskboost.data.columns.levels import Level
 from daskboost.data.columns.notation import (
     BOUND,
+    COMPACT_DATE,
     SPACE,
     WITH_SECONDS,
     as_texts,
@@ -46,6 +47,7 @@ _HEAD_ROWS = 4096  # These are looked at first, so that a column of names or ide
 _VALUES_PER_STRAY = {NUMBER: 5, DURATION: 5, INSTANT: 2}
 _FEW = 20  # So few distinct values make good categories, whatever they stand for.
 _MOST_UNITS = 5
+_LEAST_CODES = 3  # So many words like V45 among numbers are not typing errors.
 
 
 class TextProfile(NamedTuple):
@@ -56,6 +58,7 @@ class TextProfile(NamedTuple):
     hashes: np.ndarray  # the lowest hashes of the other texts, ascending: a sample that the chunks do not affect
     sample: np.ndarray  # the texts that have those hashes
     has_placeholder: bool  # a cell such as "?", which alone makes `read_csv` leave a column as text
+    are_words_codes: bool  # whether each word is capitals and then digits
 
     @classmethod
     def of(cls, column: pd.Series) -> Self:
@@ -69,22 +72,21 @@ class TextProfile(NamedTuple):
         # `astype(str)` writes the first four for a missing value, so they do not show that the column is numeric.
         placeholders = texts.filter(is_null | matches(texts, r"[-–—*]+"))
         has_placeholder = not matches(placeholders, "nan|NaT|<NA>|None").all()
-        words = texts.filter(~is_shaped & ~is_null).to_numpy(zero_copy_only=False)
+        words = texts.filter(~is_shaped & ~is_null)
+        are_codes, hashes = bool(matches(words, r"[A-Z]+\d[\d.]*").all()), _hash(words.to_numpy(zero_copy_only=False))
         shaped = texts.filter(is_shaped).to_numpy(zero_copy_only=False)
-        return cls._bounded(int(column.count()), _hash(words), _hash(shaped), shaped, has_placeholder)
+        return cls(int(column.count()), hashes, _hash(shaped), shaped, has_placeholder, are_codes)._bounded()
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
-        n_rows, words, hashes, sample, has_placeholder = zip(*parts, strict=True)
+        n_rows, words, hashes, sample, has_placeholder, are_codes = zip(*parts, strict=True)
         joined = np.concatenate(words), np.concatenate(hashes), np.concatenate(sample)
-        return cls._bounded(sum(n_rows), *joined, any(has_placeholder))
+        return cls(sum(n_rows), *joined, any(has_placeholder), all(are_codes))._bounded()
 
-    @classmethod
-    def _bounded(
-        cls, n_rows: int, words: np.ndarray, hashes: np.ndarray, texts: np.ndarray, has_placeholder: bool
-    ) -> Self:
-        lowest = np.unique(hashes, return_index=True)[1][:_SAMPLE_SIZE]
-        return cls(n_rows, np.unique(words)[: _MOST_WORDS + 1].copy(), hashes[lowest], texts[lowest], has_placeholder)
+    def _bounded(self) -> Self:
+        lowest = np.unique(self.hashes, return_index=True)[1][:_SAMPLE_SIZE]
+        words = np.unique(self.words)[: _MOST_WORDS + 1].copy()
+        return self._replace(words=words, hashes=self.hashes[lowest], sample=self.sample[lowest])
 
     @property
     def n_shaped(self) -> float:
@@ -121,6 +123,12 @@ class TextProfile(NamedTuple):
         values, digits, are_many = values_of(texts, column), split_amounts(texts)[0], n_values > _FEW
         if np.isnan(values_of(digits, ColumnType(NUMBER))).mean() > 0.5 and not matches(digits, r"|\d+[.,]\d+").any():
             return False  # Network addresses, section numbers and lists.
+        if _are_versions(texts, are_many) or (self.are_words_codes and len(self.words) >= _LEAST_CODES):
+            return False
+        if has_strays and not are_many and self.n_rows > _FEW * n_values:
+            return False  # A short list of choices, such as $5, $10 and "free".
+        if are_many and matches(texts, COMPACT_DATE).all():
+            return True
         if matches(texts, BOUND).any():
             return are_many
         has_fractions = bool((np.floor(values) < values).any())
@@ -141,6 +149,16 @@ class TextProfile(NamedTuple):
         are_serial = n_values > 0.8 * (high - low)
         is_formatted = bool(matches(digits, f".*{SPACE}.*").any())
         return is_spoilt or is_formatted or (are_many and low < -1) or (are_rare and not are_serial)
+
+
+def _are_versions(texts: Any, are_many: bool) -> bool:
+    """Return whether dotted numbers are versions, as 4.4.2 beside 4.4 shows, or 1.10 beside 1.9 and no 1.09 or 1.75."""
+    if not matches(texts, r"\d+(?:\.(?:0|[1-9]\d?)(?:\.\d+)*)?").all():
+        return False
+    if matches(texts, r"\d+(?:\.\d+){2,}").sum() > are_many:  # One among many is a typing error.
+        return True
+    has_tenth_release = matches(texts, r"\d+\.10").any() and matches(texts, r"\d+\.[1-9]").any()
+    return bool(has_tenth_release and not matches(texts, r"\d+\.[5-9]\d").any())
 
 
 def _hash(texts: np.ndarray) -> np.ndarray:
