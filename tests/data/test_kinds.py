@@ -164,6 +164,11 @@ def test_what_has_no_meaning_or_two_is_refused_with_the_value(texts, message):
     assert schema_of(texts, categorical_features=["c"]).levels[0]
 
 
+def test_levels_are_found_inside_the_quotes_that_a_space_after_a_comma_leaves():
+    later = pd.read_csv(io.StringIO('id,c\n1, "Oslo"\n2, "Lima"\n3, "Pune"\n')).c
+    assert_array_equal(encoded(schema_of(["Lima", "Oslo"] * 9), later), [1, 0, -1])
+
+
 def test_partitions_may_disagree_on_whether_a_column_is_text():
     parts = [frame([1.5, 2.5]), frame(["?", "3.5"]), frame([None, None], "string")]
     assert streamed(partitions(*parts), np.zeros(6)).schema.to_json() == schema_of([1.5, 2.5, "?", "3.5"]).to_json()

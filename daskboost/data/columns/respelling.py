@@ -146,8 +146,9 @@ def _read(levels: Sequence[Level], date_notation: str | None) -> list[Meaning]:
 
 
 def _folded(level: Level) -> str:
-    """Return text without its case, padding, width or closing full stop, and an interval without any ".0"."""
+    """Return text without its case, padding, width, quotes or closing full stop, and an interval without ".0"."""
     text = " ".join(unicodedata.normalize("NFKC", str(level)).casefold().split()).rstrip(".\0")
+    text = text[1:-1] if text.startswith('"') and text.endswith('"') and len(text) > 2 else text
     return re.sub(r"\.0(?=[,)\]])", "", text) if text.endswith(("]", ")")) else text
 
 
