@@ -123,6 +123,7 @@ def open_booster(
         options.seed,
         float(options.subsample),
         options.filter_zero_gradients,
+        data.schema.padding,
     )
     is_exact = options.tree_method == "exact"  # Its rows have been gathered, and the cluster has no further part.
     with open_runner(datasets, config, options, None if is_exact else client, display.advance) as runner:

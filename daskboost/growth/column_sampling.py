@@ -22,8 +22,11 @@ class NodeColumnSampler(NamedTuple):
 class ColumnSampler:
     """Sampling is by round, so the trees of a multiclass round share their columns and their histograms' layout."""
 
-    def __init__(self, options: ResolvedOptions, n_columns: int) -> None:
+    def __init__(self, options: ResolvedOptions, n_columns: int, empty: tuple[int, ...]) -> None:
+        """The `empty` columns take no place in a sample, so that a CSV's trailing separator changes nothing."""
         self._seed, self._all = options.seed, np.arange(n_columns)
+        self._is_filled = np.isin(self._all, empty, invert=True) | (len(empty) == n_columns)
+        self._filled = self._all[self._is_filled] if empty else self._all
         self._by_tree = float(options.colsample_bytree)
         self._by_level, self._by_node = float(options.colsample_bylevel), float(options.colsample_bynode)
         groups = options.interaction_constraints or []
@@ -35,8 +38,8 @@ class ColumnSampler:
     def of_round(self, number: int) -> np.ndarray:
         """Return the columns that this round's trees may use, in ascending order."""
         if self._by_tree == 1:
-            return self._all
-        is_chosen = np.ones(len(self._all), np.bool_)
+            return self._filled
+        is_chosen = self._is_filled.copy()
         _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number))
         return is_chosen.nonzero()[0]
 

@@ -70,7 +70,7 @@ class TreeEngine:
         layout, bundling = config.layout, bundling_in(journal)
         n_columns, n_rows = len(layout.absent_codes), sum(shard.n_rows for shard in shards)
         self.frontier, self.layout, self.limits, self._shards = frontier, layout, limits, shards
-        self.sampler = ColumnSampler(options, n_columns)
+        self.sampler = ColumnSampler(options, n_columns, config.empty_columns)
         n_updates = n_rows * (bundling.n_bundles if bundling else limits.entries_per_row)
         n_threads = threads_for(frontier.n_trees * (n_updates + _WORK_PER_BIN * int(layout.offsets[-1])), n_threads)
         share = RowShare(len(shards), n_rows, limits.n_rows)

@@ -65,7 +65,7 @@ class Grower:
         self._may_be_coarse = allows_coarse_rows(context.config.objective, self._data.n_rows, n_columns)
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
         self._thresholds = Thresholds.of(self._data.binning.cuts)
-        self._sampler = ColumnSampler(options, n_columns)
+        self._sampler = ColumnSampler(options, n_columns, context.config.empty_columns)
         self._penalties = Penalties(options, n_columns)
         for finished in earlier:
             self._penalties.count_round(finished)

@@ -31,6 +31,7 @@ class FitConfig:
     seed: int
     subsample: float
     filter_zero_gradients: bool
+    empty_columns: tuple[int, ...]  # Those that column sampling passes over.
 
     @property
     def n_outputs(self) -> int:

@@ -169,6 +169,17 @@ def test_levels_are_found_inside_the_quotes_that_a_space_after_a_comma_leaves():
     assert_array_equal(encoded(schema_of(["Lima", "Oslo"] * 9), later), [1, 0, -1])
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"colsample_bytree": 0.5}, {"max_depth": 3}, {"parallelism": "voting"}, {"parallelism": "feature"}]
+)
+def test_a_trailing_separator_does_not_change_the_model(options):
+    X = pd.DataFrame(np.random.default_rng(1).normal(size=(N, 7)), columns=list("abcdefg"))
+    saved = [pd.read_csv(io.StringIO(X.to_csv(index=False, lineterminator=end))) for end in ("\n", ",\n")]
+    assert saved[1].shape[1] == 8
+    clean, other = (daskboost.train(rows, X.sum(axis=1), n_estimators=5, **options).predict(rows) for rows in saved)
+    assert_array_equal(other, clean)
+
+
 def test_partitions_may_disagree_on_whether_a_column_is_text():
     parts = [frame([1.5, 2.5]), frame(["?", "3.5"]), frame([None, None], "string")]
     assert streamed(partitions(*parts), np.zeros(6)).schema.to_json() == schema_of([1.5, 2.5, "?", "3.5"]).to_json()

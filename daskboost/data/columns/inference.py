@@ -80,12 +80,11 @@ def _with_types(schema: Schema, profiles: Profiles, marked: set[int], options: O
 
 def _with_filled_columns(known: Schema, profiles: Profiles, places: Sequence[int] | None, options: Options) -> Schema:
     """Give each column that was empty when the earlier model was trained its type from the new rows."""
-    empty = [j for j, column in known.types.others.items() if column.kind == EMPTY]
-    if not empty:
+    if not known.empty:
         return known
     from daskboost.data.columns.profiles import NUMBERS
 
-    found = {j: profiles.get(j if places is None else places[j], NUMBERS) for j in empty}
+    found = {j: profiles.get(j if places is None else places[j], NUMBERS) for j in known.empty}
     filled = {j: profile for j, profile in found.items() if profile.kinds}
     marked = _marked_columns(known, options) & filled.keys()
     return _with_types(known.with_levels(dict.fromkeys(filled)), filled, marked, options)

@@ -4,6 +4,7 @@ import difflib
 import itertools
 import math
 import numbers
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -11,7 +12,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from daskboost.data.columns.kinds import CODE, KIND_NAMES, NOTATIONS, NUMBER, TEXT, UNRECORDED, ColumnType, ColumnTypes
+from daskboost.data.columns.kinds import (
+    CODE,
+    EMPTY,
+    KIND_NAMES,
+    NOTATIONS,
+    NUMBER,
+    TEXT,
+    UNRECORDED,
+    ColumnType,
+    ColumnTypes,
+)
 from daskboost.data.columns.levels import UNSEEN, Factorized, Level, extend_levels, level_of
 from daskboost.data.columns.tables import Table, read_table
 from daskboost.data.containers import as_container, frame_column_names, has_labels, is_integer, is_sparse
@@ -157,6 +168,16 @@ class Schema:
     def orders(self) -> dict[int, tuple[Level, ...]]:
         """The categories, from the lowest, of each ordered column that is read as their ranks."""
         return {j: column.order for j, column in self.types.others.items() if column.order is not None}
+
+    @property
+    def empty(self) -> tuple[int, ...]:
+        """The indices of the columns that held no value in training."""
+        return tuple(j for j, column in self.types.others.items() if column.kind == EMPTY)
+
+    @property
+    def padding(self) -> tuple[int, ...]:
+        """The indices of the empty columns that had no header either, which a CSV's trailing separators make."""
+        return tuple(j for j in self.empty if self.names and re.fullmatch(r"(Unnamed: \d+)?", str(self.names[j])))
 
     @cached_property
     def categorical(self) -> tuple[int, ...]:

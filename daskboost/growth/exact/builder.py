@@ -42,7 +42,7 @@ class ExactBuilder:
         self._params = split_params_of(options)
         self._least_gain = _LEAST_GAIN * min(data.summary.label_max - data.summary.label_min or 1.0, 1.0) ** 2
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
-        self._sampler = ColumnSampler(options, n_columns)
+        self._sampler = ColumnSampler(options, n_columns, context.config.empty_columns)
         self._frontier = Frontier(1, GrowthPolicy(False, min(options.max_depth, UNLIMITED), UNLIMITED, 1.0))
         self._search = LayerSearch(data.columns, data.n_rows, options, context.n_threads)
         self._router = Router(datasets, context.config.n_outputs)

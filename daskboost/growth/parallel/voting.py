@@ -47,7 +47,7 @@ class Voting(WorkerSearch):
     def __init__(self, context: FitContext, runner: Runner, options: ResolvedOptions, frontier: Frontier) -> None:
         super().__init__(context, runner, options, frontier)
         self._layout = context.config.layout
-        self._sampler = ColumnSampler(options, len(self._layout.absent_codes))
+        self._sampler = ColumnSampler(options, len(self._layout.absent_codes), context.config.empty_columns)
         self._workspace = SearchWorkspace.of(self._layout, options)
 
     def search(self, current: RoundContext) -> None:
