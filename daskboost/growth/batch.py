@@ -19,6 +19,7 @@ _PROGRESS = np.dtype(
         ("n_planned", np.int64),  # How many of the frontier's pairs of siblings have been in a batch.
         ("n_tasks", np.int64),
         ("n_splits", np.int64),  # How many of the round's splits the rows have to follow.
+        ("n_groups", np.int64),  # Into how many items of BUILD the dense shards are divided; 0 for one each.
         ("n_runs", np.int64),  # Into how many runs of columns each dense histogram is cut.
     ]
 )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.growth.batch import ACCEPT, BUILD, DONE, PLAN, SEARCH, Batch, RowShare
+from daskboost.growth.batch import BUILD, DONE, PLAN, SEARCH, Batch, RowShare
 from daskboost.growth.column_sampling import ColumnSampler
 from daskboost.growth.dense import DenseFormat
 from daskboost.growth.frontier import Frontier
@@ -50,7 +50,7 @@ class TreeEngine:
     """Searches a frontier's nodes, and can go on to grow its trees.
 
     It builds the histograms itself if it has `shards`, which must all be in memory. Otherwise `run` returns at BUILD,
-    and the caller has them built elsewhere and passes them to `search`.
+    and the caller has them built elsewhere and passes them to `receive`.
     """
 
     format: DenseFormat | SparseFormat
@@ -138,15 +138,10 @@ class TreeEngine:
             else:
                 frontier.make_room(2 * len(self.tasks) * self.candidates.right_codes.shape[2])
 
-    def search(self, parts: Any) -> None:
-        """Search the batch's reduced histograms, or those of some columns. They must be in the format's own form."""
+    def receive(self, parts: Any) -> None:
+        """Make the batch's reduced histograms, of all columns or some, the next to be searched."""
         self.format.buffers = self.format.buffers._replace(parts=parts)  # type: ignore[assignment]
         self._progress["stage"] = SEARCH
-        self.run(stop=ACCEPT)
-
-    def go_to_accept(self) -> None:
-        """Go on to accept the candidates, whether or not there was any column to search."""
-        self._progress["stage"] = ACCEPT
 
     def _finder_for(self, thread: int) -> SplitFinder:
         return SplitFinder(

@@ -166,7 +166,7 @@ def _run(
         if rows is not None and progress.stage == BUILD:
             if dense is not None:
                 open_dense_build(batch, dense)
-                n_items = len(rows.shards)
+                n_items = progress.n_groups if progress.n_groups else len(rows.shards)
             if sparse is not None:
                 sparse.n_claimed[0], n_items = 0, len(sparse.parts.starts)
         elif progress.stage == SEARCH or progress.stage == EXPORT:
@@ -191,9 +191,10 @@ def _build(
     dense: DenseBuffers | None,
     sparse: SparseBuffers | None,
 ) -> None:
-    """Partition and sum the shards of one item: a single dense shard, or those of one part of sparse histograms."""
+    """Partition and sum the shards of one item. Sparse ones make one part of the histograms."""
     progress = batch.progress[0]
-    n_shards = n_items = len(rows.shards)
+    n_shards = len(rows.shards)
+    n_items = progress.n_groups if progress.n_groups else n_shards
     if sparse is not None:
         n_items = len(sparse.parts.starts)
     shards = rows.shards[n_shards * item // n_items : n_shards * (item + 1) // n_items]

@@ -44,6 +44,10 @@ class ShardArrays(NamedTuple):
     column_starts: Any = None
     column_rows: Any = None
 
+    @property
+    def n_bytes(self) -> int:
+        return sum(array.nbytes for array in self if array is not None)
+
     def present(self) -> dict[str, np.ndarray]:
         """Return the arrays that are not None, by name. The codes come last, since bundling may shorten them."""
         return {name: array for name, array in reversed(self._asdict().items()) if array is not None}
@@ -90,6 +94,7 @@ class RowState:
         self._partitions: tuple[Partition, ...] = ()
         self.partitioned_round = -1  # The round whose trees the partitions follow.
         self.attach(_arrays_of(block, data_set, layout, is_tight))
+        self.n_bytes = self.arrays.n_bytes
         if self.is_sparse:
             self.code_format = CodeFormat(np.empty(0, np.uint16), None, layout.bins.absent_codes)
         else:
@@ -151,6 +156,7 @@ class RowState:
         joint = bundle_codes(self.dense_by_column(), bundling)
         by_column = None if self.arrays.by_column is None else joint
         self.attach(self.arrays._replace(codes=transposed(joint), by_column=by_column))
+        self.n_bytes = self.arrays.n_bytes
         self.bundling, self.code_format = bundling, self.code_format._replace(digits=bundling.digits)
 
     def start_partitions(self, number: int, sampling: RowSampling | None = None) -> None:

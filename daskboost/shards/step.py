@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
 from daskboost.runtime.threads import run_in_threads
@@ -45,24 +45,41 @@ class StepContext:
 
     def map(self, function: Callable[[Shard, int], Any]) -> list[Any]:
         """Call ``function(shard, thread)`` on each shard, paged in for the call. Calls at once differ in `thread`."""
-        shards, in_memory = self.shards, self.in_memory
-        n_threads = min(self.n_threads, len(shards))
-        if n_threads <= 1 and in_memory:
-            return [function(shard, 0) for shard in shards]
+        if self.in_memory and min(self.n_threads, len(self.shards)) <= 1:
+            return [function(shard, 0) for shard in self.shards]
+        return self._map(lambda group, thread: function(group[0], thread), [[shard] for shard in self.shards])
+
+    def map_groups(self, function: Callable[[list[Shard], int], Any]) -> list[Any]:
+        """Do as `map` does, but with as many shards in each call as a thread may have paged in."""
+        groups: list[list[Shard]] = []
+        room = 0
+        for shard in self.shards:
+            if shard.n_bytes > room:
+                groups.append([])
+                room = self._store.budget.shard_bytes(self._store.n_threads)
+            groups[-1].append(shard)
+            room -= shard.n_bytes
+        return self._map(function, groups)
+
+    def _map(self, function: Callable[[list[Shard], int], Any], groups: list[list[Shard]]) -> list[Any]:
+        n_threads, in_memory = min(self.n_threads, len(groups)), self.in_memory
         idle = list(reversed(range(n_threads)))
 
         def call(position: int) -> Any:
             thread = idle.pop()
             try:
                 if in_memory:
-                    return function(shards[position], thread)
-                self._read_ahead(shards[(position + n_threads) % len(shards)])
-                with self._store.paged_in(shards[position]) as shard:
-                    return function(shard, thread)
+                    return function(groups[position], thread)
+                for shard in groups[(position + n_threads) % len(groups)]:
+                    self._read_ahead(shard)
+                with ExitStack() as paged_in:
+                    for shard in groups[position]:
+                        paged_in.enter_context(self._store.paged_in(shard))
+                    return function(groups[position], thread)
             finally:
                 idle.append(thread)
 
-        return run_in_threads(call, range(len(shards)), n_threads)
+        return run_in_threads(call, range(len(groups)), n_threads)
 
     def _read_ahead(self, shard: Shard) -> None:
         if page := self._store.pages.get(row_range_of(shard)):
@@ -105,6 +122,7 @@ class Step(ABC):
     """
 
     data_set: int = TRAINING_SET
+    carries_functions = True  # Without any, it and its result can be pickled several times as fast.
 
     # Which shards one call of `run` must see together:
     # "any": whichever suit the runner, each shard once.

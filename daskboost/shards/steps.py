@@ -84,6 +84,7 @@ class GradientStats(NamedTuple):
 class TakeGradients(ShardStep):
     """Finish the last round, and differentiate the loss for this one."""
 
+    carries_functions = False
     start: RoundStart
     stride: int = 0  # The moments are those of one row in this many, other rows each round; or of none.
 

@@ -147,7 +147,7 @@ class ShardStore:
     def _shrink(self, shard: Shard, before: ShardArrays) -> None:
         """Take note that a shard has bundled its columns, which may leave room for it in RAM."""
         row_range, arrays = row_range_of(shard), shard.arrays.present()
-        size, page = sum(array.nbytes for array in arrays.values()), self.pages.get(row_range)
+        size, page = shard.n_bytes, self.pages.get(row_range)
         with self._lock:
             self._held_bytes -= self._held[row_range]
             fits = page is None or self._has_room(size)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.growth.batch import BUILD, DONE, EXPAND
+from daskboost.growth.batch import ACCEPT, BUILD, DONE, EXPAND
 from daskboost.growth.dense import WORTH_LISTING, DenseFormat
 from daskboost.growth.engine import EngineLimits, RoundContext, TreeEngine
 from daskboost.growth.frontier import Frontier
@@ -75,14 +75,15 @@ def run_with_reduction(engine: TreeEngine, run_step: Callable[[Step], Any], stop
         start, _, criteria = engine.round
         request = HistogramRequest(start, engine.frontier.splits, criteria.scale, engine.tasks, engine.limits.n_rows)
         if isinstance(engine.format, DenseFormat):
-            for columns, may_widen in _column_groups(engine):
+            for number, (columns, may_widen) in enumerate(_column_groups(engine)):
+                if number:  # Search the last group before its buffers are used again.
+                    engine.run(stop=ACCEPT)
                 built = engine.format.select(columns, may_widen).columns
                 dense = BuildDense(request, None if len(built) == len(engine.layout.absent_codes) else built)
-                engine.search(dense.read(run_step(dense)))
+                engine.receive(dense.read(run_step(dense)))
         else:
             sparse = BuildSparse(request, engine.format.buffers.bin_range)
-            engine.search(sparse.read(run_step(sparse)))
-        engine.go_to_accept()
+            engine.receive(sparse.read(run_step(sparse)))
 
 
 def _column_groups(engine: TreeEngine) -> list[tuple[np.ndarray, bool]]:
@@ -93,9 +94,10 @@ def _column_groups(engine: TreeEngine) -> list[tuple[np.ndarray, bool]]:
     columns, offsets, parent_slots = engine.round.columns, engine.layout.offsets, engine.tasks["parent_slot"]
     if parent_slots.min() >= 0:
         splittable = columns[engine.pool.is_splittable[parent_slots].any(axis=0)[columns]]
-        columns = splittable if len(splittable) <= WORTH_LISTING * (len(offsets) - 1) else columns
+        if len(splittable) <= WORTH_LISTING * (len(offsets) - 1):
+            columns = splittable if len(splittable) else columns[:1]
     most_bins = max(1, engine.limits.request_bytes // (8 * len(engine.round.criteria.scale.lanes) * len(parent_slots)))
-    if offsets[-1] < most_bins and len(columns):
+    if offsets[-1] < most_bins:
         return [(columns, True)]
     group_of = ColumnSelection.of(offsets, columns).starts[1:] // most_bins
     edges = [0, *(np.flatnonzero(np.diff(group_of)) + 1), len(columns)]

@@ -50,6 +50,7 @@ class _Nonzero(NamedTuple):
 class DenseHistogramStep(Step):
     """A step whose result is dense histograms: int64 (1, n_nodes, n_bins * lanes), once `read` has unpacked it."""
 
+    carries_functions = False
     n_lanes: int
 
     def export(self, result: np.ndarray) -> Any:
@@ -103,13 +104,15 @@ class BuildDense(DenseHistogramStep):
             )
             return histograms[None]
 
-        def add_to_own_part(shard: Shard, thread: int) -> None:
-            shard.init_roots(context.journal, request.start)
+        def add_to_own_part(group: list[Shard], thread: int) -> None:
+            init_all_roots(group, context.journal, request.start, 1)
             own = buffers._replace(parts=buffers.parts[thread:][:1], has_part=buffers.has_part[thread:][:1])
-            run_stages(request.batch(BUILD, EXPORT, 1, 1), scale, own, [shard], request.splits)
+            batch = request.batch(BUILD, EXPORT, 1, 1)
+            batch.progress["n_groups"] = 1
+            run_stages(batch, scale, own, group, request.splits)
 
-        # Each thread pages in one shard at a time. No node is small, so exporting reads no rows.
-        context.map(add_to_own_part)
+        # Each thread pages in a few shards at a time. No node is small, so exporting reads no rows.
+        context.map_groups(add_to_own_part)
         batch = request.batch(EXPORT, DONE, most_items, n_threads)
         batch.tasks["part_index"] = np.arange(len(batch.tasks))
         run_stages(batch, scale, buffers, context.shards[:1], request.splits)
@@ -120,6 +123,7 @@ class BuildDense(DenseHistogramStep):
 class BuildSparse(Step):
     """Its result is `SparseHistograms` of one part."""
 
+    carries_functions = False
     request: HistogramRequest
     bin_range: Run
 

@@ -77,7 +77,7 @@ class ClusterRunner(Runner):
     def _attempt(self, step: Step) -> Any:
         addresses = list(self.owned) if step.scope == "all" else self._owners_by_set[step.data_set]
         start, serial = min(self._journal_seen[address] for address in addresses), next(self.workers.serials)
-        request = Payload.of(Request(serial, step, start, self.context.journal[start:]))
+        request = Payload.of(Request(serial, step, start, self.context.journal[start:]), step.carries_functions)
         reply = self._exchange(step, request, addresses)
         self._journal_seen.update(dict.fromkeys(addresses, len(self.context.journal)))
         self.traffic.exchanges += 1

@@ -145,7 +145,7 @@ class WorkerSession:
             context = StepContext(
                 self.store, row_ranges, journal, buffers, n_threads or self.store.n_threads, self._rank
             )
-            reply = Payload.of(Reply(step.export(step.run(context))))
+            reply = Payload.of(Reply(step.export(step.run(context))), step.carries_functions)
             return Payload(list(map(bytearray, reply.frames))) if outlives_step else reply  # It may lie in the buffers.
 
     def answer(self, request: Payload, descendants: Sequence[str], children: ChildConnections | None = None) -> Payload:

@@ -34,7 +34,7 @@ class Payload:
         self.nbytes = sum(frame.nbytes for frame in self.frames)
 
     @classmethod
-    def of(cls, value: Any) -> Self:
+    def of(cls, value: Any, has_functions: bool = True) -> Self:
         buffers: list[memoryview] = []
 
         def copies(buffer: pickle.PickleBuffer) -> bool:
@@ -43,8 +43,9 @@ class Payload:
             buffers.append(buffer.raw())
             return False
 
+        dumps = cloudpickle.dumps if has_functions else pickle.dumps
         # Dask reads the first mutable frame into one buffer with its headers. If that is this one, arrays stay aligned.
-        return cls([bytearray(cloudpickle.dumps(value, 5, copies)), *buffers])
+        return cls([bytearray(dumps(value, 5, buffer_callback=copies)), *buffers])
 
     def open(self) -> Any:
         return pickle.loads(self.frames[0], buffers=self.frames[1:])
