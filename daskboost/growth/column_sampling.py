@@ -39,7 +39,7 @@ class ColumnSampler:
         """Return the columns that this round's trees may use, in ascending order."""
         if self._by_tree == 1:
             return self._filled
-        is_chosen = self._is_filled.copy()
+        is_chosen = self._is_filled.astype(np.uint8)
         _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number))
         return is_chosen.nonzero()[0]
 
@@ -51,8 +51,8 @@ class ColumnSampler:
         return NodeColumnSampler(self.of_round(number), key, self._by_level, self._by_node, self._groups)
 
     def of_nodes(self, number: int, nodes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        """Return which columns each of the `wanted` nodes may use: bool (n, n_columns), or (n, 0) for the round's."""
-        is_allowed = np.zeros((len(wanted), len(self._all) * self.restricts_nodes), np.bool_)
+        """Return which columns each of the `wanted` nodes may use: uint8 (n, n_columns), or (n, 0) for the round's."""
+        is_allowed = np.zeros((len(wanted), len(self._all) * self.restricts_nodes), np.uint8)
         if self.restricts_nodes:
             allow_columns(nodes, wanted, self.for_nodes(number), is_allowed)
         return is_allowed
@@ -76,7 +76,7 @@ def _thin(is_chosen: np.ndarray, fraction: float, key: int) -> None:
 @helper
 def _keep_interacting(nodes: np.ndarray, index: int, groups: np.ndarray, is_allowed: np.ndarray) -> None:
     """Below the root a node may use the columns on its path, and those of every group that holds them all."""
-    marks = is_allowed.view(np.uint8)  # Bit 0 says sampled, and bit 1 that the constraints agree.
+    marks = is_allowed  # Meanwhile bit 0 says sampled, and bit 1 that the constraints agree.
     for group in range(len(groups)):
         holds_path, node = True, nodes[index]
         while node.parent >= 0:

@@ -219,9 +219,7 @@ def finish_dense_run(
             starts, position = buffers.small_starts[thread], np.int64(0)
             parts = buffers.small_node[thread, : (starts[len(bundles)] + 1) * lanes].reshape(1, 1, -1)
             selection, code_type = ColumnSelection(bundles, starts), rows.code_format.code_type
-            build_dense(
-                rows.shards, code_type, np.int64(task.built), selection, scale, np.True_, rows.tile, parts[0, 0]
-            )
+            build_dense(rows.shards, code_type, np.int64(task.built), selection, scale, True, rows.tile, parts[0, 0])
     whole = histogram = PartialHistogram(parts, position, selected.lone_columns[first:stop], starts)
     if progress.stage == EXPORT and run == 0:
         add_parts(whole, parts.shape[2] - lanes, dense.exported[t, -lanes:])

@@ -92,7 +92,7 @@ class TreeEngine:
         most_items = max(len(shards), n_tasks * self.format.items_per_task())
         self._batch = Batch.of(np.empty(n_tasks, TASK), most_items, n_threads)
         self._progress = self._batch.progress[0]
-        self._is_allowed = np.empty((2 * n_tasks, n_masked), np.bool_)
+        self._is_allowed = np.empty((2 * n_tasks, n_masked), np.uint8)
         self.candidates = SplitCandidates.empty(n_threads, 2 * n_tasks, n_right_codes)
         self.top_columns = TopColumns.empty(n_threads, 2 * n_tasks, top_k)
 

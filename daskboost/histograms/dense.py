@@ -32,7 +32,6 @@ _MOST_SPAN = 2**16  # A tile's columns are listed as uint16, counted from its fi
 _STRIDE = 256 + 8  # Words per uint8 column. Not a power of two, or all columns' low codes would share cache sets.
 _ROWS_AHEAD = 16
 _UPDATES_PER_FLUSH = 2  # Packing pays once each word is updated about this often.
-_YES, _NO = np.True_, np.False_  # Constants to LLVM, whereas Numba would translate a callee anew for each literal.
 
 
 class ColumnSelection(NamedTuple):
@@ -188,9 +187,9 @@ def _add_run(
     Inlined into its caller, the loop would run short of registers.
     """
     if tile.columns[uint64(codes.n_columns - 1)] == codes.n_columns - 1:
-        _add_rows(codes, in_node, start, stop, tile, scale, form, _YES, out)
+        _add_rows(codes, in_node, start, stop, tile, scale, form, True, out)
     else:
-        _add_rows(codes, in_node, start, stop, tile, scale, form, _NO, out)
+        _add_rows(codes, in_node, start, stop, tile, scale, form, False, out)
 
 
 @helper

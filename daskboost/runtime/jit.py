@@ -6,6 +6,7 @@ No index is checked, unless the environment has ``NUMBA_BOUNDSCHECK=1``. Then a 
 """
 
 import functools
+import gc
 import hashlib
 import re
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from daskboost.runtime.numba_internals import CALLED_FROM_KERNELS, CALLED_FROM_PYTHON, cache_on_disk
+from daskboost.runtime.numba_internals import CALLED_FROM_KERNELS, CALLED_FROM_PYTHON, cache_on_disk, ignoring_literals
 
 _PACKAGE = Path(__file__).parents[1]
 _OWN_IMPORT = re.compile(r"^from daskboost\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
@@ -27,18 +28,30 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls and that creates no arrays. Views are fine."""
     dispatcher = _njit(function, **_FLAGS, **CALLED_FROM_PYTHON)
     cache_on_disk(dispatcher, _digest_with_imports(Path(function.__code__.co_filename)))
+    dispatcher.compile = functools.partial(_with_old_objects_frozen, dispatcher.compile)
     return dispatcher
+
+
+def _with_old_objects_frozen(compile_signature: Callable[[Any], Any], signature: Any) -> Any:
+    """Compiling sets off many full garbage collections, and these need not visit the objects that were there before."""
+    if gc.get_freeze_count():  # The application has frozen them, or another compilation has.
+        return compile_signature(signature)
+    gc.freeze()
+    try:
+        return compile_signature(signature)
+    finally:
+        gc.unfreeze()
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call, and inline it there."""
-    return _njit(function, forceinline=True, **_FLAGS, **CALLED_FROM_KERNELS)
+    return ignoring_literals(_njit(function, forceinline=True, **_FLAGS, **CALLED_FROM_KERNELS))
 
 
 def subroutine(function: Any) -> Any:
     """Like `helper`, but called rather than inlined. Given a kernel, it spares compiling that one's entry point."""
     function = getattr(function, "py_func", function)  # Left unstated, `forceinline` would be inherited from a caller.
-    return _njit(function, forceinline=False, **_FLAGS, **CALLED_FROM_KERNELS)
+    return ignoring_literals(_njit(function, forceinline=False, **_FLAGS, **CALLED_FROM_KERNELS))
 
 
 def as_writable_contiguous(array: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from typing import Any
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.compiler import Compiler
+from numba.core.types import unliteral
 
 
 class _ForLinking(Compiler):
@@ -35,6 +36,13 @@ class _ForLinking(Compiler):
 # Flags for `numba.njit`. With no reference counts a kernel cannot create arrays, and has no atomic operations.
 CALLED_FROM_PYTHON = {"_nrt": False, "no_cfunc_wrapper": True}
 CALLED_FROM_KERNELS = CALLED_FROM_PYTHON | {"no_cpython_wrapper": True, "pipeline_class": _ForLinking}
+
+
+def ignoring_literals(dispatcher: Any) -> Any:
+    """Have a function compiled once, and not again for each constant that callers pass. LLVM folds those anyway."""
+    get_call_template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kwargs: get_call_template(tuple(map(unliteral, args)), kwargs)
+    return dispatcher
 
 
 def cache_on_disk(dispatcher: Any, sources: str) -> None:

@@ -12,12 +12,11 @@ import numpy as np
 from daskboost.losses.base import Reduce, Rows
 from daskboost.losses.objectives import Objective
 from daskboost.losses.sums import N_PLACES, ONE, TILE, add_to_places, add_totals, ratio, total_of
-from daskboost.runtime.jit import kernel, subroutine
+from daskboost.runtime.jit import kernel
 from daskboost.runtime.randomness import mix
 from daskboost.runtime.scratch import scratch_floats
 
 _ENOUGH_ROWS, _LONGEST_STRIDE = 20_000, 17
-_add_to_places = subroutine(add_to_places)
 
 
 def stride_for(n_rows: int) -> int:
@@ -84,7 +83,7 @@ def _sum_moments(
                     gradients[n], squares[n], hessians[n] = gradient, gradient * gradient, hessian
                     n, n_terms = n + 1, n_terms + (hessian != 0)
             for moment in range(3):
-                _add_to_places(tiles[moment, :n], None, spare, places[moment])
+                add_to_places(tiles[moment, :n], None, spare, places[moment])
     return n_terms
 
 

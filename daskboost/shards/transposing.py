@@ -22,25 +22,29 @@ class SparseByColumn(NamedTuple):
 def transposed(codes: np.ndarray) -> np.ndarray:
     """Return a contiguous copy of ``codes.T``, several times as fast as NumPy makes one."""
     out = np.empty(codes.shape[::-1], codes.dtype)
-    _transpose(codes, out)
+    # The inner loops run along the longer axis, for a stretch that stays in the cache.
+    (_transpose_tall if len(codes) >= codes.shape[1] else _transpose_wide)(codes, out)
     return out
 
 
 @kernel
-def _transpose(codes: np.ndarray, out: np.ndarray) -> None:
-    """The inner loop runs along the longer axis, for a stretch that stays in the cache."""
-    height, width = codes.shape
-    flat, flat_out = codes.reshape(-1), out.reshape(-1)
-    for start in range(0, max(height, width), _AT_ONCE):
-        for line in range(min(height, width)):
-            if height >= width:
-                source, target = flat[start * width + line :], out[line, start : start + _AT_ONCE]
-                for i in range(len(target)):
-                    target[i] = source[uint64(i * width)]
-            else:
-                source, target = codes[line, start : start + _AT_ONCE], flat_out[start * height + line :]
-                for i in range(len(source)):
-                    target[uint64(i * height)] = source[i]
+def _transpose_tall(codes: np.ndarray, out: np.ndarray) -> None:
+    flat, width = codes.reshape(-1), codes.shape[1]
+    for start in range(0, len(codes), _AT_ONCE):
+        for column in range(width):
+            source, target = flat[start * width + column :], out[column, start : start + _AT_ONCE]
+            for i in range(len(target)):
+                target[i] = source[uint64(i * width)]
+
+
+@kernel
+def _transpose_wide(codes: np.ndarray, out: np.ndarray) -> None:
+    flat, height = out.reshape(-1), len(codes)
+    for start in range(0, codes.shape[1], _AT_ONCE):
+        for row in range(height):
+            source, target = codes[row, start : start + _AT_ONCE], flat[start * height + row :]
+            for i in range(len(source)):
+                target[uint64(i * height)] = source[i]
 
 
 def columns_of_bins(layout: BinLayout) -> np.ndarray:

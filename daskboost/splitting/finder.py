@@ -81,7 +81,7 @@ class SplitFinder(NamedTuple):
     nodes: np.ndarray  # GROWING_NODE
     layout: BinLayout
     criteria: SplitCriteria
-    is_allowed: np.ndarray  # bool (n, n_columns): what the node at each position may split on; (n, 0) for everything.
+    is_allowed: np.ndarray  # uint8 (n, n_columns): 1 where the node at a position may split; (n, 0) for everywhere.
     candidates: SplitCandidates
     top_columns: TopColumns
     searcher: int  # This thread's index in the last two.

@@ -45,6 +45,12 @@ def test_functions_that_stop_at_llvm_code_link_into_a_caller_inlined_or_not():
     assert "called_part" in calls and "inlined_part" not in calls
 
 
+def test_callers_type_a_function_through_a_method_that_can_drop_literals():
+    add = helper(lambda x, y: x + y)
+    assert numba.njit(lambda x: add(x, 1) + add(x, 2) + add(x, x))(5) == 23
+    assert len(add.signatures) == 1
+
+
 def test_the_flag_that_turns_reference_counting_off_is_honoured():
     with pytest.raises(numba.NumbaError, match="NRT"):
         kernel(lambda n: np.zeros(n))(3)

@@ -33,7 +33,7 @@ class Layer(NamedTuple):
 
     nodes: np.ndarray  # GROWING_NODE: the whole tree so far
     first_node: int
-    is_allowed: np.ndarray  # bool (the layer's nodes, n_columns), or of no columns for all
+    is_allowed: np.ndarray  # uint8 (the layer's nodes, n_columns), or of no columns for all
     source: np.ndarray  # the entries as the layer above left them
     gradients: np.ndarray  # float32 (2 * n_rows,): gradient and hessian, in fixed point
     goes_right: np.ndarray  # uint8 (n_rows,): each row's side of its last split; at the root, whether it is left out

@@ -101,7 +101,7 @@ class Voting(WorkerSearch):
             nodes=self.frontier.nodes,
             layout=self._layout,
             criteria=criteria,
-            is_allowed=np.empty((1, 0), np.bool_),
+            is_allowed=np.empty((1, 0), np.uint8),
             candidates=candidates,
             top_columns=TopColumns.empty(1, 1, 0),
             searcher=0,
@@ -119,7 +119,7 @@ def _search_alone(
     histogram: PartialHistogram, tasks: np.ndarray, cached: CachedHistograms, finder: SplitFinder
 ) -> None:
     clear_candidate(finder.candidates.splits[0, 0])
-    search_dense(histogram, np.True_, tasks[0], np.int64(0), cached, finder)
+    search_dense(histogram, True, tasks[0], np.int64(0), cached, finder)
 
 
 def _tasks_for(built: list[int], nodes: np.ndarray, root_rows: int) -> np.ndarray:
