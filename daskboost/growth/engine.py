@@ -144,13 +144,7 @@ class TreeEngine:
         self._progress["stage"] = SEARCH
 
     def _finder_for(self, thread: int) -> SplitFinder:
+        nodes, criteria, workspace = self.frontier.nodes, self.round.criteria, self._workspaces[thread]
         return SplitFinder(
-            nodes=self.frontier.nodes,
-            layout=self.layout,
-            criteria=self.round.criteria,
-            is_allowed=self._is_allowed,
-            candidates=self.candidates,
-            top_columns=self.top_columns,
-            searcher=thread,
-            workspace=self._workspaces[thread],
+            nodes, self.layout, criteria, self._is_allowed, self.candidates, self.top_columns, thread, workspace
         )

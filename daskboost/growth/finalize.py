@@ -22,7 +22,7 @@ from daskboost.data.block import FIRST_LEVEL_CODE, MISSING_CODE
 from daskboost.data.columns.tables import read_only
 from daskboost.data.ragged import Ragged
 from daskboost.growth.builder import RoundTrees
-from daskboost.growth.frontier import Frontier, FrontierSnapshot
+from daskboost.growth.frontier import Frontier
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.runtime.jit import kernel
 from daskboost.shards.journal import BinnedRouting
@@ -63,16 +63,16 @@ class _Finished(NamedTuple):
 
 
 def finalize_trees(frontier: Frontier, criteria: SplitCriteria, thresholds: Thresholds) -> RoundTrees:
-    grown, n_nodes = frontier.snapshot(), frontier.n_nodes
-    grown = grown._replace(splits=Splits(grown.splits.table.copy(), grown.splits.right_codes.copy()))
+    (table, right_codes), n_nodes = frontier.splits, frontier.n_nodes
+    splits = Splits(table.copy(), right_codes.copy())
     out = _Finished(
         nodes=np.zeros(n_nodes, NODE),
-        categories=np.empty(len(grown.splits.right_codes), np.int32),
+        categories=np.empty(len(right_codes), np.int32),
         origins=np.empty(n_nodes, np.int32),
         node_ends=np.zeros(frontier.n_trees + 1, np.int64),
         category_ends=np.zeros(frontier.n_trees + 1, np.int64),
     )
-    _renumber(grown, criteria, thresholds, shrink(frontier, criteria), out)
+    _renumber(frontier.nodes, frontier.best, splits, criteria, thresholds, shrink(frontier, criteria), out)
     ends, category_ends = out.node_ends.tolist(), out.category_ends.tolist()
     nodes = out.nodes if ends[-1] == n_nodes else out.nodes[: ends[-1]].copy()
     categories = out.categories[: category_ends[-1]].copy() if len(out.categories) else out.categories
@@ -80,17 +80,23 @@ def finalize_trees(frontier: Frontier, criteria: SplitCriteria, thresholds: Thre
         Tree(nodes[ends[k] : ends[k + 1]], categories[category_ends[k] : category_ends[k + 1]], k)
         for k in range(frontier.n_trees)
     )
-    return RoundTrees(nodes, trees, BinnedRouting(grown.splits, out.origins[: ends[-1]]))
+    return RoundTrees(nodes, trees, BinnedRouting(splits, out.origins[: ends[-1]]))
 
 
 @kernel
 def _renumber(
-    grown: FrontierSnapshot, criteria: SplitCriteria, thresholds: Thresholds, shrunk: ShrunkNodes, out: _Finished
+    growing: np.ndarray,
+    best: np.ndarray,
+    splits: Splits,
+    criteria: SplitCriteria,
+    thresholds: Thresholds,
+    shrunk: ShrunkNodes,
+    out: _Finished,
 ) -> None:
     """Write the kept nodes breadth first, with `origins` as the queue, and mark the splits that were not kept."""
     params, scale, origins = criteria.params, criteria.scale, out.origins
-    for row in grown.splits.table:
-        if not grown.nodes[row.node].is_kept:
+    for row in splits.table:
+        if not growing[row.node].is_kept:
             row.feature = -1
     n_nodes = n_categories = 0
     for root in range(len(out.node_ends) - 1):
@@ -98,7 +104,7 @@ def _renumber(
         origins[n_nodes], n_nodes = root, n_nodes + 1
         position = first_node
         while position < n_nodes:
-            source, split, node = grown.nodes[origins[position]], grown.best[origins[position]], out.nodes[position]
+            source, split, node = growing[origins[position]], best[origins[position]], out.nodes[position]
             node.feature = node.left = LEAF
             node.cover, node.count = source.hessian * (1 / scale.hessian_factor), source.count
             node.value, gain = value_of(int_sums_of(source), source, params, scale), split.gain
@@ -115,7 +121,7 @@ def _renumber(
                 else:
                     node.category_start = n_categories - first_category
                     for i in range(split.codes_start + (not split.missing_left), split.codes_start + split.n_codes):
-                        out.categories[n_categories] = grown.splits.right_codes[i] - FIRST_LEVEL_CODE
+                        out.categories[n_categories] = splits.right_codes[i] - FIRST_LEVEL_CODE
                         n_categories += 1
                     node.category_stop = n_categories - first_category
             position += 1

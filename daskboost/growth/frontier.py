@@ -137,6 +137,10 @@ class Frontier:
         return Splits(table[: self._size["n_splits"]], right_codes[: self._size["n_right_codes"]])
 
     @property
+    def is_complete(self) -> bool:
+        return not self._size["n_pairs"]
+
+    @property
     def siblings(self) -> np.ndarray:
         """The pairs of nodes to search next. There are none once the trees are complete."""
         return self.arrays.siblings[: self._size["n_pairs"]]

@@ -112,11 +112,11 @@ class Grower:
         frontier, criteria = self._frontier, self._criteria(stats)
         current = RoundContext(start, self._sampler.of_round(start.number), criteria)
         frontier.init_roots(stream(self._options.seed, NODE_COLUMNS, start.number))
-        while len(siblings := frontier.siblings):
+        while not frontier.is_complete:
             if self._params.confidence:
-                self._sum_squares(start, siblings[siblings >= 0], criteria.scale, stats)
+                self._sum_squares(start, frontier.siblings[frontier.siblings >= 0], criteria.scale, stats)
             self._parallelism.search(current)
-            if len(frontier.siblings):
+            if not frontier.is_complete:
                 n_splits = frontier.n_splits
                 frontier.expand(criteria)
                 self._penalties.count_splits(frontier.splits.table[n_splits:])

@@ -89,7 +89,7 @@ class ExactBuilder:
             if first or leaves_rows_out:  # A root with all rows is searched where the entries were sorted.
                 entries = self._search.grouped.entries
             next_ranks.append(self._follow_splits(entries, first, len(nodes)))
-            if not len(frontier.siblings):
+            if frontier.is_complete:
                 return self._finalize(np.concatenate(next_ranks), criteria, self._router.leaves[output])
             layer_nodes = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32)
 
