@@ -1,5 +1,6 @@
 """Which columns a node may split on, by column sampling and by interaction constraints."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +25,8 @@ class ColumnSampler:
 
     def __init__(self, options: ResolvedOptions, n_columns: int, empty: tuple[int, ...]) -> None:
         """The `empty` columns take no place in a sample, so that a CSV's trailing separator changes nothing."""
-        self._seed, self._all = options.seed, np.arange(n_columns)
-        self._is_filled = np.isin(self._all, empty, invert=True) | (len(empty) == n_columns)
-        self._filled = self._all[self._is_filled] if empty else self._all
+        self._seed, self._is_filled = options.seed, np.ones(n_columns, np.uint8)
+        self._is_filled[list(empty)] = len(empty) == n_columns
         self._by_tree = float(options.colsample_bytree)
         self._by_level, self._by_node = float(options.colsample_bylevel), float(options.colsample_bynode)
         groups = options.interaction_constraints or []
@@ -35,11 +35,15 @@ class ColumnSampler:
             membership[group] = True
         self.restricts_nodes = bool(groups) or min(self._by_level, self._by_node) < 1
 
+    @cached_property
+    def _filled(self) -> np.ndarray:
+        return self._is_filled.nonzero()[0]
+
     def of_round(self, number: int) -> np.ndarray:
         """Return the columns that this round's trees may use, in ascending order."""
         if self._by_tree == 1:
             return self._filled
-        is_chosen = self._is_filled.astype(np.uint8)
+        is_chosen = self._is_filled.copy()
         _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number))
         return is_chosen.nonzero()[0]
 
@@ -52,7 +56,7 @@ class ColumnSampler:
 
     def of_nodes(self, number: int, nodes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """Return which columns each of the `wanted` nodes may use: uint8 (n, n_columns), or (n, 0) for the round's."""
-        is_allowed = np.zeros((len(wanted), len(self._all) * self.restricts_nodes), np.uint8)
+        is_allowed = np.zeros((len(wanted), len(self._is_filled) * self.restricts_nodes), np.uint8)
         if self.restricts_nodes:
             allow_columns(nodes, wanted, self.for_nodes(number), is_allowed)
         return is_allowed

@@ -75,7 +75,7 @@ class TreeEngine:
         n_threads = threads_for(frontier.n_trees * (n_updates + _WORK_PER_BIN * int(layout.offsets[-1])), n_threads)
         share = RowShare(len(shards), n_rows, limits.n_rows)
         if config.is_sparse:
-            self.format = SparseFormat(layout, limits.entries_per_row, n_threads, share)
+            self.format = SparseFormat(config.shard_layout, limits.entries_per_row, n_threads, share)
         else:
             self.format = DenseFormat(layout, bundling, n_threads, share)
         self._workspaces = [SearchWorkspace.of(layout, options) for _ in range(n_threads)]

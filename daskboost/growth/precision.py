@@ -23,7 +23,7 @@ _LEAST_PACKED_ROWS, _LEAST_PACKED_UPDATES = 10_000, 1_000_000  # Smaller fits ga
 # How many bits below the least denominator of a leaf value one unit of hessian has to lie.
 _PACKED_MARGIN_BITS, _FINE_MARGIN_BITS = 11, 16
 
-# Otherwise cells are wide. These gradient bits leave a row some nine beside another that is a million times larger.
+# Otherwise bins are wide. These gradient bits leave a row some nine beside another that is a million times larger.
 _LEAST_GRADIENT_BITS, _LEAST_HESSIAN_BITS = 29, 20
 
 

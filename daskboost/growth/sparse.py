@@ -24,7 +24,7 @@ from daskboost.histograms.sparse import (
 from daskboost.histograms.sparse_pool import SparseArena, commit
 from daskboost.runtime.intrinsics import atomic_add
 from daskboost.runtime.jit import helper
-from daskboost.shards.transposing import columns_of_bins
+from daskboost.shards.row_state import ShardLayout
 from daskboost.splitting.finder import SplitFinder, take_total
 from daskboost.splitting.sparse import SparseColumns, search_sparse, subtract_run
 
@@ -54,8 +54,9 @@ class SparseFormat:
 
     buffers: SparseBuffers
 
-    def __init__(self, layout: BinLayout, entries_per_row: float, n_threads: int, share: RowShare) -> None:
-        self._layout, self._entries_per_row, self._n_threads, self.share = layout, entries_per_row, n_threads, share
+    def __init__(self, layout: ShardLayout, entries_per_row: float, n_threads: int, share: RowShare) -> None:
+        self._shard_layout, self._layout, self._entries_per_row = layout, layout.bins, entries_per_row
+        self._n_threads, self.share = n_threads, share
         self._shape = 0, 0, 0  # The parts, tasks and lanes that the buffers are for.
         self._search: _SparseSearch | None = None
         self._columns: np.ndarray | None = None
@@ -66,7 +67,7 @@ class SparseFormat:
     def make_pool(self, limits: PoolLimits, scale: FixedPoint) -> PoolSlots:
         pool = PoolSlots.of(limits, 16 * self._n_threads)
         arena = SparseArena.of(len(pool.owners), self._n_threads, limits.most_bytes, len(scale.lanes))
-        columns = SparseColumns(columns_of_bins(self._layout), np.empty(0, np.bool_))
+        columns = SparseColumns(self._shard_layout.column_of_bin, np.empty(0, np.bool_))
         self._search, self._columns = _SparseSearch(columns, arena, pool.owners), None
         return pool
 

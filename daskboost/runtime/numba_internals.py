@@ -1,6 +1,6 @@
 """Every use of Numba's private parts. `tests/runtime/test_numba_internals.py` names what each of them assumes.
 
-They buy two things: a cache that never runs stale code, and less compiling. docs/architecture.md has the measurements.
+They buy two things: a cache that never runs stale code, and less compiling.
 """
 
 import hashlib

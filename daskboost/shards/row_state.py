@@ -65,6 +65,10 @@ class ShardLayout:
     def unbundled(self) -> Bundling:
         return Bundling.none(self.bins)
 
+    @cached_property
+    def column_of_bin(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.bins.absent_codes), dtype=np.uint32), np.diff(self.bins.offsets))
+
     @property
     def state_bytes_per_row(self) -> int:
         """Margins, gradients, the row order and the optimiser's own arrays take this much in a training shard."""
@@ -208,6 +212,6 @@ def _arrays_of(block: Block, data_set: int, layout: ShardLayout, is_tight: bool)
         row_starts=given.get("starts"),
     )
     if arrays.row_starts is not None:
-        csc = sparse_by_column(SparseCodes(arrays.row_starts, arrays.codes), layout.bins)
+        csc = sparse_by_column(SparseCodes(arrays.row_starts, arrays.codes), layout.bins, layout.column_of_bin)
         return arrays._replace(by_column=csc.codes, column_starts=csc.starts, column_rows=csc.rows)
     return arrays if is_tight else arrays._replace(by_column=transposed(arrays.codes))

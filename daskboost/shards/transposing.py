@@ -47,14 +47,10 @@ def _transpose_wide(codes: np.ndarray, out: np.ndarray) -> None:
                 target[uint64(i * height)] = source[i]
 
 
-def columns_of_bins(layout: BinLayout) -> np.ndarray:
-    return np.repeat(np.arange(len(layout.absent_codes), dtype=np.uint32), np.diff(layout.offsets))
-
-
-def sparse_by_column(codes: SparseCodes, layout: BinLayout) -> SparseByColumn:
+def sparse_by_column(codes: SparseCodes, layout: BinLayout, column_of_bin: np.ndarray) -> SparseByColumn:
     starts, n_entries = np.zeros(len(layout.absent_codes) + 2, np.int64), len(codes.bins)
     out = SparseByColumn(starts, np.empty(n_entries, np.uint32), np.empty(n_entries, np.uint16))
-    _sort_by_column(codes, layout, columns_of_bins(layout), out)
+    _sort_by_column(codes, layout, column_of_bin, out)
     return out
 
 

@@ -131,8 +131,8 @@ def test_one_voter_gives_the_data_parallel_model():
     assert fit(X, y, parallelism="voting", n_voters=1, top_k=1).to_bytes() == fit(X, y).to_bytes()
 
 
-@pytest.mark.parametrize("n_participants", [1, 3, 4, 500])
-def test_participants_share_the_columns_evenly_and_exactly_once(n_processes):
+@pytest.mark.parametrize("n_processes", [1, 3, 4, 500])
+def test_processes_share_the_columns_evenly_and_exactly_once(n_processes):
     offsets = np.cumsum([0, *np.random.default_rng(0).integers(3, 256, 400)])
     columns = np.arange(0, 400, 2)
     shares = [share_of(columns, offsets, Rank(process, n_processes)) for process in range(n_processes)]

@@ -30,7 +30,11 @@ def two_processes():
 @pytest.fixture
 def client(two_processes):
     """Two single-threaded worker processes, which are back by now if an earlier test killed them."""
-    scheduler = two_processes.cluster.scheduler
+    cluster, scheduler = two_processes.cluster, two_processes.cluster.scheduler
+    for name, nanny in list(cluster.workers.items()):
+        if nanny.status.name == "closed":  # A failed test must not leave all later ones without their worker.
+            del cluster.workers[name]
+            cluster.scale(2)
     wait_until(
         lambda: len(scheduler.running) == 2 and not scheduler.tasks, lambda: (scheduler.workers, scheduler.tasks)
     )

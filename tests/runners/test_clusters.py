@@ -1,6 +1,8 @@
 """Any layout and any runner give the model of one thread."""
 
 import logging
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -219,3 +221,13 @@ def test_inputs_shared_between_parts_are_not_computed_for_each(client, tmp_path)
     X = da.zeros((200_000, 6), chunks=-1).map_blocks(make, meta=np.empty((0, 0), np.float32)).rechunk((25_000, 6))
     fit(X, X[:, 0] > 0, client=client, runner="resident", n_estimators=1)
     assert (tmp_path / "calls").read_text() == "xx"  # Once to survey, once to bin.
+
+
+def test_a_pickled_payload_in_a_reference_cycle_is_collected_safely():
+    code = (
+        "import gc, pickle; from daskboost.runners.cluster.transport import Payload\n"
+        "cycle = [Payload.of(1)]; pickle.dumps(cycle[0], 5, buffer_callback=cycle.append); cycle.append(cycle)\n"
+        "del cycle; gc.collect()"
+    )
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")

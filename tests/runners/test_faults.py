@@ -155,14 +155,16 @@ def test_a_worker_that_freezes_outside_a_fit_is_given_up(client, rows, expected,
     marker = tmp_path / "pid"
     caplog.set_level("WARNING", "daskboost")
     X, y = chunked(rows, 3000)
+    # A worker sends no heartbeat while it imports scikit-learn, and the healthy one must not be given up too.
+    estimator = daskboost.DaskBoostClassifier(**OPTIONS).fit(*rows)
+    accuracy = np.mean(estimator.predict(rows[0]) == rows[1])
+    client.run(daskboost.DaskBoostClassifier.score, estimator, *rows)
     X = freezing_once(X, marker)
     try:
         if entry == "Dataset":
             monkeypatch.setitem(Options.__init__.__kwdefaults__, "worker_timeout", 2)  # It takes no such argument.
             assert fit(daskboost.Dataset(X, y, client=client), runner="threads") == expected
         else:
-            estimator = daskboost.DaskBoostClassifier(**OPTIONS).fit(*rows)
-            accuracy = np.mean(estimator.predict(rows[0]) == rows[1])
             assert estimator.set_params(client=client, worker_timeout=2).score(X, y) == pytest.approx(accuracy)
         assert "has been silent" in caplog.text
     finally:

@@ -153,7 +153,7 @@ class BuildSparse(Step):
 
     def _build(self, context: StepContext, shards: list[Shard], n_threads: int, name: Any) -> list[SparseHistograms]:
         """Return the parts one by one. They lie in the buffer of this name."""
-        request, layout = self.request, context.config.layout
+        request, layout = self.request, context.config.shard_layout
         share = RowShare(len(shards), context.n_rows, request.total_rows)
         sparse = context.buffer(("sparse", n_threads, name), lambda: SparseFormat(layout, 0.0, n_threads, share))
         sparse.share = share

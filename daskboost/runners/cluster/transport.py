@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 import cloudpickle
+import numpy as np
 from dask.sizeof import sizeof
 from distributed.protocol import dask_deserialize, dask_serialize, to_serialize
 
@@ -51,7 +52,9 @@ class Payload:
         return pickle.loads(self.frames[0], buffers=self.frames[1:])
 
     def __reduce__(self) -> tuple:
-        return Payload, ([pickle.PickleBuffer(frame) for frame in self.frames],)
+        # Before Python 3.13 the garbage collector can crash on a cycle that holds a PickleBuffer of a memoryview.
+        arrays: list[Any] = [np.frombuffer(frame, np.uint8) for frame in self.frames]
+        return Payload, ([pickle.PickleBuffer(array) for array in arrays],)
 
 
 dask_serialize.register(Payload)(lambda payload: ({}, list(payload.frames)))
