@@ -13,6 +13,7 @@ from daskboost.growth.sparse import SparseFormat
 from daskboost.growth.stages import run_stages
 from daskboost.histograms.dense import ColumnSelection
 from daskboost.histograms.fixed_point import FixedPoint
+from daskboost.histograms.packing import add_packed, pack_bins, pack_gaps, unpack_gaps
 from daskboost.histograms.sparse import ListedBins, Run, SparseHistograms, add_sparse
 from daskboost.runtime.jit import as_writable_contiguous
 from daskboost.runtime.threads import run_in_threads
@@ -39,51 +40,68 @@ class HistogramRequest(NamedTuple):
         return batch
 
 
-class _Nonzero(NamedTuple):
-    """Dense histograms without their empty bins, for the wire."""
+class _PackedDense(NamedTuple):
+    """Dense histograms as they travel between processes."""
 
     shape: tuple[int, ...]
-    is_present: np.ndarray  # Bits, one for each bin.
-    bins: np.ndarray  # int64 (n_present, lanes)
+    sums: np.ndarray  # uint8
+
+
+class _PackedSparse(NamedTuple):
+    """`SparseHistograms` of one part as they travel between processes."""
+
+    starts: np.ndarray
+    gaps: np.ndarray  # uint8
+    sums: np.ndarray  # uint8
+    totals: np.ndarray
 
 
 class DenseHistogramStep(Step):
     """A step whose result is dense histograms: int64 (1, n_nodes, n_bins * lanes), once `read` has unpacked it."""
 
     carries_functions = False
-    n_lanes: int
+    request: HistogramRequest
 
-    def export(self, result: np.ndarray) -> Any:
-        bins = result.reshape(-1, self.n_lanes)
-        counts = bins[:, self.n_lanes // 2]  # The lane that holds the count.
-        sample = counts[::61]
-        if 2 * np.count_nonzero(sample) > len(sample):
+    @property
+    def n_lanes(self) -> int:
+        return len(self.request.scale.lanes)
+
+    def export(self, result: np.ndarray | _PackedDense) -> _PackedDense:
+        if isinstance(result, _PackedDense):
             return result
-        is_present = counts != 0
-        return _Nonzero(result.shape, np.packbits(is_present), bins.compress(is_present, axis=0))
+        return _PackedDense(result.shape, _pack(result, self.request.scale))
 
-    def merge(self, results: list[Any]) -> Any:
-        total = self.read(results[0])
-        for n_added, result in enumerate(results[1:]):  # The first sum makes the array that the others are added to.
-            total = np.add(total, self.read(result), out=total if n_added else None)
-        return self.export(total) if any(isinstance(result, _Nonzero) for result in results) else total
+    def merge(self, results: list[np.ndarray | _PackedDense]) -> np.ndarray:
+        first, *others = sorted(results, key=lambda result: isinstance(result, _PackedDense))
+        total = self.read(first) if isinstance(first, _PackedDense) else first.copy()
+        for result in others:
+            if isinstance(result, _PackedDense):
+                _add_to(total, result.sums, self.request.scale)
+            else:
+                total += result
+        return total
 
-    def read(self, result: Any) -> np.ndarray:
-        if not isinstance(result, _Nonzero):
-            return as_writable_contiguous(result)
-        histograms = np.zeros(result.shape, np.int64)
-        bins = histograms.reshape(-1, self.n_lanes)
-        bins[np.unpackbits(result.is_present, count=len(bins)).view(bool).nonzero()[0]] = result.bins
-        return histograms
+    def read(self, result: np.ndarray | _PackedDense) -> np.ndarray:
+        if isinstance(result, _PackedDense):
+            return _add_to(np.zeros(result.shape, np.int64), result.sums, self.request.scale)
+        return as_writable_contiguous(result)
+
+
+def _pack(sums: np.ndarray, scale: FixedPoint) -> np.ndarray:
+    """Pack all the bins of a contiguous array of any shape."""
+    return pack_bins(as_writable_contiguous(sums).reshape(1, -1), 0, sums.size // len(scale.lanes), scale)
+
+
+def _add_to(sums: np.ndarray, packed: np.ndarray, scale: FixedPoint) -> np.ndarray:
+    """Add what `_pack` returned to `sums`, and return those."""
+    add_packed(as_writable_contiguous(packed), sums.reshape(1, -1), 0, sums.size // len(scale.lanes), scale)
+    return sums
 
 
 @dataclass
 class BuildDense(DenseHistogramStep):
     request: HistogramRequest
     columns: np.ndarray | None  # None stands for all.
-
-    def __post_init__(self) -> None:
-        self.n_lanes = len(self.request.scale.lanes)
 
     def run(self, context: StepContext) -> np.ndarray:
         request, layout, scale = self.request, context.config.layout, self.request.scale
@@ -121,7 +139,7 @@ class BuildDense(DenseHistogramStep):
 
 @dataclass
 class BuildSparse(Step):
-    """Its result is `SparseHistograms` of one part."""
+    """Its result is `SparseHistograms` of one part, once `read` has unpacked it."""
 
     carries_functions = False
     request: HistogramRequest
@@ -145,7 +163,7 @@ class BuildSparse(Step):
                 count //= 2
             shard.init_roots(context.journal, self.request.start)
             [part] = self._build(context, [shard], 1, thread)
-            stack.append(part if n_added[thread] % 2 else copy.deepcopy(self.export(part)))
+            stack.append(part if n_added[thread] % 2 else copy.deepcopy(_trimmed(part)))
             n_added[thread] += 1
 
         context.map(add)
@@ -169,17 +187,30 @@ class BuildSparse(Step):
             pairs = list(zip(parts[:n_sums], parts[n_sums:], strict=False))
             sums = run_in_threads(lambda pair: add_sparse(pair[0], pair[1], self.request.scale), pairs, n_threads)
             parts = parts[2 * n_sums :] + sums
-        return parts[0]
+        return _trimmed(parts[0])
 
-    def export(self, result: SparseHistograms) -> SparseHistograms:
-        n_bins = result.starts[0, -1]
-        return result._replace(
-            listed=ListedBins(result.listed.bins[:n_bins], result.listed.sums[: n_bins * result.totals.shape[2]])
-        )
+    def export(self, result: SparseHistograms | _PackedSparse) -> _PackedSparse:
+        if isinstance(result, _PackedSparse):
+            return result
+        starts, (bins, sums), totals = self.read(result)
+        return _PackedSparse(starts, pack_gaps(bins), _pack(sums, self.request.scale), totals)
 
-    def merge(self, results: list[SparseHistograms]) -> SparseHistograms:
-        return self.export(self._add([self.read(result) for result in results]))
+    def merge(self, results: list[SparseHistograms | _PackedSparse]) -> SparseHistograms:
+        return self._add([self.read(result) for result in results])
 
-    def read(self, result: SparseHistograms) -> SparseHistograms:
-        starts, bins, sums, totals = map(as_writable_contiguous, (result.starts, *result.listed, result.totals))
+    def read(self, result: SparseHistograms | _PackedSparse) -> SparseHistograms:
+        if isinstance(result, _PackedSparse):
+            n_bins, scale = result.starts[0, -1], self.request.scale
+            bins = np.empty(n_bins, np.uint32)
+            unpack_gaps(as_writable_contiguous(result.gaps), bins)
+            sums = _add_to(np.zeros(n_bins * len(scale.lanes), np.int64), result.sums, scale)
+        else:
+            bins, sums = map(as_writable_contiguous, result.listed)
+        starts, totals = map(as_writable_contiguous, (result.starts, result.totals))
         return SparseHistograms(starts, ListedBins(bins, sums), totals)
+
+
+def _trimmed(part: SparseHistograms) -> SparseHistograms:
+    """Return views of a part that begins its arrays, without the spare room after it."""
+    n_bins, (bins, sums) = part.starts[0, -1], part.listed
+    return part._replace(listed=ListedBins(bins[:n_bins], sums[: n_bins * part.totals.shape[2]]))

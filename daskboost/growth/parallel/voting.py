@@ -206,9 +206,6 @@ class SumElected(DenseHistogramStep):
     request: HistogramRequest
     columns: list[np.ndarray]  # For each of the request's tasks.
 
-    def __post_init__(self) -> None:
-        self.n_lanes = len(self.request.scale.lanes)
-
     def divide(self, histograms: np.ndarray, layout: BinLayout) -> list[_Wanted]:
         """Return each node's part of a result."""
         selections = [ColumnSelection.of(layout.offsets, columns) for columns in self.columns]
