@@ -209,10 +209,8 @@ def _with_shared_threads(options: Options, client: Any, n_folds: int) -> tuple[i
 def _binned(given: Given, options: Options, client: Any, display: Display) -> Dataset:
     if isinstance(given.X, Dataset) or options.tree_method == "exact":
         return as_dataset(given, None, options, client, None, display)
-    settings = {name: getattr(options, name) for name in _DATASET_OPTIONS}
-    # Dataset takes no worker_timeout, so by itself it would wait the default time for a frozen worker.
-    with Executor.of(options, client).monitor() if client else contextlib.nullcontext():
-        return Dataset(**given._asdict(), **settings, client=client, memory_limit=options.memory_limit)
+    settings = {name: getattr(options, name) for name in (*_DATASET_OPTIONS, "memory_limit", "worker_timeout")}
+    return Dataset(**given._asdict(), **settings, client=client)
 
 
 def each_block_of(data: Dataset, options: Options, client: Any) -> EachBlock:

@@ -57,7 +57,7 @@ class Dataset:
         Replace a store that holds other rows. It stays whole until the new one is complete.
     reference : Dataset, optional
         Use the columns, categories and bins of this Dataset, as an evaluation set must.
-    max_bin, missing, categorical_features, max_categories, client, n_jobs, memory_limit, cache_dir
+    max_bin, missing, categorical_features, max_categories, client, n_jobs, memory_limit, cache_dir, worker_timeout
         The options of these names.
 
     Examples
@@ -93,11 +93,12 @@ class Dataset:
         n_jobs: int | None = None,
         memory_limit: int | str | None = None,
         cache_dir: str | os.PathLike | None = None,
+        worker_timeout: float = Options.worker_timeout,
     ) -> None:
         options = Options.checked(
             {"max_bin": max_bin, "missing": missing, "categorical_features": categorical_features}
             | {"max_categories": max_categories, "client": client, "n_jobs": n_jobs}
-            | {"memory_limit": memory_limit, "cache_dir": cache_dir}
+            | {"memory_limit": memory_limit, "cache_dir": cache_dir, "worker_timeout": worker_timeout}
         )
         if reference is not None:
             check_argument("reference", reference, instance("a Dataset", Dataset))

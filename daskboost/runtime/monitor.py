@@ -46,6 +46,7 @@ class ClusterMonitor:
     def __init__(self, client: Client, timeout: float) -> None:
         self.client, self._timeout = client, timeout
         self.workers: dict[str, int] = {}  # The threads of each worker that is not on its way out.
+        self.round_trip = math.inf  # The least seconds that a call to the scheduler took. See `wait_for_workers`.
         self._loop = event_loop(client)
         self._silences: dict[str, tuple[float, float]] = {}  # Its last heartbeat, and the seconds watched since.
         self._last_refresh = self._last_running = time.monotonic()
@@ -146,7 +147,7 @@ class ClusterMonitor:
                 )
 
     def wait_for_workers(self) -> dict[str, int]:
-        """Wait until there is a worker, and return the threads of each."""
+        """Wait until there is a worker, and return the threads of each. From then on `round_trip` is known."""
         self.result(self._refresh())
         while not (workers := self.workers):
             # A task is what makes an adaptive cluster start a worker.
@@ -175,11 +176,13 @@ class ClusterMonitor:
                 raise WorkerLost(f"the worker at {address} left the cluster")
 
     async def _refresh(self) -> dict[str, Any]:
+        asked = time.monotonic()
         try:
             async with asyncio.timeout(max(self._timeout, 10)):
                 workers = await list_workers(self.client)
         except OSError as error:
             raise TrainingInterrupted(f"The scheduler does not answer: {error!r}.") from error
+        self.round_trip = min(self.round_trip, time.monotonic() - asked)
         staying = ("init", "running", "paused")
         self.workers = {address: info["nthreads"] for address, info in workers.items() if info["status"] in staying}
         paused = [address for address, info in workers.items() if info["status"] == "paused"]

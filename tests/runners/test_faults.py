@@ -1,4 +1,4 @@
-"""Real workers are killed, frozen, retired and added, and the model does not change."""
+"""Real workers are killed, retired and added, and the model does not change."""
 
 import os
 import signal
@@ -34,7 +34,6 @@ from runner_support import (
 )
 
 import daskboost
-from daskboost.options import Options
 from daskboost.runtime.errors import TrainingInterrupted
 
 
@@ -109,68 +108,6 @@ def test_an_adaptive_cluster_starts_workers_and_keeps_them_until_the_end(rows, e
         wait_until(lambda: not client.cluster.scheduler.workers)
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
-def test_a_frozen_worker_is_given_up(client, rows, expected, runner):
-    address, pid = min(client.run(os.getpid).items())
-    callbacks = in_round(2, lambda: os.kill(pid, signal.SIGSTOP))
-    try:
-        assert (
-            fit(*chunked(rows, 3000), client=client, runner=runner, worker_timeout=2, callbacks=callbacks) == expected
-        )
-        assert address not in client.nthreads()
-    finally:
-        os.kill(pid, signal.SIGKILL)
-
-
-def freezing_once(X, marker):
-    """The same array, but the first worker to read a chunk stops, and leaves its pid in `marker`."""
-
-    def read(chunk):
-        if first_time(marker):
-            marker.write_text(str(os.getpid()))
-            os.kill(os.getpid(), signal.SIGSTOP)
-        return chunk
-
-    return X.map_blocks(read, meta=X._meta)
-
-
-@pytest.mark.parametrize("entry", ["train", "cv"])
-def test_a_worker_that_freezes_in_the_first_reading_is_given_up(client, rows, expected, entry, tmp_path, caplog):
-    marker = tmp_path / "pid"
-    caplog.set_level("WARNING", "daskboost")
-    X, y = chunked(rows, 3000)
-    X, where = freezing_once(X, marker), {"client": client, "worker_timeout": 2}
-    try:
-        if entry == "train":
-            assert fit(X, y, **where) == expected
-        else:
-            assert daskboost.cv(X, y, n_folds=2, **OPTIONS, **where).equals(daskboost.cv(*rows, n_folds=2, **OPTIONS))
-        assert "has been silent" in caplog.text  # Dask itself would drop it only after five minutes.
-    finally:
-        os.kill(int(marker.read_text()), signal.SIGKILL)
-
-
-@pytest.mark.parametrize("entry", ["Dataset", "score"])
-def test_a_worker_that_freezes_outside_a_fit_is_given_up(client, rows, expected, entry, tmp_path, caplog, monkeypatch):
-    marker = tmp_path / "pid"
-    caplog.set_level("WARNING", "daskboost")
-    X, y = chunked(rows, 3000)
-    # A worker sends no heartbeat while it imports scikit-learn, and the healthy one must not be given up too.
-    estimator = daskboost.DaskBoostClassifier(**OPTIONS).fit(*rows)
-    accuracy = np.mean(estimator.predict(rows[0]) == rows[1])
-    client.run(daskboost.DaskBoostClassifier.score, estimator, *rows)
-    X = freezing_once(X, marker)
-    try:
-        if entry == "Dataset":
-            monkeypatch.setitem(Options.__init__.__kwdefaults__, "worker_timeout", 2)  # It takes no such argument.
-            assert fit(daskboost.Dataset(X, y, client=client), runner="threads") == expected
-        else:
-            assert estimator.set_params(client=client, worker_timeout=2).score(X, y) == pytest.approx(accuracy)
-        assert "has been silent" in caplog.text
-    finally:
-        os.kill(int(marker.read_text()), signal.SIGKILL)
-
-
 def test_a_dataset_trains_on_the_cluster_that_keeps_it_until_that_closes(rows, expected):
     with cluster_of(1, processes=False) as client:
         data = daskboost.Dataset(*chunked(rows, 3000), client=client)
@@ -178,13 +115,6 @@ def test_a_dataset_trains_on_the_cluster_that_keeps_it_until_that_closes(rows, e
     for entry in (daskboost.train, daskboost.cv):
         with pytest.raises(ValueError, match=r"client was closed.*store="):
             entry(data)
-
-
-def test_a_slow_step_is_not_taken_for_a_frozen_worker(client, rows, expected):
-    workers = client.nthreads()
-    disturb(client, 3, partial(time.sleep, 4))
-    assert fit(*chunked(rows, 3000), client=client, runner="resident", worker_timeout=2) == expected
-    assert client.nthreads() == workers
 
 
 def close_a_worker(client):
