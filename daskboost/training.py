@@ -14,6 +14,7 @@ from daskboost.boosting.stopping import check_validation
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.execution import find_client
 from daskboost.data.inputs.map_rows import is_lazy
+from daskboost.data.inputs.targets import EncodedLabels
 from daskboost.growth.exact.data import load_raw_dataset
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
@@ -32,7 +33,10 @@ class Given(NamedTuple):
 
     @property
     def is_lazy(self) -> bool:
-        return self.X.is_lazy if isinstance(self.X, Dataset) else is_lazy(self.X)
+        """Whether Dask has to compute any of the arguments."""
+        if isinstance(self.X, Dataset):
+            return self.X.is_lazy
+        return any(is_lazy(value.y if isinstance(value, EncodedLabels) else value) for value in self)
 
 
 def train(
@@ -163,8 +167,10 @@ def as_dataset(
     display.begin("Reading", "row")
     arguments = {"options": options, "client": client, "reference": reference, "initial": initial}
     arguments |= {"sample_weight": sample_weight, "base_margin": base_margin, "qid": qid}
-    read = load_raw_dataset if options.tree_method == "exact" else Dataset.streamed
-    return read(X, y, **arguments, on_progress=display.advance)
+    arguments["on_progress"] = display.advance if display.has_bar else None  # On a cluster, progress takes tasks.
+    if options.tree_method == "exact":
+        return load_raw_dataset(X, y, **arguments)
+    return Dataset.streamed(X, y, **arguments, on_total=display.set_total)
 
 
 def _checked_dataset(given: Given, reference: Dataset | None, options: Options, initial: Model | None) -> Dataset:

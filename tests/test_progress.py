@@ -54,7 +54,7 @@ def shown_on_a_terminal(function, **options):
 
 def test_a_long_fit_shows_each_phase_and_the_metric():
     shown = shown_on_a_terminal(slow_fit)
-    assert re.search(r"Reading: 400.*Binning.*Boosting.*3/3.*valid_0 rmse: 0\.\d+", shown, re.DOTALL)
+    assert re.search(r"Reading: 100%.*400/400.*Binning.*Boosting.*3/3.*valid_0 rmse: 0\.\d+", shown, re.DOTALL)
 
 
 def test_the_exact_method_counts_the_rows_it_reads_and_does_not_claim_to_bin():

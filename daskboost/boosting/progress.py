@@ -25,13 +25,13 @@ class Display:
         self._period = int(verbose or 0)
         # A notebook's stream is no terminal, yet someone is watching it; a worker's may be one, with nobody there.
         is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        self._has_bar = verbose is None and is_watched and current_worker() is None
+        self.has_bar = verbose is None and is_watched and current_worker() is None
         self._shows_from = time.monotonic() + _QUIET_SECONDS
         self._bar: Any = None
 
     def begin(self, phase: str, unit: str, total: int | None = None, done: int = 0) -> None:
         self._close()
-        if self._has_bar:
+        if self.has_bar:
             from tqdm import tqdm
 
             delay = max(0.0, self._shows_from - time.monotonic())
@@ -45,6 +45,10 @@ class Display:
                 miniters=1,  # Otherwise a burst of quick updates makes it skip the slow ones that follow.
                 leave=False,
             )
+
+    def set_total(self, total: int) -> None:
+        if self._bar is not None:
+            self._bar.total = total
 
     def advance(self, count: int) -> None:
         if self._bar is not None:

@@ -132,16 +132,20 @@ class Dataset:
         client: Any,
         reference: "Dataset | None" = None,
         initial: InitialModel | None = None,
+        on_total: Callable[[int], None] | None = None,
         on_progress: Callable[[int], None] | None = None,
         **row_arguments: Any,
     ) -> Self:
         """Return a Dataset that stores no rows: it sketches the source now, and bins it whenever a part is loaded.
 
-        The margins of `initial` are added to the base margin. `on_progress` is given the number of rows in each step of
-        the sketch, on any thread. `row_arguments` are `sample_weight`, `base_margin` and `qid`.
+        The margins of `initial` are added to the base margin. `on_total` is given the number of rows once it is known,
+        and `on_progress` the number in each step of the sketch, on any thread. `row_arguments` are `sample_weight`,
+        `base_margin` and `qid`.
         """
         dataset, executor = cls.__new__(cls), Executor.of(options, client)
         source = Source.open(executor, X, y, **row_arguments)
+        if on_total:
+            on_total(source.n_rows)
         dataset._sketch(source, options, executor, reference, source.is_lazy, initial, on_progress)
         return dataset
 

@@ -44,6 +44,11 @@ class ClusterMonitor:
     """
 
     def __init__(self, client: Client, timeout: float) -> None:
+        if client.asynchronous:
+            raise ValueError(
+                "This call waits for the cluster, so it cannot use an asynchronous client on that client's event loop. "
+                "Pass a synchronous client, or make the call in a thread: `await asyncio.to_thread(...)`."
+            )
         self.client, self._timeout = client, timeout
         self.workers: dict[str, int] = {}  # The threads of each worker that is not on its way out.
         self.round_trip = math.inf  # The least seconds that a call to the scheduler took. See `wait_for_workers`.

@@ -113,17 +113,18 @@ def active_client() -> Any:
 def find_client(options: Options, is_lazy: bool = True) -> Any:
     """Return the `distributed.Client` that was passed or is active, or None.
 
-    A task that trains on data in its own memory is one of many on the cluster, and by default stays where it is.
+    Data in memory stays in this process by default if the active client is asynchronous, and so cannot be waited
+    for, or if the caller is a task, which is one of many on the cluster.
     """
     client = options.client
-    stays_local = not is_lazy and options.runner in ("auto", "threads") and current_worker() is not None
-    if client is None and not stays_local:
-        client = active_client()
+    if client is None:
+        may_stay = not is_lazy and options.runner in ("auto", "threads")
+        client = None if may_stay and current_worker() is not None else active_client()
+        if may_stay and client is not None and client.asynchronous:
+            return None
     _check_not_inherited(client)
     if client is not None and client.status in ("closing", "closed"):
         raise ValueError("The client is closed. Pass an open one, or none to train in this process.")
-    if client is not None and client.asynchronous:
-        raise ValueError("Training blocks, so it cannot use an asynchronous client. Pass a synchronous one.")
     return client
 
 
