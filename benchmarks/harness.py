@@ -72,13 +72,14 @@ def fastest_peer(outcomes):
     return min(eligible, key=lambda name: finished[name].median, default=None)
 
 
-def race(contenders, repeats=3, margin=1.5, repeat_seconds=20):
+def race(contenders, repeats=3, margin=1.5, repeat_seconds=20, measure=None):
     """Run the contenders in turn, likeliest winner first, and return each one's Outcome by name.
 
     A peer is stopped, and not repeated, when it needs more than `margin` times the fastest accurate peer's time.
     No repeat starts that would take the repeats past `repeat_seconds` in all.
+    ``measure(contender, limit)`` makes one run, by default in a fork.
     """
-    outcomes, costs = {}, {}
+    outcomes, costs, measure = {}, {}, measure or measure_in_fork
 
     def fastest():
         name = fastest_peer(outcomes)
@@ -105,7 +106,7 @@ def race(contenders, repeats=3, margin=1.5, repeat_seconds=20):
     return outcomes
 
 
-def measure(contender, limit=math.inf):
+def measure_in_fork(contender, limit=math.inf):
     """One run, stopped if its timed part takes more than `limit` seconds."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -154,8 +155,12 @@ def _run(contender, limit, sender):
                     break
             outcome = Outcome(contender.is_ours, [seconds], peak_growth(before), **(score() if score else {}))
     except Exception as error:
-        outcome = Outcome(contender.is_ours, error=" ".join(f"{type(error).__name__}: {error}".split())[:300])
+        outcome = Outcome(contender.is_ours, error=describe_error(error))
     sender.send(outcome)
+
+
+def describe_error(error):
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
 def _pace_keeper(start, limit, sender):

@@ -19,6 +19,7 @@ import pandas as pd
 import scipy.sparse
 import xgboost
 import xgboost.dask
+from distributed.comm import get_address_host
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from threadpoolctl import threadpool_limits
 
@@ -77,10 +78,13 @@ def cv_xgboost(problem, options, threads):
 
 
 def train_xgboost_dask(problem, options, threads, client):
-    data = xgboost.dask.DaskQuantileDMatrix(client, problem.X, problem.y)
+    matrix = partial(xgboost.dask.DaskQuantileDMatrix, client, enable_categorical=True)
+    data = matrix(problem.X, problem.y)
+    evals = [(matrix(problem.X_test, problem.y_test, ref=data), "test")] if "eval_metric" in options else []
     parameters = _xgboost_parameters(problem, options, threads)
-    tracker = xgboost.collective.Config(tracker_host_ip="127.0.0.1")
-    result = xgboost.dask.train(client, parameters, data, options["n_estimators"], coll_cfg=tracker)
+    tracker = xgboost.collective.Config(tracker_host_ip=get_address_host(client.scheduler.address))
+    rounds = options["n_estimators"]
+    result = xgboost.dask.train(client, parameters, data, rounds, evals=evals, verbose_eval=False, coll_cfg=tracker)
     return result["booster"].inplace_predict
 
 
@@ -154,7 +158,9 @@ def cv_lightgbm(problem, options, threads, **extra):
 
 def train_lightgbm_dask(problem, options, threads, client):
     parameters = _lightgbm_parameters(problem, options, threads, {"n_estimators": options["n_estimators"]})
-    return lightgbm.DaskLGBMClassifier(client=client, **parameters).fit(problem.X, problem.y).booster_.predict
+    held_out = {"eval_X": problem.X_test, "eval_y": problem.y_test} if "eval_metric" in options else {}
+    model = lightgbm.DaskLGBMClassifier(client=client, **parameters).fit(problem.X, problem.y, **held_out)
+    return model.booster_.predict
 
 
 _CATBOOST_LOSSES = {

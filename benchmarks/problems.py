@@ -127,10 +127,10 @@ def dense(source, n_rows, n_columns, objective=BINARY):
     return replace(_split(objective, X, grades, n_rows), qid=np.arange(n_rows) // _QUERY_ROWS)
 
 
-def untuned(source, n_rows, n_columns, kind, n_classes=2):
+def untuned(source, n_rows, n_columns, kind, n_classes=2, n_test=50_000):
     """Kinds of table that played no part in tuning, with columns all alike and labels from a random network."""
     rng, n_rows = np.random.default_rng([source.seed, 4]), source.rows(n_rows)
-    z = rng.standard_normal((n_rows + source.rows(50_000), n_columns), np.float32)
+    z = rng.standard_normal((n_rows + source.rows(n_test), n_columns), np.float32)
     layer = rng.normal(size=(n_columns, 12)) / (1 + np.arange(n_columns)[:, None] / 4)
     scores = np.tanh(z @ (layer / np.linalg.norm(layer, axis=0))) @ rng.normal(size=(12, n_classes))
     y = (scores + rng.gumbel(size=scores.shape)).argmax(axis=1).astype(np.float32)

@@ -90,7 +90,7 @@ def _megabytes(outcome):
     return "–" if outcome is None else f"{'' if outcome.seconds else '≥ '}{outcome.peak_bytes / 1e6:.0f}"
 
 
-def _markdown(header, body):
+def markdown(header, body):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *body])
 
 
@@ -123,7 +123,7 @@ def summary_table(rows):
         "Speed-up",
     ]
     header += ["Loss (against peer)", "Peak MB: ours / peer / LightGBM"]
-    table = _markdown(header, map(_cells, _lines(rows)))
+    table = markdown(header, map(_cells, _lines(rows)))
     notes = {"†": "Not timed in the same run.", "‡": "Our loss is more than 0.5% above the peer's."}
     machines = sorted({f"{row['settings']['threads']} threads of {row['machine']}." for row in rows.values()})
     return "\n\n".join([table, *(f"{mark} {text}" for mark, text in notes.items() if mark in table), *machines])
@@ -138,7 +138,7 @@ def peer_table(rows):
         return "" if outcome is None else _seconds(outcome) + (f" ({outcome.loss:.4g})" if outcome.seconds else "")
 
     body = [[name, *(cell(outcomes.get(who)) for who in names)] for name, outcomes in peers.items() if outcomes]
-    return _markdown(["Seconds (loss)", *names], body)
+    return markdown(["Seconds (loss)", *names], body)
 
 
 def draw_chart(rows, path):

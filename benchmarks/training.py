@@ -13,8 +13,10 @@ from dataclasses import replace
 from functools import partial
 
 import dask.array
+import dask.dataframe
 import distributed
 import numpy as np
+import pandas as pd
 
 import daskboost
 from benchmarks.harness import Contender
@@ -22,7 +24,7 @@ from benchmarks.peers import limit_threads, peers_for
 from benchmarks.problems import BINARY, RANKING
 from benchmarks.workloads import N_FOLDS
 
-_WARM_UP = {"n_estimators": 2}
+WARM_UP = {"n_estimators": 2}
 _WARM_UP_ROWS = 2000
 _PEERS_LAMBDAS = {"ndcg_truncation": 30, "distance_weight": True, "normalize_lambdas": True}  # As the peers' defaults.
 
@@ -38,8 +40,12 @@ def local_cluster(n_workers, threads):
 
 
 def chunked(array, n_chunks, client=None):
-    """A Dask array. With a client, its chunks lie in the workers' memory, in equal consecutive shares."""
-    parts = np.array_split(array, min(n_chunks, len(array)))
+    """A Dask array. With a client, its chunks lie in the workers' memory, in equal consecutive shares.
+
+    With a client, `array` may also be a pandas frame or series, which gives Dask's kind of the same.
+    """
+    positions = np.array_split(np.arange(len(array)), min(n_chunks, len(array)))
+    parts = [array[rows[0] : rows[-1] + 1] for rows in positions]
     chunks = (tuple(map(len, parts)), *((size,) for size in array.shape[1:]))
     if client is None:
         return dask.array.from_array(array, chunks, name=False)
@@ -48,6 +54,8 @@ def chunked(array, n_chunks, client=None):
     for worker, share in zip(workers, np.array_split(range(len(parts)), len(workers)), strict=True):
         keyed = {(name, int(i), *[0] * (array.ndim - 1)): parts[i] for i in share}
         futures |= client.scatter(keyed, workers=[worker], direct=True)
+    if isinstance(array, pd.DataFrame | pd.Series):
+        return dask.dataframe.from_delayed([futures[key] for key in sorted(futures)], array[:0], verify_meta=False)
     return dask.array.Array(futures, name, chunks, meta=array[:0])
 
 
@@ -100,7 +108,7 @@ def _prepare_ours(workload, problem, threads, n_chunks=None, **changes):
     with _cluster_of(workload) as client:
         data = _in_chunks(problem, n_chunks or workload.n_chunks, client)
         # On a cluster the runner depends on the size, and only a fit of full size is sure to warm up the workers.
-        fit_daskboost(workload, data if client else problem.head(_WARM_UP_ROWS), threads, **changes | _WARM_UP)
+        fit_daskboost(workload, data if client else problem.head(_WARM_UP_ROWS), threads, **changes | WARM_UP)
         yield job
 
 
@@ -114,7 +122,7 @@ def _prepare_peer(peer, workload, problem, threads):
     limit_threads(threads)
     with _cluster_of(workload) as client:
         small = _in_chunks(problem.head(_WARM_UP_ROWS), client and 4, client)
-        fit(small, workload.options | _WARM_UP, lambda share_done: None)
+        fit(small, workload.options | WARM_UP, lambda share_done: None)
         data = _in_chunks(problem, workload.n_chunks, client)
         yield lambda tick: _scorer(problem, fit(data, workload.options, tick))
 
@@ -135,7 +143,7 @@ def contenders_for(workload, problem, threads):
 def load_kernels(workload, problem, threads):
     """Load our compiled code before forking, to save each run a second."""
     with contextlib.suppress(Exception):  # The timed run will meet the same error, and record it.
-        fit_daskboost(replace(workload, cluster=None), problem.head(_WARM_UP_ROWS), threads, **_WARM_UP)
+        fit_daskboost(replace(workload, cluster=None), problem.head(_WARM_UP_ROWS), threads, **WARM_UP)
 
 
 _FIRST_FIT = """

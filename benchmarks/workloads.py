@@ -100,3 +100,17 @@ WORKLOADS = [
     Workload("cluster-1x2-2Mx28", SHAPES["2Mx28"], cluster=(1, 2), n_chunks=4),
     Workload("cluster-2x1-2Mx28-2000-chunks", SHAPES["2Mx28"], cluster=(2, 1), n_chunks=2000),
 ]
+
+# For network.py. Continuous columns fill every bin, which is the hardest case for a link.
+_NORMAL = partial(untuned, kind="normal")
+_TALL = partial(_NORMAL, n_rows=2_000_000, n_columns=26, n_test=200_000)
+_LEAVES63 = TREES["leaves255"] | {"max_leaves": 63}
+NETWORK_WORKLOADS = [
+    Workload("2Mx26-depth6", _TALL),
+    Workload("2Mx26-leaves63", _TALL, _LEAVES63),
+    Workload("2Mx26-leaves255", _TALL, TREES["leaves255"]),
+    Workload("auc-leaves63", _TALL, _LEAVES63 | {"eval_metric": "auc"}),
+    Workload("200kx200-depth6", partial(_NORMAL, n_rows=200_000, n_columns=200)),
+    Workload("flights-leaves63", _real("flights_3m", BINARY), _LEAVES63),
+    Workload("5-classes-depth6", partial(_TALL, n_classes=5), {"n_estimators": 20}),
+]
