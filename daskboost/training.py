@@ -12,7 +12,7 @@ from daskboost.boosting.fit import fit
 from daskboost.boosting.progress import Display
 from daskboost.boosting.stopping import check_validation
 from daskboost.data.dataset import Dataset
-from daskboost.data.inputs.execution import find_client
+from daskboost.data.inputs.execution import Executor, find_client
 from daskboost.data.inputs.map_rows import is_lazy
 from daskboost.data.inputs.targets import EncodedLabels
 from daskboost.growth.exact.data import load_raw_dataset
@@ -93,7 +93,8 @@ def train(
     check_validation(checked, has_validation=len(sets) > 1)
     initial = _initial_model(init_model)
     client = client_for(sets, checked)
-    with Display(checked.verbose) as display:
+    watching = Executor.of(checked, client).watching(any(given.is_lazy for given in sets))
+    with watching, Display(checked.verbose) as display:
         with reading_options(checked) as for_reading:
             datasets = [as_dataset(sets[0], None, for_reading, client, initial, display)]
         for position, given in enumerate(sets[1:]):

@@ -20,7 +20,7 @@ from daskboost.data.columns.inference import check_agreement, infer_schema
 from daskboost.data.columns.schema import Schema
 from daskboost.data.continuation import Continuation, InitialModel
 from daskboost.data.info import DatasetInfo, binning_options
-from daskboost.data.inputs.chunks import new_name
+from daskboost.data.inputs.chunks import is_lazy, new_name
 from daskboost.data.inputs.execution import Executor, active_client
 from daskboost.data.inputs.source import Source
 from daskboost.data.inputs.targets import Summary
@@ -110,9 +110,10 @@ class Dataset:
         elif overwrite:
             raise ValueError("overwrite=True would be ignored: it needs store=.")
         executor = Executor.of(options, client or active_client())
-        source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
-        self._sketch(source, options, executor, reference, hashes=True)
-        self._persist(target, overwrite, options, executor if source.is_lazy else executor._replace(client=None))
+        with executor.watching(is_lazy(X)):
+            source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
+            self._sketch(source, options, executor, reference, hashes=True)
+            self._persist(target, overwrite, options, executor if source.is_lazy else executor._replace(client=None))
 
     @classmethod
     def open(cls, path: str | os.PathLike) -> Self:

@@ -214,12 +214,7 @@ def _each(function: Callable[[Block], Any], blocks: list[Block]) -> list[Any]:
 
 def persist_on_cluster(parts: Sequence[Part], query_starts: np.ndarray | None, executor: Executor) -> CachedBlocks:
     """Bin the parts on the workers. The scheduler makes a part again if its worker is lost."""
-    futures = executor.client.get(_merged_graph(parts), [part.load.key for part in parts], sync=False)
-    try:
-        executor.wait(futures)
-    except BaseException:
-        executor.client.cancel(futures)
-        raise
+    futures = executor.persist(_merged_graph(parts), [part.load.key for part in parts])
     edges = starts_of([part.n_rows for part in parts])
     return CachedBlocks([TaskRef(f.key) for f in futures], edges, query_starts, {f.key: f for f in futures})
 

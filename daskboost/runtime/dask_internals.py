@@ -6,12 +6,14 @@ module does not import distributed. A `node` is a client or a worker.
 
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import dask.base
 import dask.threaded
+from dask._task_spec import convert_legacy_graph
+from dask.task_spec import Alias
 
 if TYPE_CHECKING:
     import asyncio
@@ -69,9 +71,77 @@ async def list_workers(client: Any) -> dict[str, dict[str, Any]]:
     return (await client.scheduler.identity(n_workers=-1))["workers"]
 
 
-async def remove_worker(client: Any, address: str) -> None:
-    """Have the scheduler drop a worker. Unlike `retire_workers`, this does not wait for the worker."""
-    await client.scheduler.unregister(address=address, stimulus_id=f"daskboost-silent-{time.time()}")
+async def fetch_results(client: Any, keys: list[Any]) -> dict[Any, Any]:
+    """Return the results of finished tasks, or only some of them if a worker has been lost.
+
+    `Client.gather` has five slots, which all its callers share, and a fetch from a frozen worker would keep one.
+    """
+    from distributed.utils_comm import gather_from_workers
+
+    results: dict[Any, Any] = {}
+    if client.direct_to_workers:
+        results, *_ = await gather_from_workers(await client.scheduler.who_has(keys=keys), rpc=client.rpc)
+    if others := [key for key in keys if key not in results]:
+        results |= (await client.scheduler.gather(keys=others)).get("data", {})
+    return results
+
+
+def as_tasks(graph: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return a graph with `dask.task_spec` nodes in place of tuples and values, and without its futures."""
+    return convert_legacy_graph(graph)
+
+
+def renamed_task(task: Any, key: Any, names: dict[Any, Any]) -> Any:
+    """Return a node of a graph under another key, with the new `names` of its dependencies."""
+    return Alias(key, names.get(task.target, task.target)) if isinstance(task, Alias) else task.substitute(names, key)
+
+
+def is_shuffle_barrier(key: Any) -> bool:
+    """Return whether this is the task that a peer-to-peer shuffle is known by, and so cannot be renamed."""
+    return isinstance(key, str) and key.startswith("shuffle-barrier-")
+
+
+@dataclass
+class Inputs:
+    """How some workers can come by results that the scheduler knows, without the help of the other workers."""
+
+    holders: dict[Any, list[str]] = field(default_factory=dict)  # For each result that they have, which of them do.
+    tasks: dict[Any, Any] = field(default_factory=dict)  # The tasks that would make the other results again.
+    are_stranded: bool = False  # Whether some result has no such task.
+    removal_seconds: float = 0  # The longest that `worker-ttl` lets a worker be silent, or 0 if it is off.
+
+
+async def trace_inputs(client: Any, keys: list[Any], workers: set[str]) -> Inputs:
+    """Follow the keys back through the scheduler's tasks, as far as results that the given workers hold."""
+    return await client.run_on_scheduler(_trace_inputs, keys, workers)
+
+
+def _trace_inputs(keys: list[Any], workers: set[str], dask_scheduler: Any) -> Inputs:
+    inputs, known = Inputs(), dask_scheduler.tasks
+    if ttl := dask_scheduler.worker_ttl:  # It is also the time between the scheduler's checks.
+        inputs.removal_seconds = ttl + max(ttl, 10 * heartbeat_seconds(len(dask_scheduler.workers)))
+    stack = [known[key] for key in keys if key in known]
+    while stack:
+        task = stack.pop()
+        if is_shuffle_barrier(task.key):
+            inputs.are_stranded = True
+        elif holders := [worker.address for worker in task.who_has or () if worker.address in workers]:
+            inputs.holders[task.key] = holders
+        elif task.run_spec is None or task.has_lost_dependencies:
+            inputs.are_stranded = True
+        elif task.key not in inputs.tasks:
+            inputs.tasks[task.key] = task.run_spec
+            stack += task.dependencies
+    return inputs
+
+
+async def lift_restrictions(client: Any, keys: list[Any]) -> None:
+    """Let any worker run these tasks from now on."""
+    await client.run_on_scheduler(_lift_restrictions, keys)
+
+
+def _lift_restrictions(keys: list[Any], dask_scheduler: Any) -> None:
+    dask_scheduler.set_restrictions({key: None for key in keys if key in dask_scheduler.tasks})
 
 
 def heartbeat_seconds(n_workers: int) -> float:

@@ -5,25 +5,22 @@ This imports distributed, so other modules import it only once there is a client
 
 import asyncio
 import concurrent.futures
-import logging
-import math
 import queue
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Generator, Iterator
+from collections.abc import Callable, Collection, Coroutine, Generator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from functools import partial
+from types import NoneType
 from typing import Any, Self
 
 from distributed import Client, Future, KilledWorker, rejoin, secede
 
-from daskboost.runtime.dask_internals import event_loop, heartbeat_seconds, list_workers, remove_worker
+from daskboost.runtime.dask_internals import event_loop, fetch_results
 from daskboost.runtime.errors import NoWorkers, TrainingInterrupted, WorkerLost
-
-logger = logging.getLogger("daskboost")
+from daskboost.runtime.worker_watch import watching
 
 POLL_SECONDS = 0.1  # How often a wait checks whether it is in vain.
-_REFRESH_SECONDS = 0.5  # How often the scheduler is asked for its workers.
 
 
 def wait_for(future: concurrent.futures.Future, check: Callable[[], Any]) -> Any:
@@ -37,31 +34,30 @@ def wait_for(future: concurrent.futures.Future, check: Callable[[], Any]) -> Any
 
 
 class ClusterMonitor:
-    """Follows the scheduler's list of workers in the background, and has it drop those that fall silent.
+    """Waits for coroutines, tasks and workers, and raises when the wait is in vain.
 
-    Silence is judged by heartbeats, which go on during a slow step. Inside a task, the task gives up its slot
-    until `close`, since the work that it waits for may need it.
+    Inside a task, the task gives up its slot until `close`, since the work that it waits for may need it.
     """
 
     def __init__(self, client: Client, timeout: float) -> None:
-        if client.asynchronous:
-            raise ValueError(
-                "This call waits for the cluster, so it cannot use an asynchronous client on that client's event loop. "
-                "Pass a synchronous client, or make the call in a thread: `await asyncio.to_thread(...)`."
-            )
         self.client, self._timeout = client, timeout
-        self.workers: dict[str, int] = {}  # The threads of each worker that is not on its way out.
-        self.round_trip = math.inf  # The least seconds that a call to the scheduler took. See `wait_for_workers`.
-        self._loop = event_loop(client)
-        self._silences: dict[str, tuple[float, float]] = {}  # Its last heartbeat, and the seconds watched since.
-        self._last_refresh = self._last_running = time.monotonic()
-        self._paused_since: dict[str, float] = {}
-        self._error: TrainingInterrupted | None = None
         self._cleanup = ExitStack()
+        self.watch = self._cleanup.enter_context(watching(client, timeout))
+        self._loop = event_loop(client)
+        self._is_stale = False  # Whether a worker has failed that the watch may still list.
         with suppress(ValueError, KeyError, AttributeError):  # Not in a task, or in one that has seceded already.
             secede()
             self._cleanup.callback(rejoin)
-        self._cleanup.callback(self.start(self._follow()).cancel)
+
+    @property
+    def workers(self) -> dict[str, int]:
+        """The threads of each worker that is neither silent nor on its way out."""
+        return self.watch.workers
+
+    @property
+    def round_trip(self) -> float:
+        """The least seconds that a call to the scheduler has taken. It is known after `wait_for_workers`."""
+        return self.watch.round_trip
 
     def close(self) -> None:
         self._cleanup.close()
@@ -84,138 +80,134 @@ class ClusterMonitor:
         try:
             return wait_for(self.start(coroutine), partial(self.check, needs))
         except Exception:
+            self._is_stale = True
             self.check()  # A closed client is the better explanation.
             raise
 
     def finished(
-        self, futures: list[Future], on_poll: Callable[[], Any] = lambda: None
+        self, futures: list[Future], on_poll: Callable[[], Any] = lambda: None, persists: bool = False
     ) -> Generator[tuple[int, Any], None, None]:
-        """Yield the position and result of each task as it ends, and release it. Dask reruns those on lost workers."""
+        """Yield the position and result of each task as it ends, and release it. Dask reruns those on lost workers.
 
-        async def fetch(future: Future) -> Any:
-            try:
-                return await future
-            finally:
-                future.release()
+        If it `persists`, the results stay on the workers, and the futures are yielded in their place. Tasks that are
+        free to run anywhere should come from `rerouting.compute`, which also gets round silent workers.
+        """
+        ended: queue.SimpleQueue[tuple[int, BaseException | None]] = queue.SimpleQueue()
+        pending, began = dict(enumerate(futures)), time.monotonic()
+
+        async def report(position: int) -> None:
+            ended.put((position, await _error_of(futures[position])))
+
+        async def report_all(positions: Collection[int], delay: float = 0) -> None:
+            await asyncio.sleep(delay)
+            await asyncio.gather(*map(report, positions))
+
+        def poll() -> None:
+            on_poll()
+            self._require_workers(began)
 
         try:
-            yield from self._as_completed(futures, fetch, on_poll)
+            self.start(report_all(range(len(futures))))  # Releasing the futures ends this.
+            while pending:
+                batch = {position: futures[position] for position in self._next_ended(ended, poll)}
+                results = batch if persists else self._fetch(batch, poll)
+                if lost := batch.keys() - results.keys():
+                    self.start(report_all(lost, POLL_SECONDS))
+                for position in list(results):
+                    del pending[position]
+                    if not persists:
+                        futures[position].release()
+                    yield position, results.pop(position)
         finally:
-            for future in futures:
+            for future in pending.values():
                 future.release()
 
-    def wait(self, futures: list[Future]) -> None:
-        """Wait until all tasks have ended, or one has failed. Their results stay on the workers."""
-
-        async def raise_if_failed(future: Future) -> None:
-            await future.exception()
-            if future.status != "finished":
-                await future
-
-        list(self._as_completed(futures, raise_if_failed, lambda: None))
-
-    def _as_completed(
-        self, futures: list[Future], outcome: Callable[[Future], Awaitable[Any]], on_poll: Callable[[], Any]
-    ) -> Iterator[tuple[int, Any]]:
-        ended: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
-
-        async def collect(position: int) -> None:
-            try:
-                ended.put((position, await outcome(futures[position]), None))
-            except (Exception, CancelledError) as error:
-                ended.put((position, None, error))
-
-        async def collect_all() -> None:
-            await asyncio.gather(*map(collect, range(len(futures))))
-
-        # Releasing the futures ends this. Cancelling it could cancel a gather that other users of the client share.
-        self.start(collect_all())
-        self._last_running = time.monotonic()
-        for _ in futures:
-            position, result, error = self._next(ended, on_poll)
+    def _next_ended(self, ended: queue.SimpleQueue, poll: Callable[[], None]) -> list[int]:
+        """Wait for a task to end. Return the positions of all that have, or raise the error of one."""
+        reports: list[tuple[int, BaseException | None]] = []
+        while not reports:
+            poll()
+            with suppress(queue.Empty):
+                reports.append(ended.get(timeout=POLL_SECONDS))
+        reports += [ended.get() for _ in range(ended.qsize())]
+        for _, error in reports:
             if error is not None:
                 self.check()
                 raise _explained(error)
-            yield position, result
+        return [position for position, _ in reports]
 
-    def _next(self, ended: queue.SimpleQueue, on_poll: Callable[[], Any]) -> Any:
-        while True:
-            on_poll()
-            with suppress(queue.Empty):
-                return ended.get(timeout=POLL_SECONDS)
-            self.check()
-            # This goes by the scheduler's answers, so that a busy scheduler is not taken for a lack of workers.
-            if self._last_refresh - self._last_running > self._timeout:
-                raise NoWorkers(
-                    f"No worker could run tasks for {self._timeout:g} s: the cluster has no workers, or all are paused "
-                    "for lack of memory. Add workers, or raise worker_timeout to wait longer."
-                )
+    def _fetch(self, futures: dict[int, Future], poll: Callable[[], None]) -> dict[int, Any]:
+        """Return the results, but for those that have been lost with a worker since they were made."""
+        # The scheduler announces each result's type, so a None takes no round trip.
+        results = {future.key: None for future in futures.values() if future.type is NoneType}
+        if keys := [future.key for future in futures.values() if future.key not in results]:
+            try:
+                results |= wait_for(self.start(fetch_results(self.client, keys)), poll)
+            except OSError as error:
+                self.check()
+                raise TrainingInterrupted(f"The scheduler does not answer: {error!r}.") from error
+        return {position: results[future.key] for position, future in futures.items() if future.key in results}
 
     def wait_for_workers(self) -> dict[str, int]:
-        """Wait until there is a worker, and return the threads of each. From then on `round_trip` is known."""
-        self.result(self._refresh())
-        while not (workers := self.workers):
-            # A task is what makes an adaptive cluster start a worker.
-            list(self.finished([self.client.submit(bool, pure=False)]))
-            self.result(self._refresh())
+        """Wait until there is a worker, and return the threads of each. The answer may be half a second old."""
+        while not self.watch.is_ready.wait(POLL_SECONDS):
+            self.check()
+        if self._is_stale:
+            self._is_stale = False
+            self.result(self.watch.refresh())
+        if workers := self.workers:
+            return workers
+        began = time.monotonic()
+        demand = self.client.submit(bool, pure=False)  # A task is what makes an adaptive cluster start a worker.
+        try:
+            while not (workers := self.workers):
+                self._require_workers(began)
+                time.sleep(POLL_SECONDS)
+                self.result(self.watch.refresh())
+        finally:
+            demand.release()
         return workers
 
     def require_running(self, addresses: Collection[str]) -> None:
         """Raise unless these workers are still there, and run tasks or may soon again."""
         self.check(addresses)
-        for address in addresses:
-            if time.monotonic() - self._paused_since.get(address, math.inf) > self._timeout:
-                raise TrainingInterrupted(
-                    f"The worker at {address} has been paused for {self._timeout:g} s, for lack of memory. "
-                    "Lower memory_limit, or use runner='resident', which needs no tasks."
-                )
+        if paused := self.watch.long_paused.intersection(addresses):
+            raise TrainingInterrupted(
+                f"The worker at {min(paused)} has been paused for {self._timeout:g} s, for lack of memory. "
+                "Lower memory_limit, or use runner='resident', which needs no tasks."
+            )
+
+    def _require_workers(self, began: float) -> None:
+        """Raise if no worker could run tasks for the timeout, in a wait that `began` at the given time."""
+        self.check()
+        # This goes by the scheduler's answers, so that a busy scheduler is not taken for a lack of workers.
+        if self.watch.last_refresh - max(began, self.watch.last_running) > self._timeout:
+            raise NoWorkers(
+                f"No worker could run tasks for {self._timeout:g} s: the cluster has no workers, or all are silent, or "
+                "paused for lack of memory. Add workers, or raise worker_timeout to wait longer."
+            )
 
     def check(self, needs: Collection[str] = ()) -> None:
         """Raise if the client, the scheduler or one of the given workers is gone."""
         if self.client.status in ("closing", "closed"):
             raise TrainingInterrupted("The client was closed, or lost its scheduler, while its cluster was at work.")
-        if self._error is not None:
-            raise self._error
+        if self.watch.error is not None:
+            raise TrainingInterrupted(*self.watch.error.args) from self.watch.error  # Each fit sets its own `model`.
         for address in needs:
             if address not in self.workers:
-                raise WorkerLost(f"the worker at {address} left the cluster")
+                cause = "fell silent" if address in self.watch.silent else "left the cluster"
+                raise WorkerLost(f"the worker at {address} {cause}")
 
-    async def _refresh(self) -> dict[str, Any]:
-        asked = time.monotonic()
-        try:
-            async with asyncio.timeout(max(self._timeout, 10)):
-                workers = await list_workers(self.client)
-        except OSError as error:
-            raise TrainingInterrupted(f"The scheduler does not answer: {error!r}.") from error
-        self.round_trip = min(self.round_trip, time.monotonic() - asked)
-        staying = ("init", "running", "paused")
-        self.workers = {address: info["nthreads"] for address, info in workers.items() if info["status"] in staying}
-        paused = [address for address, info in workers.items() if info["status"] == "paused"]
-        self._paused_since = {address: self._paused_since.get(address, time.monotonic()) for address in paused}
-        if any(info["status"] == "running" for info in workers.values()):
-            self._last_running = time.monotonic()
-        self._last_refresh = time.monotonic()
-        return workers
 
-    async def _follow(self) -> None:
-        try:
-            while True:
-                await self._drop_silent(await self._refresh())
-                await asyncio.sleep(_REFRESH_SECONDS)
-        except TrainingInterrupted as error:
-            self._error = error
-
-    async def _drop_silent(self, workers: dict[str, Any]) -> None:
-        # Seconds are counted in polls, so that a pause of this process is not blamed on the workers.
-        before, self._silences = self._silences, {}
-        for address, info in workers.items():
-            heartbeat, seconds = before.get(address, (None, 0.0))
-            seconds = seconds + _REFRESH_SECONDS if heartbeat == info["last_seen"] else 0.0
-            self._silences[address] = info["last_seen"], seconds
-            if seconds >= max(self._timeout, 3 * heartbeat_seconds(len(workers))):
-                # Dask does the same after its worker-ttl. Until then, tasks and data on the worker would be stuck.
-                logger.warning("Removing the worker at %s, which has been silent for %g s.", address, seconds)
-                await remove_worker(self.client, address)
+async def _error_of(future: Future) -> BaseException | None:
+    """Wait for a task to end, and return what it raised, with the worker's traceback."""
+    try:
+        await future.exception()
+        if future.status in ("error", "cancelled"):
+            await future
+    except (Exception, CancelledError) as error:
+        return error
+    return None
 
 
 def _explained(error: BaseException) -> BaseException:

@@ -11,7 +11,7 @@ import dask.dataframe as dd
 import dask.threaded
 import pandas as pd
 import pytest
-from dask.task_spec import Task
+from dask.task_spec import Task, TaskRef
 from distributed import Event, get_worker
 from runner_support import cluster_of, wait_until
 
@@ -143,10 +143,42 @@ def test_both_ends_can_take_a_connections_socket_from_tornado(client, worker):
     close()
 
 
-def test_unregister_drops_a_worker_whose_status_then_says_that_it_is_closing():
+@pytest.mark.parametrize("direct", [None, True])
+def test_results_are_fetched_without_the_clients_gather(client, direct, monkeypatch):
+    monkeypatch.setattr(client, "direct_to_workers", direct)
+    future = client.submit(list, "ab")
+    future.exception()
+    assert on_loop(client, internals.fetch_results(client, [future.key])) == {future.key: ["a", "b"]}
+    assert on_loop(client, internals.fetch_results(client, ["unknown"])) == {}
+
+
+def test_any_graph_can_be_renamed():
+    tasks = internals.as_tasks({"a": 1, "b": "a", "c": (sum, ["a", "b"]), "d": Task("d", str, TaskRef("c"))})
+    names = {key: key.upper() for key in tasks}
+    graph = {names[key]: internals.renamed_task(task, names[key], names) for key, task in tasks.items()}
+    assert dask.threaded.get(graph, "D") == "2"
+
+
+def test_a_shuffle_has_one_barrier():
+    frame = dd.from_pandas(pd.DataFrame({"a": range(6)}), npartitions=3).shuffle("a", shuffle_method="p2p")
+    assert sum(map(internals.is_shuffle_barrier, internals.lower_frames([frame], True)[0])) == 1
+
+
+def test_the_scheduler_keeps_the_tasks_holders_and_restrictions_of_results(client, worker):
+    graph = {"first": Task("first", abs, -1), "second": Task("second", str, TaskRef("first"))}
+    made, scattered = client.get(graph, "second", workers=[worker.address], sync=False), client.scatter(7)
+    made.exception()
+    held = on_loop(client, internals.trace_inputs(client, [made.key], {worker.address}))
+    assert held == internals.Inputs({"second": [worker.address]}, {}, False, 600)
+    assert dask.threaded.get(on_loop(client, internals.trace_inputs(client, [made.key], set())).tasks, "second") == "1"
+    assert on_loop(client, internals.trace_inputs(client, [scattered.key], set())).are_stranded
+    on_loop(client, internals.lift_restrictions(client, ["first", "unknown"]))
+    assert [bool(client.cluster.scheduler.tasks[key].worker_restrictions) for key in graph] == [False, True]
+
+
+def test_a_workers_status_says_that_it_is_closing():
     with cluster_of(1, processes=False) as client:
         worker = client.cluster.workers[0]
         assert not internals.is_closing(worker)
-        on_loop(client, internals.remove_worker(client, worker.address))
-        assert not client.nthreads()
+        client.retire_workers([worker.address])
         wait_until(lambda: internals.is_closing(worker))

@@ -17,6 +17,7 @@ from daskboost.data.inputs.chunks import Graph, new_name
 from daskboost.options import Options
 from daskboost.runtime.dask_internals import all_clients, current_worker
 from daskboost.runtime.threads import resolve_threads
+from daskboost.runtime.worker_watch import watching
 
 if TYPE_CHECKING:
     from daskboost.runtime.monitor import ClusterMonitor
@@ -25,7 +26,7 @@ FAN_IN = 8
 
 
 class Executor(NamedTuple):
-    """Where graphs run. On a cluster, a worker that stays silent for `worker_timeout` seconds is given up."""
+    """Where graphs run. On a cluster, they avoid a worker that has been silent for `worker_timeout` seconds."""
 
     client: Any  # None: threads in this process
     n_threads: int
@@ -51,14 +52,14 @@ class Executor(NamedTuple):
         if self.client is None:
             callbacks = [(None, None, None, lambda done, *_: done in pending and report(pending[done]), None)]
             return dask.threaded.get(graph, key, num_workers=self.n_threads, pool=self.pool, callbacks=callbacks)
+        from daskboost.runtime import rerouting
+
         # Holding a milestone's own future would keep its result in memory.
         marks = add_tasks(graph, "progress", [Task(None, _nothing, TaskRef(milestone)) for milestone in pending])
         unreported = dict(enumerate(pending.values(), start=1))
-        with self.monitor() as monitor:
-            futures = self.client.get(graph, [key, *marks], sync=False)
-            with contextlib.closing(monitor.finished(futures)) as finished:
-                while (ended := next(finished))[0] != 0:
-                    report(unreported.pop(ended[0]))
+        with self.monitor() as monitor, contextlib.closing(rerouting.compute(monitor, graph, [key, *marks])) as results:
+            while (ended := next(results))[0] != 0:
+                report(unreported.pop(ended[0]))
         report(sum(unreported.values()))
         return ended[1]
 
@@ -68,10 +69,16 @@ class Executor(NamedTuple):
         keys = add_tasks(graph, purpose, [Task(None, _listed, task) for task in tasks])
         return self.compute(graph, reduce_in_tree(graph, keys, _chain))
 
-    def wait(self, futures: list[Any]) -> None:
-        """Wait until all futures are done or one has failed, without fetching their results."""
+    def persist(self, graph: Graph, keys: list[Any]) -> list[Any]:
+        """Compute the keys on the cluster, and return futures that keep the results there."""
+        from daskboost.runtime import rerouting
+
         with self.monitor() as monitor:
-            monitor.wait(futures)
+            return rerouting.persist(monitor, graph, keys)
+
+    def watching(self, is_lazy: bool) -> contextlib.AbstractContextManager:
+        """Return a context in which all graphs that read lazy data share what is known of the workers."""
+        return watching(self.client, self.worker_timeout) if self.client and is_lazy else contextlib.nullcontext()
 
     def monitor(self) -> "ClusterMonitor":
         """Return a monitor of the cluster, for a `with` block."""

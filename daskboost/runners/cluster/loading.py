@@ -3,13 +3,16 @@
 import logging
 from functools import partial
 
-import dask
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
 
+from daskboost.data.inputs.execution import add_tasks
 from daskboost.runners.base import OnProgress
 from daskboost.runners.cluster.session import Inventory, WorkerSession
 from daskboost.runners.cluster.tasks import keep_blocks
 from daskboost.runners.cluster.worker_group import WorkerGroup
 from daskboost.runners.context import FitContext
+from daskboost.runtime import rerouting
 from daskboost.runtime.errors import TrainingInterrupted, WorkerLost
 from daskboost.runtime.spilling import ScratchError
 from daskboost.runtime.threads import run_in_threads
@@ -50,14 +53,12 @@ class ShardLoader:
     def _bin_on_workers(self, parts: list[RowRange]) -> None:
         # One graph, so that shared inputs are computed once and the scheduler holds chunks back until there is room.
         # The tasks return nothing: a raw chunk and its blocks leave Dask's memory as soon as the shards exist.
-        workers = self._workers
-        tasks = [
-            dask.delayed(partial(keep_blocks, workers.fit_id, workers.settings, part.data_set))(
-                self.parts[part], dask_key_name=("daskboost-keep", workers.fit_id, next(workers.serials))
-            )
-            for part in parts
-        ]
-        for position, _ in workers.monitor.finished(workers.client.compute(tasks), workers.register_workers):
+        workers, loads = self._workers, [self.parts[part] for part in parts]
+        graph = dict(HighLevelGraph.merge(*(load.dask for load in loads)))
+        keep = partial(keep_blocks, workers.fit_id, workers.settings)
+        tasks = [Task(None, keep, part.data_set, TaskRef(load.key)) for part, load in zip(parts, loads, strict=True)]
+        keys = add_tasks(graph, "keep", tasks)
+        for position, _ in rerouting.compute(workers.monitor, graph, keys, workers.register_workers):
             self._report(parts[position])
 
     def _bin_here(self, parts: list[RowRange], inventories: dict[str, Inventory]) -> None:
