@@ -12,19 +12,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from daskboost.boosting.booster import Booster
-from daskboost.boosting.evaluation import TRAIN, Evaluation, Measured, history_of, reducer, stops_on_training
-from daskboost.boosting.fit import open_booster, prepare
+from daskboost.boosting.booster import Booster, Plan, Record
+from daskboost.boosting.evaluation import (
+    TRAIN,
+    Evaluation,
+    Measured,
+    history_of,
+    reducer,
+    stops_on_training,
+    training_rows,
+)
+from daskboost.boosting.fit import final_report, open_booster, prepare
 from daskboost.boosting.progress import Display
 from daskboost.boosting.rounds import run_rounds
+from daskboost.boosting.stopping import chooses_round
 from daskboost.data.block import Block
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.providers import for_each_block
-from daskboost.losses.base import Metric, Rows
+from daskboost.losses.base import Reduce, Rows
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective
 from daskboost.options import FLAG, LEAST_MEMORY_LIMIT, Options, check_argument, integer
+from daskboost.runners.base import Runner
 from daskboost.runtime.memory import Budget
 from daskboost.runtime.randomness import FOLDS, stream, uniforms
 from daskboost.runtime.threads import resolve_threads, run_in_threads
@@ -174,17 +184,17 @@ def cv(
         objective, checked = prepare([data], checked, None)
         each_block = each_block_of(data, checked, client)
         folds = Folds.deal(each_block, n_folds, _count_classes(data, objective), checked.seed)
-        metrics = make_metrics(checked.eval_metric, objective)
-        with_training = return_train_score or stops_on_training(checked)
+        evaluation = _fold_evaluation(checked, objective, return_train_score)
         display.begin("Loading folds", "row", n_folds * data.n_rows * (1 + data.summary.has_weights))
         n_at_once, checked = _with_shared_threads(checked, client, n_folds)
-        boosters = []
-        for fold in range(n_folds):
-            datasets = _datasets_of(data, folds, fold)
-            booster = open_folds.enter_context(open_booster(datasets, objective, checked, client, None, display))
-            booster.evaluation = _fold_evaluation(booster, metrics, with_training)
-            boosters.append(booster)
-        return _table(_chosen_rounds(boosters, n_at_once, display))
+        plan = Plan(checked, evaluation, None, [])
+        boosters = [
+            open_folds.enter_context(open_booster(_datasets_of(data, folds, fold), objective, plan, client, display))
+            for fold in range(n_folds)
+        ]
+        rounds = _chosen_rounds(boosters, n_at_once, display)
+    final_report(boosters[0], display)
+    return _table(rounds)
 
 
 def _with_shared_memory(options: Options, client: Any, n_shares: int) -> Options:
@@ -233,15 +243,22 @@ def _datasets_of(data: Dataset, folds: Folds, fold: int) -> list[Dataset]:
     return [data.reweighted(functools.partial(mask, fold)) for mask in masks]
 
 
-def _fold_evaluation(booster: Booster, metrics: list[Metric], with_training: bool) -> Evaluation:
-    """Measures the held-out rows of one fold, in the last of its data sets."""
-    runner, last = booster.runner, len(booster.context.datasets) - 1
-    reduce = reducer(runner, last)
+def _fold_evaluation(options: Options, objective: Objective, with_training: bool) -> Evaluation:
+    sets: dict[str, Callable[[Runner], Reduce]] = {}
+    if with_training or stops_on_training(options):
+        sets[TRAIN] = training_rows
+    sets[TEST] = _held_out_rows
+    return Evaluation(make_metrics(options.eval_metric, objective), sets, chooses_round(options))
+
+
+def _held_out_rows(runner: Runner) -> Reduce:
+    """Return what visits the held-out rows of one fold, in the last of its data sets."""
+    last = len(runner.context.datasets) - 1
 
     def held_out(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
-        return reduce(functools.partial(_on_held_out, per_block, last == TRAINING_SET), combine)
+        return reducer(runner, last)(functools.partial(_on_held_out, per_block, last == TRAINING_SET), combine)
 
-    return Evaluation(metrics, ({TRAIN: reducer(runner, TRAINING_SET)} if with_training else {}) | {TEST: held_out})
+    return held_out
 
 
 def _on_held_out(per_block: Callable[[Rows], Any], is_training_set: bool, rows: Rows) -> Any:
@@ -274,11 +291,11 @@ def _chosen_rounds(boosters: list[Booster], n_at_once: int, display: Display) ->
     options, boosted = boosters[0].options, _boost_in_step(boosters, n_at_once)
     rounds: list[list[Measured]] = []
 
-    def boost() -> Measured:
+    def boost() -> Record:
         rounds.append(next(boosted))
-        return _means(rounds[-1])
+        return boosters[0].records[len(rounds) - 1]._replace(measured=_means(rounds[-1]), shown=None)
 
-    best = run_rounds(boost, boosters[0].evaluation, options, display)
+    best = run_rounds(boost, boosters[0], display)
     return rounds if best is None or options.keep_last_ensemble else rounds[: best + 1]
 
 

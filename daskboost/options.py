@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -258,8 +258,8 @@ class Options:
     n_voters: Any = option(PARALLELISM, None, integer(1, 1024),
         "The number of row ranges that vote. None: the number of workers at the start.", VOTING)
 
-    runner: str = option(EXECUTION, "auto", one_of("auto", "threads", "graph", "resident"),
-        "Where steps run: in this process, as Dask tasks, or by direct calls to workers.", HIST)
+    runner: str = option(EXECUTION, "auto", one_of("auto", "threads", "worker", "resident", "graph"),
+        "Where steps run: in this process, on one worker, on all workers by direct calls, or as Dask tasks.", HIST)
     client: Any = option(EXECUTION, None, Range("a distributed.Client", lambda value: hasattr(value, "scheduler_info")),
         "The cluster to use. None: the active client, if any.")
     n_jobs: Any = option(EXECUTION, None,
@@ -334,6 +334,10 @@ class Options:
             and (elects or option.metadata["group"] != PARALLELISM)
             and (option.metadata["needs"] is None or option.metadata["needs"].holds(self))
         }
+
+    def for_driver(self) -> Self:
+        """Return these options without those that only the caller acts on, which may not survive pickling."""
+        return replace(self, client=None, callbacks=None, stopping_rule=None, eval_metric=None, checkpoint_dir=None)
 
     @property
     def searches_line(self) -> bool:

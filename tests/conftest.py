@@ -14,6 +14,12 @@ def eager_threads(monkeypatch):
     monkeypatch.setattr("daskboost.growth.engine._WORK_PER_THREAD", 1)
 
 
+@pytest.fixture
+def lockstep(monkeypatch):
+    """Keep a driver on a worker from running ahead of the callbacks, so that what they do happens in their round."""
+    monkeypatch.setattr("daskboost.runners.cluster.caller._LEAD_ROUND_TRIPS", 0)
+
+
 @pytest.fixture(scope="session")
 def real_data_dir():
     if not REAL_DATA.is_dir():

@@ -106,9 +106,8 @@ def model_bytes(X, y, options, execution, client):
 
 
 def small_cluster():
-    return Client(
-        n_workers=2, threads_per_worker=1, processes=False, dashboard_address="127.0.0.1:0", set_as_default=False
-    )
+    where = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    return Client(n_workers=3, threads_per_worker=1, set_as_default=False, **where)
 
 
 if __name__ == "__main__":

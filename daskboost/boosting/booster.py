@@ -1,24 +1,18 @@
-"""One round of boosting, and the model that the rounds add up to."""
+"""The rounds of a fit so far, and the model that they add up to."""
 
-import math
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from daskboost.boosting.evaluation import Evaluation, Measured, history_of, reducer
-from daskboost.boosting.leaf_values import finish_leaves, search_line
-from daskboost.boosting.optimizers import Optimizer
-from daskboost.growth.builder import Builder
+from daskboost.boosting.evaluation import Evaluation, Measured, history_of
+from daskboost.boosting.progress import is_logged
 from daskboost.model.model import Model
-from daskboost.model.tree import Round, has_split
-from daskboost.options import ResolvedOptions
+from daskboost.model.tree import Round
+from daskboost.options import Options, ResolvedOptions
 from daskboost.runners.base import Runner
-from daskboost.runners.context import FitContext
-from daskboost.shards.dispersion import stride_for, variance_before_trees
-from daskboost.shards.journal import FinishedRound, InitialMargins, RoundStart
-from daskboost.shards.row_state import TRAINING_SET
-from daskboost.shards.steps import GradientStats, TakeGradients
+from daskboost.shards.journal import RoundStart
 
 
 class Record(NamedTuple):
@@ -28,86 +22,48 @@ class Record(NamedTuple):
     start: RoundStart
     step_size: float | None  # None in checkpoints of release 0.1.0, until a round has had a split
     measured: Measured
+    shown: Measured | None = None  # In a round that is logged, the same with the training metrics.
 
 
-class Booster:
-    """The driver of one fit. It holds no rows: those are with the runner, and follow the journal."""
+class Plan(NamedTuple):
+    """What a booster is asked to do."""
 
-    def __init__(
-        self,
-        context: FitContext,
-        runner: Runner,
-        builder: Builder,
-        optimizer: Optimizer,
-        options: ResolvedOptions,
-        initial: Model | None,
-    ) -> None:
-        self.context, self.runner, self.options, self.initial = context, runner, options, initial
-        self.evaluation = Evaluation.of_fit(context, runner, options)
-        self.records: list[Record] = []
-        self._builder, self._optimizer, self._objective = builder, optimizer, context.config.objective
-        self._rounds: list[Round] = []
-        shrinks = options.split_shrinkage or (options.cat_split == "shrunk" and context.training_set.schema.categorical)
-        self._stride = stride_for(context.training_set.summary.n_weighted_rows) if shrinks else 0
-        self._first_variance = 0.0
-        if options.split_shrinkage:
-            self._first_variance = variance_before_trees(self._objective, reducer(runner, TRAINING_SET))
-        self._base_margin = self._find_base_margin()
-        # A given base_margin takes the place of the model's own, which rows scored by an initial model already have.
-        is_given = np.array([[data.summary.base_margin_outputs > 0] for data in context.datasets])
-        context.journal.append(InitialMargins((~is_given * 1.0 - (initial is not None)) * self._base_margin))
+    options: Options  # With the defaults that need no look at the rows.
+    evaluation: Evaluation
+    initial: Model | None
+    records: list[Record]  # The rounds to take up, from a checkpoint or a lost driver.
 
-    def _find_base_margin(self) -> np.ndarray:
-        if self.initial:
-            return self.initial.base_margin
-        if self.options.base_score is None and self.context.training_set.summary.base_margin_outputs:
-            return np.zeros(self._objective.n_outputs)
-        return self._objective.base_margin(reducer(self.runner, TRAINING_SET), self.options.base_score)
 
-    def boost(self) -> Measured:
+class Booster(ABC):
+    """Adds rounds to a fit, by driving it or by following a driver on a worker. It holds no rows."""
+
+    options: ResolvedOptions
+    base_margin: np.ndarray
+
+    def __init__(self, runner: Runner, plan: Plan) -> None:
+        self.runner, self.context, self.evaluation, self.initial = runner, runner.context, plan.evaluation, plan.initial
+        self.records = list(plan.records)
+
+    @abstractmethod
+    def boost(self) -> Record:
         """Add one round."""
-        runner, options = self.runner, self.options
-        start = self._optimizer.start(self._rounds, runner)
-        if constant := self._objective.round_constant(reducer(runner, TRAINING_SET, start)):
-            start = start._replace(loss_constant=constant)
-        start = self._optimizer.direct(start, runner)
-        grown = self._builder.grow(start, self._take_gradients(start))
 
-        if not (options.allow_empty_trees or has_split(grown.trees)):
-            raise ValueError(
-                f"Round {start.number + 1} found no split, and allow_empty_trees is False. "
-                "Lower min_child_samples, min_child_weight or gamma, or train for fewer rounds."
-            )
-        step_size = options.learning_rate
-        if options.searches_line:
-            trial = FinishedRound(start, grown.routing, grown.nodes["value"].copy())
-            previous = self.records[-1].step_size if self.records else None
-            step_size = search_line(runner, self._objective, trial, previous, options)
-        self.context.journal.append(FinishedRound(start, grown.routing, finish_leaves(grown, step_size, options)))
-        dropped = tuple(number for number, _ in start.dropped)
-        self._keep(Record(Round(grown.trees, start.momentum, dropped), start, step_size, self.evaluation.measure()))
-        return self.records[-1].measured
+    def higher_is_better(self) -> bool:
+        """Return the direction of the metric that decides which round is best, or False if none does."""
+        return self.evaluation.higher_is_better(self.runner)
 
-    def _take_gradients(self, start: RoundStart) -> GradientStats:
-        stats = self.runner.run(TakeGradients(start, self._stride))
-        if not math.isfinite(stats.largest_gradient + stats.largest_hessian):
-            raise ValueError(
-                f"The gradients of round {start.number + 1} overflow float32. Scale y or sample_weight down, "
-                "or if training has diverged, lower learning_rate or set max_delta_step."
-            )
-        if self._first_variance and self._first_variance > stats.moments.variance:
-            return stats._replace(unexplained=stats.moments.variance / self._first_variance)
-        return stats
-
-    def restore(self, record: Record) -> None:
-        """Take a round from a checkpoint as if it had just been boosted."""
-        values = np.concatenate([np.empty(0), *(tree.nodes["value"] for tree in record.round.trees)])
-        self.context.journal.append(FinishedRound(record.start, self._builder.resume(record.round), values))
-        self._keep(record)
-
-    def _keep(self, record: Record) -> None:
+    def _keep_and_measure(self, record: Record) -> Record:
+        """Add a round that the shards have been told of. It counts only if it can be measured."""
         self.records.append(record)
-        self._rounds.append(record.round)
+        try:
+            measured = self.evaluation.measure(self.runner)
+            logs = is_logged(self.options, len(self.records))
+            shown = self.evaluation.with_training(self.runner, measured) if logs else None
+        except BaseException:
+            self.records.pop()
+            raise
+        self.records[-1] = record._replace(measured=measured, shown=shown)
+        return self.records[-1]
 
     @property
     def measured(self) -> list[Measured]:
@@ -115,17 +71,17 @@ class Booster:
 
     def model(self, n_rounds: int | None = None, best_round: int | None = None) -> Model:
         """Return the initial model's rounds and the first `n_rounds` of this fit, with all of this fit's history."""
-        earlier = self.initial.rounds if self.initial else []
+        earlier, schema = self.initial.rounds if self.initial else [], self.context.training_set.schema
         own = [
-            replace(finished, dropped=tuple(len(earlier) + number for number in finished.dropped))
-            for finished in self._rounds[:n_rounds]
+            replace(record.round, dropped=tuple(len(earlier) + number for number in record.round.dropped))
+            for record in self.records[:n_rounds]
         ]
         return Model(
-            schema=self.context.training_set.schema,
-            objective=self._objective.describe(),
-            base_margin=self._base_margin,
+            schema=schema,
+            objective=self.context.config.objective.describe(),
+            base_margin=self.base_margin,
             rounds=earlier + own,
-            options=self.options.learning_options(self.context.training_set.schema.n_columns),
+            options=self.options.learning_options(schema.n_columns),
             history=history_of(self.measured),
             best_iteration=None if best_round is None else len(earlier) + best_round,
         )

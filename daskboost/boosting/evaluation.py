@@ -1,15 +1,16 @@
 """Measuring the model on the evaluation sets after each round."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from daskboost.boosting.stopping import stopping_rules
+from daskboost.boosting.stopping import chooses_round, stopping_rules
 from daskboost.losses.base import Metric, Reduce, Rows
 from daskboost.losses.metrics import make_metrics
+from daskboost.losses.objectives import Objective
 from daskboost.options import Options
 from daskboost.runners.base import Runner
-from daskboost.runners.context import FitContext
 from daskboost.shards.journal import RoundStart
 from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.steps import ReduceRows
@@ -22,6 +23,10 @@ History = dict[str, dict[str, list[float]]]
 
 def reducer(runner: Runner, data_set: int, start: RoundStart | None = None) -> Reduce:
     return partial(_reduce, runner, data_set, start)
+
+
+def training_rows(runner: Runner) -> Reduce:
+    return reducer(runner, TRAINING_SET)
 
 
 def _reduce(
@@ -41,51 +46,45 @@ def history_of(rounds: Sequence[Measured]) -> History:
     }
 
 
+@dataclass
 class Evaluation:
-    """Measures each metric on each of the named `sets`. The last metric on the last set decides when to stop.
+    """Measures each metric on each of the named `sets`. The last metric on the last set decides when to stop."""
 
-    `training` gives the training rows, for a log to show even if they are not among the sets.
-    """
-
-    def __init__(self, metrics: list[Metric], sets: dict[str, Reduce], training: Reduce | None = None) -> None:
-        self._metrics, self._sets, self._training = metrics, sets, training
-        self._deciding = next((name for name in reversed(sets) if name != TRAIN), None)
+    metrics: list[Metric]
+    sets: dict[str, Callable[[Runner], Reduce]]
+    is_watched: bool = False  # Whether anything asks which round is best.
+    logs_training: bool = False  # Whether a log shows the training rows even if they are not among the sets.
 
     @classmethod
-    def of_fit(cls, context: FitContext, runner: Runner, options: Options) -> Self:
-        training = reducer(runner, TRAINING_SET)
-        valid = {f"valid_{i - 1}": reducer(runner, i) for i in range(1, len(context.datasets))}
-        wants_training = stops_on_training(options) or (options.eval_metric and not valid)
-        sets = ({TRAIN: training} if wants_training else {}) | valid
-        return cls(make_metrics(options.eval_metric, context.config.objective), sets, training)
+    def of_fit(cls, options: Options, objective: Objective, n_valid: int) -> Self:
+        sets: dict[str, Callable[[Runner], Reduce]] = {}
+        if stops_on_training(options) or (options.eval_metric and not n_valid):
+            sets[TRAIN] = training_rows
+        sets |= {f"valid_{i}": partial(reducer, data_set=i + 1) for i in range(n_valid)}
+        is_watched = chooses_round(options) and n_valid > 0
+        return cls(make_metrics(options.eval_metric, objective), sets, is_watched, logs_training=True)
 
-    def measure(self) -> Measured:
+    def measure(self, runner: Runner) -> Measured:
         """Return what the history records of the finished rounds."""
-        return {name: self._measure(reduce) for name, reduce in self._sets.items()}
+        return {name: self._measure(rows_of(runner)) for name, rows_of in self.sets.items()}
 
-    def with_training(self, measured: Measured) -> Measured:
+    def with_training(self, runner: Runner, measured: Measured) -> Measured:
         """Add the training metrics, for a log. They stay out of the history, since `verbose` must not change it."""
-        if TRAIN in measured or self._training is None:
+        if TRAIN in measured or not self.logs_training:
             return measured
-        return {TRAIN: self._measure(self._training)} | measured
+        return {TRAIN: self._measure(training_rows(runner))} | measured
 
     def _measure(self, reduce: Reduce) -> dict[str, float]:
-        return {metric.name: metric.evaluate(reduce) for metric in self._metrics}
+        return {metric.name: metric.evaluate(reduce) for metric in self.metrics}
 
-    @property
-    def has_validation(self) -> bool:
-        return self._deciding is not None
-
-    def higher_is_better(self) -> bool:
+    def higher_is_better(self, runner: Runner) -> bool:
         """Return the direction of the deciding metric, which may have to be tried out on the validation rows."""
-        assert self._deciding
-        return self._metrics[-1].find_direction(self._sets[self._deciding])
+        return self.is_watched and self.metrics[-1].find_direction(self.sets[next(reversed(self.sets))](runner))
 
     def deciding_values(self, measured: Measured) -> tuple[float, float | None]:
         """Return the deciding metric on the validation rows, and on the training rows if they were measured."""
-        assert self._deciding
-        name = self._metrics[-1].name
-        return measured[self._deciding][name], measured.get(TRAIN, {}).get(name)
+        name = self.metrics[-1].name
+        return measured[next(reversed(self.sets))][name], measured.get(TRAIN, {}).get(name)
 
 
 def stops_on_training(options: Options) -> bool:

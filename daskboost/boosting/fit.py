@@ -1,6 +1,7 @@
 """A whole fit: from data sets to a runner and a booster, through the rounds, to the final model."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -8,26 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.boosting.booster import Booster
+from daskboost.boosting.booster import Booster, Plan, Record
 from daskboost.boosting.checkpoints import Checkpoint
 from daskboost.boosting.compression import compress
-from daskboost.boosting.defaults import awaits_weights, fill_defaults, resolve
-from daskboost.boosting.evaluation import Measured, reducer
+from daskboost.boosting.defaults import awaits_weights, fill_defaults
+from daskboost.boosting.driver import Driver
+from daskboost.boosting.evaluation import Evaluation
 from daskboost.boosting.optimizers import make_optimizer
 from daskboost.boosting.progress import Display
+from daskboost.boosting.remote import RemoteBooster
 from daskboost.boosting.rounds import run_rounds
 from daskboost.data.dataset import Dataset
-from daskboost.growth.exact.builder import ExactBuilder
-from daskboost.growth.grower import Grower
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective, make_objective
 from daskboost.model.model import Model
+from daskboost.model.report import Report
 from daskboost.model.tree import has_split
 from daskboost.options import Options
+from daskboost.runners.base import RemoteRunner
 from daskboost.runners.selection import open_runner
 from daskboost.runtime.errors import TrainingInterrupted
-from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.shard import FitConfig
+
+logger = logging.getLogger("daskboost")
 
 
 def fit(
@@ -49,20 +53,34 @@ def fit(
     with_voters = checkpoint.with_recorded_voters(options) if checkpoint else options
     phase = "Loading" if options.tree_method == "exact" else "Binning"
     display.begin(phase, "row", sum(data.n_rows for data in datasets))
-    with open_booster(datasets, objective, with_voters, client, initial, display) as booster:
-        if checkpoint and awaits_weights(options):  # It has to record the values that the weights have given.
-            checkpoint.check_options(replace(booster.options, n_voters=options.n_voters))
-        for record in checkpoint.records if checkpoint else ():
-            booster.restore(record)
-        try:
-            return _final_model(booster, _boost(booster, checkpoint, display))
-        except BaseException as error:
-            if isinstance(error, TrainingInterrupted) and booster.records:
-                error.model = booster.model()
-            if checkpoint:
-                with contextlib.suppress(OSError):  # The first error says more.
-                    checkpoint.save(booster)
-            raise
+    evaluation = Evaluation.of_fit(options, objective, len(datasets) - 1)
+    plan = Plan(with_voters, evaluation, initial, checkpoint.records if checkpoint else [])
+    model = None
+    try:
+        with open_booster(datasets, objective, plan, client, display) as booster:
+            if checkpoint and awaits_weights(options):  # It has to record the values that the weights have given.
+                checkpoint.check_options(replace(booster.options, n_voters=options.n_voters))
+            try:
+                model = _final_model(booster, _boost(booster, checkpoint, display))
+            except BaseException as error:
+                if isinstance(error, TrainingInterrupted) and booster.records:
+                    error.model = model = booster.model()
+                if checkpoint:
+                    with contextlib.suppress(OSError):  # The first error says more.
+                        checkpoint.save(booster)
+                raise
+    finally:
+        if model is not None:
+            model.report = final_report(booster, display)
+    return model
+
+
+def final_report(booster: Booster, display: Display) -> Report:
+    """Return and log what the fit of a closed booster did."""
+    display.end_phase()
+    report = replace(booster.runner.report, seconds=display.seconds)
+    logger.info("Trained %d rounds with %s.", len(booster.records), report)
+    return report
 
 
 def prepare(datasets: Sequence[Dataset], options: Options, initial: Model | None) -> tuple[Objective, Options]:
@@ -102,48 +120,40 @@ def _check_continues(initial: Model, objective: Objective, options: Options) -> 
 
 @contextlib.contextmanager
 def open_booster(
-    datasets: Sequence[Dataset],
-    objective: Objective,
-    options: Options,
-    client: Any,
-    initial: Model | None,
-    display: Display,
+    datasets: Sequence[Dataset], objective: Objective, plan: Plan, client: Any, display: Display
 ) -> Iterator[Booster]:
     """Lend a booster whose shards are loaded, and free them on leaving."""
-    earlier, users_seed = initial.rounds if initial else [], options.random_state
-    if earlier:  # Draws are keyed on the round within a fit, so under one seed each continuation would repeat them.
-        seed = np.random.SeedSequence([options.seed, len(earlier)]).generate_state(1).item()
-        options = replace(options, random_state=seed)
-    optimizer, data = make_optimizer(options, objective), datasets[0]
+    options, data, seed = plan.options, datasets[0], plan.options.seed
+    if plan.initial and plan.initial.rounds:
+        # Draws are keyed on the round within a fit, so under one seed each continuation would repeat them.
+        seed = np.random.SeedSequence([seed, plan.initial.n_rounds]).generate_state(1).item()
     config = FitConfig(
         data.binning.layout,
         data.is_sparse,
         objective,
-        optimizer.margin_update,
-        options.seed,
+        make_optimizer(options, objective).margin_update,
+        seed,
         float(options.subsample),
         options.filter_zero_gradients,
         data.schema.padding,
     )
     is_exact = options.tree_method == "exact"  # Its rows have been gathered, and the cluster has no further part.
     with open_runner(datasets, config, options, None if is_exact else client, display.advance) as runner:
-        context, resolved = runner.context, resolve(options, reducer(runner, TRAINING_SET))
         if options.parallelism == "voting":
-            resolved = replace(resolved, n_voters=context.n_voters)
-        builder = ExactBuilder(context, runner, resolved) if is_exact else Grower(context, runner, resolved, earlier)
-        yield Booster(context, runner, builder, optimizer, replace(resolved, random_state=users_seed), initial)
+            plan = plan._replace(options=replace(options, n_voters=runner.context.n_voters))
+        yield RemoteBooster(runner, plan) if isinstance(runner, RemoteRunner) else Driver(runner, plan)
 
 
 def _boost(booster: Booster, checkpoint: Checkpoint | None, display: Display) -> int | None:
     """Add the rounds that remain. Returns the best one, if anything asks for it."""
 
-    def boost() -> Measured:
-        measured = booster.boost()
+    def boost() -> Record:
+        record = booster.boost()
         if checkpoint:
             checkpoint.save(booster, only_if_due=True)
-        return measured
+        return record
 
-    best = run_rounds(boost, booster.evaluation, booster.options, display, booster.measured)
+    best = run_rounds(boost, booster, display)
     if checkpoint:
         checkpoint.save(booster)
     return best

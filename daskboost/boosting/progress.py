@@ -5,6 +5,7 @@ import time
 from typing import Any, NamedTuple, Self
 
 from daskboost.boosting.evaluation import Measured
+from daskboost.options import Options
 from daskboost.runtime.dask_internals import current_worker
 
 _QUIET_SECONDS = 2.0  # A fit that ends sooner shows no bar.
@@ -18,11 +19,18 @@ class Progress(NamedTuple):
     metrics: Measured  # the latest values, as in ``metrics["valid_0"]["rmse"]``
 
 
+def is_logged(options: Options, n_done: int) -> bool:
+    """Return whether `verbose` asks for a line after this many rounds."""
+    period = int(options.verbose or 0)
+    return bool(period) and (n_done % period == 0 or n_done == options.n_estimators)
+
+
 class Display:
     """One progress bar that follows the phases of a fit, and the lines that `verbose` asks for."""
 
     def __init__(self, verbose: bool | int | None) -> None:
-        self._period = int(verbose or 0)
+        self.seconds: dict[str, float] = {}  # Of each phase that has ended.
+        self._phase, self._began = "", 0.0
         # A notebook's stream is no terminal, yet someone is watching it; a worker's may be one, with nobody there.
         is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self.has_bar = verbose is None and is_watched and current_worker() is None
@@ -30,7 +38,8 @@ class Display:
         self._bar: Any = None
 
     def begin(self, phase: str, unit: str, total: int | None = None, done: int = 0) -> None:
-        self._close()
+        self.end_phase()
+        self._phase, self._began = phase.lower(), time.perf_counter()
         if self.has_bar:
             from tqdm import tqdm
 
@@ -54,18 +63,17 @@ class Display:
         if self._bar is not None:
             self._bar.update(count)
 
-    def logs(self, n_done: int, n_rounds: int) -> bool:
-        """Return whether this round gets a line."""
-        return bool(self._period) and (n_done % self._period == 0 or n_done == n_rounds)
-
-    def show(self, progress: Progress) -> None:
-        if self.logs(progress.round, progress.n_rounds):
+    def show(self, progress: Progress, logs: bool) -> None:
+        if logs:
             print(f"[{progress.round}]", *_texts(progress.metrics), sep="  ", flush=True)
         if self._bar is not None:
             self._bar.set_postfix_str("".join(_texts(progress.metrics)[-1:]), refresh=False)
             self._bar.update()
 
-    def _close(self) -> None:
+    def end_phase(self) -> None:
+        if self._phase:
+            self.seconds[self._phase] = self.seconds.get(self._phase, 0.0) + time.perf_counter() - self._began
+            self._phase = ""
         if self._bar is not None:
             self._bar.close()
 
@@ -73,7 +81,7 @@ class Display:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._close()
+        self.end_phase()
 
 
 def _texts(measured: Measured) -> list[str]:

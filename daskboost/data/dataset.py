@@ -290,6 +290,12 @@ class Dataset:
         """Return the same rows, each block with the weights ``function(block)``, which are its own or zero."""
         return self._changed(functools.partial(_reweight, function), summary=self.summary._replace(has_weights=True))
 
+    def without_rows(self) -> Self:
+        """Return a small object that describes these rows, but cannot give them."""
+        dataset = type(self).__new__(type(self))
+        dataset._info, dataset._initial_outputs = self._info._replace(query_starts=None), self._initial_outputs
+        return dataset
+
     def _changed(self, change: Callable[[Block], Block], **info: Any) -> Self:
         dataset = copy.copy(self)
         dataset._changes, dataset._info = (*self._changes, change), self._info._replace(**info)

@@ -129,6 +129,13 @@ class DenseFormat:
             self._columns, self.buffers = columns, self.buffers._replace(selected=_Selected(bundles, lone, members))
         return self.buffers.selected.bundles
 
+    def search_only(self, first: int, stop: int) -> None:
+        """Pass over the selected columns outside this range of them. No columns may be bundled."""
+        selected = self.buffers.selected
+        lone = np.full(len(selected.lone_columns), -1)
+        lone[first:stop] = selected.bundles.columns[first:stop]
+        self.buffers = self.buffers._replace(selected=selected._replace(lone_columns=lone))
+
     def reserve_parts(self, most_large: int, scale: FixedPoint, all_are_large: bool = False) -> None:
         """Give each thread a part for up to `most_large` nodes of the selected columns."""
         (n_shards, n_rows, total_rows), n_threads = self.share, self._n_threads
@@ -144,17 +151,20 @@ class DenseFormat:
             parts = self._storage[: math.prod(shape)].reshape(shape)
             self.buffers = self.buffers._replace(parts=parts, least_large_rows=math.ceil(least_rows))
 
-    def reserve_export(self, selection: ColumnSelection, n_nodes: int, scale: FixedPoint) -> np.ndarray:
-        """Select these columns, and return the buffer to which their histograms will be exported."""
+    def reserve_export(
+        self, selection: ColumnSelection, n_nodes: int, scale: FixedPoint, exported: np.ndarray | None
+    ) -> np.ndarray:
+        """Select these columns, and return the array to which their histograms will go: `exported`, or a buffer."""
         starts = self.buffers.exported_starts
         if not np.array_equal(selection.columns, self._columns):
             self.select(selection.columns)
             starts = np.zeros(len(self._layout.absent_codes), np.int64)
             starts[selection.columns] = selection.starts[:-1]
-        size = selection.n_bins * len(scale.lanes)
-        if len(self._exported) < n_nodes * size:
-            self._exported = aligned_zeros(n_nodes * size)
-        exported = self._exported[: n_nodes * size].reshape(n_nodes, size)
+        if exported is None:
+            size = selection.n_bins * len(scale.lanes)
+            if len(self._exported) < n_nodes * size:
+                self._exported = aligned_zeros(n_nodes * size)
+            exported = self._exported[: n_nodes * size].reshape(n_nodes, size)
         self.buffers = self.buffers._replace(exported=exported, exported_starts=starts)
         return exported
 

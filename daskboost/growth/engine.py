@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.growth.batch import BUILD, DONE, PLAN, SEARCH, Batch, RowShare
+from daskboost.growth.batch import ACCEPT, BUILD, DONE, PLAN, SEARCH, Batch, RowShare
 from daskboost.growth.column_sampling import ColumnSampler
 from daskboost.growth.dense import DenseFormat
 from daskboost.growth.frontier import Frontier
@@ -110,6 +110,11 @@ class TreeEngine:
     def begin_siblings(self) -> None:
         """Make the frontier's first siblings the next to be searched."""
         self._progress["stage"], self._progress["n_planned"] = PLAN, 0
+
+    def expand(self) -> int:
+        """Go on from EXPAND, in an engine without shards, and return BUILD or DONE."""
+        self._progress["stage"], self._progress["n_tasks"] = ACCEPT, 0  # The kernel expands only after accepting.
+        return self.run(stop=DONE)
 
     def skip_accepting(self) -> bool:
         """Drop the candidates of the batch that has been searched, and say whether there is another to plan."""

@@ -13,7 +13,7 @@ import numpy as np
 from daskboost.histograms.fixed_point import minus
 from daskboost.runtime.heap import LINK, merge, pop, push
 from daskboost.runtime.jit import helper, kernel
-from daskboost.runtime.randomness import mix
+from daskboost.runtime.randomness import NODE_COLUMNS, mix, stream
 from daskboost.shards.partition import SPLIT, Splits
 from daskboost.splitting.finder import SplitCandidates
 from daskboost.splitting.gain import child_bounds
@@ -145,10 +145,16 @@ class Frontier:
         """The pairs of nodes to search next. There are none once the trees are complete."""
         return self.arrays.siblings[: self._size["n_pairs"]]
 
-    def init_roots(self, key: int) -> None:
-        """Start a round, whose nodes will draw their random numbers from `key`."""
+    def init_roots(self, seed: int, number: int) -> None:
+        """Start the round of this number."""
         self._sizes[0] = self.n_trees, 0, 0, self.n_trees
-        _init_roots(self.arrays, key)
+        _init_roots(self.arrays, stream(seed, NODE_COLUMNS, number))
+
+    def best_of(self, nodes: np.ndarray) -> SplitCandidates:
+        """Return a copy of these nodes' best splits so far, for another frontier to accept."""
+        best = self.best[nodes]
+        places = best["codes_start"][:, None] + np.arange((best["n_codes"] * (best["feature"] >= 0)).max())
+        return SplitCandidates(nodes, best[None], self.splits.right_codes.take(places, mode="clip")[None])
 
     def accept(self, candidates: SplitCandidates) -> None:
         self.make_room(candidates.right_codes[0].size)

@@ -11,6 +11,7 @@ from daskboost.growth.finalize import Thresholds, finalize_trees, routing_of
 from daskboost.growth.frontier import UNLIMITED, Frontier, GrowthPolicy
 from daskboost.growth.parallel.data import DataParallel, Parallelism
 from daskboost.growth.parallel.feature import FeatureParallel
+from daskboost.growth.parallel.reduce_scatter import ReduceScatter
 from daskboost.growth.parallel.voting import Voting
 from daskboost.growth.precision import allows_coarse_rows, choose_scale, factor, row_bits
 from daskboost.histograms.bundling import MOST_JOINT_CODES, Bundling
@@ -19,7 +20,6 @@ from daskboost.model.tree import LEAF, Round
 from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
 from daskboost.runners.context import FitContext
-from daskboost.runtime.randomness import NODE_COLUMNS, stream
 from daskboost.shards.journal import BundleColumns, RoundStart, Routing
 from daskboost.shards.steps import CatchUp, GradientStats, LowestCodes, SquaredGradients
 from daskboost.splitting.records import SplitCriteria
@@ -72,8 +72,7 @@ class Grower:
         if bundling := self._bundling():
             context.journal.append(BundleColumns(bundling))
             runner.run(CatchUp())  # Bundled shards are smaller, so paged ones may now all be in memory.
-        self._frontier = Frontier(context.config.n_outputs, self._policy())
-        self._parallelism = self._choose_parallelism()
+        self._placement = -1  # That of the runner for which the frontier and the parallelism were made.
 
     def _policy(self) -> GrowthPolicy:
         options = self._options
@@ -104,14 +103,19 @@ class Grower:
             return FeatureParallel(context, runner, options, frontier)
         if context.n_voters > 1:  # A lone voter has nobody to outvote.
             return Voting(context, runner, options, frontier)
-        return DataParallel(
-            context, runner, options, frontier, pauses=self._penalties.are_on or self._params.confidence > 0
-        )
+        pauses = self._penalties.are_on or self._params.confidence > 0
+        if not pauses and ReduceScatter.suits(runner):
+            return ReduceScatter(context, runner, options, frontier)
+        return DataParallel(context, runner, options, frontier, pauses)
 
     def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
+        if self._placement != self._runner.placement:
+            self._placement = self._runner.placement
+            self._frontier = Frontier(self._context.config.n_outputs, self._policy())
+            self._parallelism = self._choose_parallelism()
         frontier, criteria = self._frontier, self._criteria(stats)
         current = RoundContext(start, self._sampler.of_round(start.number), criteria)
-        frontier.init_roots(stream(self._options.seed, NODE_COLUMNS, start.number))
+        frontier.init_roots(self._options.seed, start.number)
         while not frontier.is_complete:
             if self._params.confidence:
                 self._sum_squares(start, frontier.siblings[frontier.siblings >= 0], criteria.scale, stats)

@@ -18,6 +18,7 @@ from daskboost.model.io.json_format import decode, encode
 from daskboost.model.io.xgboost_export import encode_for_xgboost
 from daskboost.model.plots import plot_history, plot_importance, plot_tree
 from daskboost.model.predict.predictor import Predictor
+from daskboost.model.report import Report
 from daskboost.model.tree import Ensemble
 from daskboost.options import check_argument, integer, one_of
 from daskboost.runtime.locations import PathLike, locate
@@ -56,7 +57,11 @@ class Model(Ensemble):
         ``history[evaluation set][metric]`` lists a value for each round.
     best_iteration : int or None
         The round, counted from 0, that scored best, if training looked for one.
+    report : Report or None
+        What the fit did: its runner, workers, traffic and times. It is not saved, so a loaded model has None.
     """
+
+    report: Report | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

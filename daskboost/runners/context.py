@@ -1,7 +1,7 @@
 """What a fit is made of, whichever runner carries its steps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from daskboost.data.dataset import Dataset
@@ -32,6 +32,14 @@ class FitContext:
     @property
     def training_set(self) -> Dataset:
         return self.datasets[0]
+
+    @property
+    def is_lazy(self) -> bool:
+        return any(dataset.is_lazy for dataset in self.datasets)
+
+    def without_rows(self) -> Self:
+        """Return what a driver on a worker needs of this context."""
+        return replace(self, datasets=[dataset.without_rows() for dataset in self.datasets], journal=[])
 
     @property
     def voter_edges(self) -> list[int]:

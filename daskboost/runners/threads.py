@@ -96,6 +96,7 @@ class ThreadRunner(Runner):
         return step.run(self._step_contexts[step.data_set])
 
     def close(self) -> None:
+        self.report.workers = {self.report.driver: self.store.report()}
         self._step_contexts.clear()
         self._buffers.clear()
         self.store.close()

@@ -62,6 +62,14 @@ def cancellation_check(worker: Any) -> Callable[[], bool]:
     return lambda: task.state == "cancelled"
 
 
+def client_beside(worker: Any) -> Any:
+    """Return a new client on a worker's event loop. Unlike `get_client`'s, it does not become the default."""
+    from distributed import Client
+
+    settings = {"loop": worker.loop, "security": worker.security, "direct_to_workers": True}
+    return Client(worker.scheduler.address, name="daskboost", set_as_default=False, **settings)
+
+
 def event_loop(node: Any) -> "asyncio.AbstractEventLoop":
     return node.loop.asyncio_loop
 

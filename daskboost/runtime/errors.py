@@ -21,5 +21,9 @@ class WorkerLost(Exception):
         return cls(f"the worker at {address} could not be reached ({error})")
 
     @classmethod
+    def left(cls, address: str) -> Self:
+        return cls(f"the worker at {address} left the cluster")
+
+    @classmethod
     def emptied(cls, address: str) -> Self:
         return cls(f"the worker at {address} no longer holds its rows")

@@ -4,7 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from daskboost.runtime.threads import run_in_threads
 from daskboost.shards.journal import Journal
@@ -20,6 +20,27 @@ class Rank(NamedTuple):
     n_processes: int = 1
 
 
+Frames = Sequence[memoryview]  # Of bytes.
+
+
+class Peers(Protocol):
+    """The workers that run a step together. All of them must make the same calls in the same order."""
+
+    rank: Rank
+
+    def reduce_scatter(self, pack: Callable[[range], Frames], add: Callable[[range, Frames], None]) -> None:
+        """Leave each worker with the sum over all workers of the share of some data that has its rank.
+
+        `pack` gives this worker's sums so far of a run of shares, and `add` adds to them what another has packed.
+        """
+
+    def all_reduce(self, pack: Callable[[], Frames], add: Callable[[Frames], None]) -> None:
+        """Have each worker `add` what all others `pack`, which includes all that they have added so far."""
+
+    def overlap(self, work: Callable[[], Any], transfer: Callable[[], Any]) -> None:
+        """Do some work while another thread makes one of the calls above."""
+
+
 class StepContext:
     """Some shards of one data set, in row order, with threads and buffers to work on them."""
 
@@ -31,8 +52,10 @@ class StepContext:
         buffers: Buffers,
         n_threads: int,
         rank: Rank = Rank(),  # noqa: B008
+        peers: Peers | None = None,
     ) -> None:
         self.config, self.journal, self.n_threads, self.rank = store.config, journal, n_threads, rank
+        self.peers = peers
         self.n_rows = sum(row_range.n_rows for row_range in row_ranges)
         self.shards = [store.shards[row_range] for row_range in row_ranges]
         self._store, self._row_ranges, self._buffers = store, row_ranges, buffers
@@ -128,16 +151,17 @@ class Step(ABC):
     # "any": whichever suit the runner, each shard once.
     # "voter": all shards of one or more voters, each voter once.
     # "all": every shard, once in each process, which takes its own share of the work by the context's rank.
-    scope: Literal["any", "voter", "all"] = "any"
+    # "peers": all that a worker owns, on all workers at once, which may then use the context's `peers`.
+    scope: Literal["any", "voter", "all", "peers"] = "any"
 
     @abstractmethod
     def run(self, context: StepContext) -> Any:
         """Return the result for the context's shards. It may lie in the context's buffers, until the next step."""
 
     def export(self, result: Any) -> Any:
-        """Make a result compact, for merging or sending. It may still use the buffers. The driver takes either form."""
+        """Make a result compact, for sending. It may still use the buffers. The driver takes either form."""
         return result
 
     @abstractmethod
     def merge(self, results: list[Any]) -> Any:
-        """Combine exported results into another, in any order and grouping, without changing them."""
+        """Combine results, exported or not, into another, in any order and grouping, without changing them."""

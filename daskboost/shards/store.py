@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskboost.data.block import Block
+from daskboost.model.report import WorkerReport
 from daskboost.runtime.memory import Budget, stays_in_file_cache
 from daskboost.runtime.spilling import Page
 from daskboost.shards.paging import ScratchFile
@@ -162,6 +163,11 @@ class ShardStore:
                     old.reshape(-1)[: new.size] = new.reshape(-1)
                     page.arrays[name] = page.arrays[name][0], new.shape, new.dtype
 
+    def report(self) -> WorkerReport:
+        n_rows = sum(row_range.n_rows for row_range in list(self.shards) if row_range.data_set == TRAINING_SET)
+        paged = sum(shard.n_bytes for row_range, shard in list(self.shards.items()) if row_range in self.pages)
+        return WorkerReport(n_rows, self.n_threads, self.budget.total, paged)
+
     def _has_room(self, size: int) -> bool:
         return self._held_bytes + size <= self.budget.row_bytes and self.budget.process_has_room(size)
 
@@ -172,6 +178,9 @@ class ShardStore:
             buffers = self._idle_buffers.pop() if self._idle_buffers else {}
         yield buffers
         self._idle_buffers.append(buffers)
+
+    def drop_buffers(self) -> None:
+        self._idle_buffers = []
 
     def close(self) -> None:
         with self._lock:

@@ -8,6 +8,8 @@ import pytest
 from tests.boosting.support import STATEFUL, fit, variant
 from tests.runners.runner_support import RUNNERS, cluster_of, in_round, wait_until
 
+pytestmark = pytest.mark.usefixtures("lockstep")
+
 ELECTION = {"parallelism": "voting", "top_k": 2}
 
 

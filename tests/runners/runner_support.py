@@ -15,7 +15,9 @@ import psutil
 from distributed import Client, LocalCluster
 
 import daskboost
+from daskboost.runners import costs
 from daskboost.runners.cluster import registry
+from daskboost.runners.cluster.runner import Probe
 from daskboost.runners.cluster.session import WorkerSession
 
 OPTIONS = {
@@ -99,11 +101,20 @@ def is_clean(client):
     return not any(client.run(lambda: len(registry._sessions)).values()) and not client.cluster.scheduler.tasks
 
 
-def kill_a_worker(client):
-    """SIGKILL the worker with the most rows, and return its address. Its nanny starts another."""
-    rows = rows_by_worker(client)
-    address = max(rows, key=rows.get)
-    os.kill(client.run(os.getpid, workers=[address])[address], signal.SIGKILL)
+def _drives(dask_worker):
+    return any(held.driver for (worker, _), held in registry._sessions.items() if worker == dask_worker.id)
+
+
+def worker_that(client, drives):
+    """The address and the process id of the driver's worker, or of another."""
+    address = min(address for address, has_driver in client.run(_drives).items() if has_driver == drives)
+    return address, client.run(os.getpid, workers=[address])[address]
+
+
+def kill_a_worker(client, drives=False):
+    """SIGKILL a worker, and return its address. Its nanny starts another."""
+    address, pid = worker_that(client, drives)
+    os.kill(pid, signal.SIGKILL)
     return address
 
 
@@ -136,6 +147,15 @@ def before_step(number, action):
 
 def disturb(client, number, action):
     client.run(before_step, number, action, workers=[min(client.nthreads())])
+
+
+def set_cost_of_a_code(seconds):
+    costs._SECONDS_PER_CODE = seconds
+
+
+def delay_probes(seconds, run=Probe.run):
+    """On a worker: answer the driver's measurements of the link as a distant one would."""
+    Probe.run = lambda step, context: time.sleep(seconds) or run(step, context)
 
 
 def while_binning(X, action):

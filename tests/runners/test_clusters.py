@@ -18,6 +18,7 @@ from runner_support import (
     assert_no_sessions,
     chunked,
     cluster_of,
+    delay_probes,
     fit,
     fit_here,
     fit_in_task,
@@ -25,12 +26,17 @@ from runner_support import (
     is_clean,
     make_rows,
     rows_by_worker,
+    set_cost_of_a_code,
     shards_by_worker,
     wait_until,
 )
 
 import daskboost
-from daskboost.runners.cluster.transport import FAN_IN
+from daskboost.runners import costs
+from daskboost.runners.cluster.transport import FAN_IN, PROBE_BYTES
+from tests.boosting.support import variant
+
+pytestmark = pytest.mark.usefixtures("lockstep")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +45,7 @@ def seven_workers():
         yield client
 
 
-@pytest.mark.parametrize("runner", ["auto", "threads", *RUNNERS])
+@pytest.mark.parametrize("runner", ["auto", "threads", "worker", *RUNNERS])
 @pytest.mark.parametrize("chunk_rows", [700, 12_000, None])
 def test_two_workers_give_the_same_bytes(client, rows, expected, runner, chunk_rows):
     assert fit(*(chunked(rows, chunk_rows) if chunk_rows else rows), client=client, runner=runner) == expected
@@ -68,9 +74,10 @@ def test_without_a_cluster_gives_the_same_bytes(rows, expected, runner, n_jobs):
     assert fit(*chunked(rows, 1000), runner=runner, n_jobs=n_jobs) == expected
 
 
-def test_resident_without_a_cluster_is_refused(rows):
+@pytest.mark.parametrize("runner", ["resident", "worker"])
+def test_runners_that_need_a_cluster_are_refused_without_one(rows, runner):
     with pytest.raises(ValueError, match="needs a cluster"):
-        fit(*rows, runner="resident")
+        fit(*rows, runner=runner)
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
@@ -112,12 +119,51 @@ def test_an_active_client_is_used_and_data_on_one_worker_is_spread(client, rows,
     assert held == [6000, 6000]
 
 
-def test_auto_fetches_small_data_and_leaves_what_does_not_fit(client, rows, caplog):
+def test_auto_trains_small_data_on_one_worker_and_spreads_what_does_not_fit(client, rows):
+    small, spread = (
+        daskboost.train(*chunked(rows, 3000), client=client, memory_limit=limit, **OPTIONS).report
+        for limit in (None, "1MB")
+    )
+    assert (small.runner, small.workers[small.driver].rows, small.exchanges) == ("worker", 12_000, 0)
+    assert (spread.runner, [worker.rows for worker in spread.workers.values()]) == ("resident", [6000, 6000])
+    assert daskboost.train(*rows, client=client, **OPTIONS).report.driver == "local"
+
+
+def test_auto_goes_by_the_measured_link(client):
+    def runner_chosen():
+        data = chunked(make_rows(300_000), 150_000)
+        return daskboost.train(*data, client=client, **OPTIONS | {"n_estimators": 1}).report.runner
+
+    client.run(set_cost_of_a_code, 5e-9)  # A level then takes 20 ms in one process, and half that on two.
+    try:
+        assert runner_chosen() == "resident"
+        client.run(delay_probes, 0.03)
+        assert runner_chosen() == "worker"
+    finally:
+        client.run(delay_probes, 0)
+        client.run(set_cost_of_a_code, costs._SECONDS_PER_CODE)
+
+
+def test_the_report_says_what_the_fit_did_and_is_no_part_of_the_model(client, rows, expected, caplog):
     with caplog.at_level(logging.INFO, "daskboost"):
-        fit(*chunked(rows, 3000), client=client)
-        fit(*chunked(rows, 3000), client=client, memory_limit="1MB")
-    chosen = [message for message in caplog.messages if "runner" in message]
-    assert chosen == ["Training with the threads runner.", "Training with the resident runner."]
+        model = daskboost.train(*chunked(rows, 3000), client=client, runner="resident", memory_limit="500kB", **OPTIONS)
+    report = model.report
+    assert caplog.messages == [f"Trained 6 rounds with {report}."]
+    assert (report.runner, report.recoveries, list(report.seconds)) == (
+        "resident",
+        0,
+        ["reading", "binning", "boosting"],
+    )
+    assert report.workers.keys() == client.nthreads().keys() > {report.driver}
+    for worker in report.workers.values():
+        assert (worker.rows, worker.threads, worker.budget) == (6000, 1, 500_000)
+        assert 0 < worker.bytes_paged < 6000 * 60
+        assert min(worker.bytes_sent, worker.bytes_received) > 6 * 3 * 256  # Half of each root's histogram.
+    assert model.to_bytes() == expected
+    assert daskboost.Model.from_bytes(expected).report is None
+
+    local = daskboost.train(*rows, **OPTIONS).report
+    assert (local.runner, local.workers["local"].rows, local.bytes_paged, local.bytes_sent) == ("threads", 12_000, 0, 0)
 
 
 def test_graph_has_one_task_for_each_shard_and_bounded_merges(client):
@@ -143,18 +189,24 @@ def test_graph_has_one_task_for_each_shard_and_bounded_merges(client):
         assert max(n_inputs) <= FAN_IN
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
-def test_bytes_to_the_driver_do_not_grow_with_chunks_or_workers(client, seven_workers, caplog, runner):
-    def arriving(client, chunk_rows):
-        data = chunked(make_rows(70_000), chunk_rows)
-        with caplog.at_level(logging.INFO, "daskboost"):
-            fit(*data, client=client, runner=runner, n_estimators=1, max_depth=2)
-        return [record for record in caplog.records if record.name == "daskboost"][-1].traffic.bytes_to_driver
+def test_a_workers_traffic_is_narrow_and_does_not_grow_with_chunks_or_workers(client, seven_workers):
+    data, shape = make_rows(70_000, 14), {"n_estimators": 40, "max_depth": 3}
+    n_bins = 40 * 4 * 14 * 256  # Four histograms in each tree.
+    for workers, chunk_rows in (client, 35_000), (seven_workers, 2000):
+        model = daskboost.train(*chunked(data, chunk_rows), client=workers, runner="resident", **OPTIONS | shape)
+        for worker in model.report.workers.values():
+            moved = 2 * PROBE_BYTES + 70_000 * 22
+            assert max(worker.bytes_sent, worker.bytes_received) - moved < 9 * n_bins
 
-    from_two = arriving(client, 70_000)
-    assert from_two < 6 * 70_000  # The size of the codes.
-    assert arriving(client, 2000) <= 1.02 * from_two
-    assert arriving(seven_workers, 2000) <= 1.02 * from_two * FAN_IN / 2
+
+@pytest.mark.parametrize("name", ["plain", "categories", "multiclass", "sampling"])
+def test_seven_workers_that_share_the_columns_give_the_same_bytes(seven_workers, name, monkeypatch):
+    monkeypatch.setattr("daskboost.growth.parallel.reduce_scatter._LEAST_PIECE_SECONDS", 1e-9)
+    X, y, options = variant(name)
+    options = options | {"n_estimators": 2, "grow_policy": "lossguide", "max_leaves": 20, "max_depth": 0}
+    model = daskboost.train(X, y, **options, client=seven_workers, runner="resident")
+    assert model.to_bytes() == daskboost.train(X, y, **options).to_bytes()
+    assert model.report.exchanges < 12  # A round's trees take one step.
 
 
 @pytest.mark.usefixtures("eager_threads")

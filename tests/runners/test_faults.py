@@ -36,6 +36,8 @@ from runner_support import (
 import daskboost
 from daskboost.runtime.errors import TrainingInterrupted
 
+pytestmark = pytest.mark.usefixtures("lockstep")
+
 
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_workers_killed_while_binning_mid_tree_and_in_the_last_round(client, rows, expected, runner, tmp_path):

@@ -4,7 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from daskboost.runners.cluster.peers import stages_of
 from daskboost.runners.cluster.placement import balance_rows, balance_voters, tiling
+from daskboost.shards.step import Rank
 from daskboost.shards.store import RowRange, voter_of
 
 
@@ -61,3 +63,22 @@ def test_overlapping_shards_cover_a_part_once_and_keep_their_state():
     assert tiling(whole, held, {whole}) == [whole]
     assert tiling(whole, [head, whole], {head}) == [whole]
     assert tiling(whole, [head], {head}) is None
+
+
+@pytest.mark.parametrize("n_workers", [1, 2, 3, 5, 7, 16, 21, 64, 100])
+def test_the_stages_of_a_reduce_scatter_count_each_worker_once_and_send_less_than_one_copy(n_workers):
+    plans = [stages_of(Rank(number, n_workers)) for number in range(n_workers)]
+    sums = np.eye(n_workers, dtype=int)[:, None, :].repeat(n_workers, axis=1)  # By holder, share and contributor.
+    sent, received = np.zeros((2, n_workers), int)
+    for depth in range(max(map(len, plans))):
+        stages = {number: plan[depth] for number, plan in enumerate(plans) if depth < len(plan)}
+        pairs = [(number, target) for number, stage in stages.items() for target in stage.targets]
+        assert sorted(pairs) == sorted((source, number) for number, stage in stages.items() for source in stage.sources)
+        for number, target in pairs:
+            shares = stages[number].targets[target]
+            assert shares == stages[target].kept
+            sums[target, shares] += sums[number, shares]
+            sent[number], received[target] = sent[number] + len(shares), received[target] + len(shares)
+    assert (sums[range(n_workers), range(n_workers)] == 1).all()
+    assert (sent == n_workers - 1).all()
+    assert received.max() <= 1.5 * n_workers

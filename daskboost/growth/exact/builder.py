@@ -22,7 +22,6 @@ from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
 from daskboost.runners.context import FitContext
 from daskboost.runtime.jit import kernel
-from daskboost.runtime.randomness import NODE_COLUMNS, stream
 from daskboost.shards.journal import BinnedRouting, RoundStart, Routing
 from daskboost.shards.steps import GradientStats
 from daskboost.splitting.gain import SplitParams
@@ -94,7 +93,7 @@ class ExactBuilder:
             layer_nodes = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32)
 
     def _init_root(self, start: RoundStart, output: int, scale: FixedPoint) -> None:
-        self._frontier.init_roots(stream(self._options.seed, NODE_COLUMNS, start.number))
+        self._frontier.init_roots(self._options.seed, start.number)
         root = self._frontier.nodes[0]
         sums = self._runner.run(CollectGradients(start, output, scale, self._gradients, self._goes_right))
         root["gradient"], root["hessian"], root["count"] = sums

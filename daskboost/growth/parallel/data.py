@@ -56,14 +56,11 @@ class DataParallel(Parallelism):
         super().__init__(context, runner, options, frontier)
         self._stop = EXPAND if pauses else DONE
         shards = runner.in_memory_shards()
-        self._is_paged = runner.is_local and not shards
-        limits = self._limits(self._is_paged)
+        limits = self._limits(prefers_small_batches=runner.is_local and not shards)
         self._engine = TreeEngine(context.config, options, frontier, context.journal, shards, limits, context.n_threads)
 
     def search(self, current: RoundContext) -> None:
         if not self.frontier.n_splits:
-            if not self.runner.is_local:  # The workers, and so their budgets, may have changed.
-                self._engine.limits = self._limits(self._is_paged)
             self._engine.begin_round(self.context.journal, current)
         self._engine.begin_siblings()
         run_with_reduction(self._engine, self.runner.run, self._stop)

@@ -51,13 +51,9 @@ class SearchOwnColumns(Step):
                 return _Searched([], request.frontier.nodes[:0])
             finder.load(context, request, columns)
             finder.run(context, stop=EXPAND)
-            nodes, frontier = siblings[siblings >= 0], finder.frontier
-            best = frontier.best[nodes]
-            n_codes = np.where(best["feature"] >= 0, best["n_codes"], 0)
-            places = best["codes_start"][:, None] + np.arange(n_codes.max())
-            right_codes = frontier.splits.right_codes.take(places, mode="clip")
-            roots = frontier.nodes[: np.count_nonzero(siblings[:, 1] < 0)].copy()
-        return _Searched([SplitCandidates(nodes, best[None], right_codes[None])], roots)
+            found = finder.frontier.best_of(siblings[siblings >= 0])
+            roots = finder.frontier.nodes[: np.count_nonzero(siblings[:, 1] < 0)].copy()
+        return _Searched([found], roots)
 
     def merge(self, results: list[_Searched]) -> _Searched:
         found = [candidates for result in results for candidates in result.found]

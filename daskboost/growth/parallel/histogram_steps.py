@@ -103,7 +103,8 @@ class BuildDense(DenseHistogramStep):
     request: HistogramRequest
     columns: np.ndarray | None  # None stands for all.
 
-    def run(self, context: StepContext) -> np.ndarray:
+    def run(self, context: StepContext, out: np.ndarray | None = None) -> np.ndarray:
+        """`out`, int64 (n_nodes, n_bins * lanes), takes the place of the context's buffer for the result."""
         request, layout, scale = self.request, context.config.layout, self.request.scale
         n_threads = threads_for(context.n_rows * len(layout.absent_codes), context.n_threads)
         share = RowShare(len(context.shards), context.n_rows, request.total_rows)
@@ -112,7 +113,8 @@ class BuildDense(DenseHistogramStep):
         bundling = bundling_in(context.journal)
         dense = context.buffer(("dense", n_threads), lambda: DenseFormat(layout, bundling, n_threads, share))
         dense.share = share
-        histograms = dense.reserve_export(ColumnSelection.of(layout.offsets, self.columns), len(request.tasks), scale)
+        selection = ColumnSelection.of(layout.offsets, self.columns)
+        histograms = dense.reserve_export(selection, len(request.tasks), scale, out)
         dense.reserve_parts(len(request.tasks), scale, all_are_large=not context.in_memory)
         buffers, most_items = dense.buffers, max(share.n_shards, len(request.tasks) * dense.items_per_task())
         if context.in_memory:

@@ -1,4 +1,4 @@
-"""Searching splits where the rows are, for the kinds of parallelism that do not reduce whole histograms."""
+"""Searching splits where the rows are, for the kinds of parallelism that send the driver no whole histograms."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskboost.data.block import BinLayout
 from daskboost.growth.engine import EngineLimits, RoundContext, TreeEngine
 from daskboost.growth.frontier import Frontier, FrontierSnapshot, GrowthPolicy
 from daskboost.growth.parallel.data import Parallelism, run_with_reduction
@@ -31,9 +32,7 @@ class SearchRequest(NamedTuple):
 
     config: WorkerSearchConfig
     start: RoundStart
-    criteria: (
-        SplitCriteria  # Its `monotone` is empty if there are no constraints, since sparse data would make it long.
-    )
+    criteria: SplitCriteria
     frontier: FrontierSnapshot
 
 
@@ -41,9 +40,11 @@ class WorkerSearch(Parallelism):
     """The driver's side of a kind of parallelism in which workers search."""
 
     def _request(self, config: WorkerSearchConfig, start: RoundStart, criteria: SplitCriteria) -> SearchRequest:
-        if not self.options.monotone_constraints:
-            criteria = criteria._replace(monotone=criteria.monotone[:0])
-        return SearchRequest(config, start, criteria, self.frontier.snapshot())
+        return SearchRequest(config, start, self._criteria_to_send(criteria), self.frontier.snapshot())
+
+    def _criteria_to_send(self, criteria: SplitCriteria) -> SplitCriteria:
+        """Leave `monotone` out if there are no constraints, since sparse data would make it long."""
+        return criteria if self.options.monotone_constraints else criteria._replace(monotone=criteria.monotone[:0])
 
     def _worker_config(self) -> WorkerSearchConfig:
         return WorkerSearchConfig(self._options_to_send, self.frontier.policy, self._limits(prefers_small_batches=True))
@@ -51,6 +52,14 @@ class WorkerSearch(Parallelism):
     @cached_property
     def _options_to_send(self) -> dict[str, Any]:
         return self.options.for_search(self.context.training_set.schema.n_columns)
+
+
+def received_criteria(criteria: SplitCriteria, layout: BinLayout) -> SplitCriteria:
+    """Return criteria that have been sent to this worker as its kernels take them."""
+    monotone = criteria.monotone if len(criteria.monotone) else np.zeros(len(layout.absent_codes), np.int8)
+    return criteria._replace(
+        monotone=as_writable_contiguous(monotone), penalties=as_writable_contiguous(criteria.penalties)
+    )
 
 
 class WorkerSplitFinder:
@@ -69,7 +78,6 @@ class WorkerSplitFinder:
             n_threads=context.n_threads,
             top_k=config.top_k,
         )
-        self._unconstrained = np.zeros(len(fit.layout.absent_codes), np.int8)
         self.cached_for: tuple = ()  # The round and the rank that the cached histograms belong to.
 
     def is_current(self, context: StepContext, start: RoundStart) -> bool:
@@ -77,9 +85,7 @@ class WorkerSplitFinder:
 
     def load(self, context: StepContext, request: SearchRequest, columns: np.ndarray) -> None:
         """Take the driver's frontier, to search `columns` of its siblings."""
-        criteria, frontier = request.criteria, self.frontier
-        monotone = as_writable_contiguous(criteria.monotone) if len(criteria.monotone) else self._unconstrained
-        criteria = criteria._replace(monotone=monotone, penalties=as_writable_contiguous(criteria.penalties))
+        criteria, frontier = received_criteria(request.criteria, self.engine.layout), self.frontier
         self.engine.round = RoundContext(request.start, columns, criteria)
         if self.is_current(context, request.start):
             known = frontier.nodes[: frontier.n_nodes].copy()

@@ -10,13 +10,20 @@ from typing import Any
 import dask.threaded
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
+from distributed import KilledWorker, get_worker
 
 from daskboost.data.inputs.chunks import Graph
 from daskboost.data.inputs.execution import reduce_in_tree
-from daskboost.runners.cluster.runner import ClusterRunner
-from daskboost.runners.cluster.tasks import merge_on_worker, run_on_shards
-from daskboost.runners.cluster.transport import FAN_IN, Payload, Reply, merge_replies
+from daskboost.runners.cluster.mailbox import Mailbox
+from daskboost.runners.cluster.registry import find_session
+from daskboost.runners.cluster.runner import ClusterRunner, DriverSettings
+from daskboost.runners.cluster.session import WorkerSession
+from daskboost.runners.cluster.transport import FAN_IN, Payload, Reply, Request, exported, merge_replies
+from daskboost.runners.context import FitContext
 from daskboost.runners.threads import ThreadRunner
+from daskboost.runtime.dask_internals import client_beside
+from daskboost.runtime.errors import WorkerLost
+from daskboost.runtime.monitor import wait_for
 from daskboost.shards.step import Step, StepContext
 from daskboost.shards.store import RowRange, voter_of
 
@@ -41,33 +48,65 @@ def _add_calls(graph: Graph, step: Step, calls: list[Callable[[], Any]]) -> list
     return keys
 
 
+def _run_on_shards(
+    fit_id: str, payload: Payload, row_ranges: Sequence[RowRange] | None, n_threads: int | None
+) -> tuple[str, Payload]:
+    """Return the worker's address and its reply."""
+    worker, request = get_worker(), payload.open()
+
+    def detached(reply: Reply) -> Payload:
+        return Payload(list(map(bytearray, exported(request.step, reply).frames)))
+
+    return worker.address, find_session(worker, fit_id).run(request, row_ranges, n_threads, detached)
+
+
+def _merge_on_worker(replies: list[tuple[str, Payload]], payload: Payload) -> tuple[str, Payload]:
+    step = payload.open().step
+    return get_worker().address, exported(step, merge_replies(step, [reply.open() for _, reply in replies]))
+
+
 class GraphRunner(ClusterRunner):
     name = "graph"
 
-    def _exchange(self, step: Step, request: Payload, addresses: list[str]) -> Reply:
-        merge = partial(merge_on_worker, request=request)
-        layers, roots, n_tasks = {}, [], 0
+    def __init__(self, context: FitContext, settings: DriverSettings, session: WorkerSession, mailbox: Mailbox) -> None:
+        super().__init__(context, settings, session, mailbox)
+        self._client = client_beside(session.worker)
+
+    def _exchange(self, request: Request, addresses: list[str]) -> Reply:
+        step, payload = request.step, Payload.of(request, request.step.carries_functions)
+        merge = partial(_merge_on_worker, payload=payload)
+        layers, roots = {}, []
         for address in addresses:
             graph: Graph = {}
-            keys = _add_calls(graph, step, self._calls(step, request, address))
-            root = reduce_in_tree(graph, keys, merge, fan_in=FAN_IN)
+            keys = _add_calls(graph, step, self._calls(step, payload, address))
+            roots.append(reduce_in_tree(graph, keys, merge, fan_in=FAN_IN))
             layers[address] = MaterializedLayer(graph, annotations={"workers": [address]})
-            roots.append(root)
-            n_tasks += len(graph)
         across: Graph = {}
         root = reduce_in_tree(across, roots, merge, fan_in=FAN_IN)
         layers["merge"] = MaterializedLayer(across)
         dependencies = {**{address: set() for address in addresses}, "merge": set(addresses)}
-        future = self.workers.client.get(HighLevelGraph(layers, dependencies), root, sync=False)
-        [(_, (_, reply))] = self.monitor.finished([future], partial(self.monitor.require_running, addresses))
-        self.traffic.bytes_to_driver += reply.nbytes
-        return merge_replies(step, [reply], reply.nbytes + (n_tasks + len(across)) * request.nbytes)
+        future = self._client.get(HighLevelGraph(layers, dependencies), root, sync=False)
 
-    def _calls(self, step: Step, request: Payload, address: str) -> list[Callable[[], Any]]:
+        async def fetch() -> Any:
+            return await future
+
+        try:
+            _, reply = wait_for(self.session.rpc.start(fetch()), partial(self.mailbox.check, addresses))
+        except KilledWorker as error:
+            raise WorkerLost(str(error)) from None
+        finally:
+            future.release()
+        return reply.open()
+
+    def _calls(self, step: Step, payload: Payload, address: str) -> list[Callable[[], Any]]:
+        fit_id = self.session.rpc.fit_id
         if step.scope == "all":
-            return [partial(run_on_shards, self.workers.fit_id, request, None, None)]
+            return [partial(_run_on_shards, fit_id, payload, None, None)]
         groups = _groups(step, self.owned[address], self.context.voter_edges)
-        return [partial(run_on_shards, self.workers.fit_id, request, row_ranges, 1) for row_ranges in groups]
+        return [partial(_run_on_shards, fit_id, payload, row_ranges, 1) for row_ranges in groups]
+
+    def close(self) -> None:
+        self._client.close()
 
 
 class LocalGraphRunner(ThreadRunner):
@@ -85,7 +124,5 @@ class LocalGraphRunner(ThreadRunner):
 
     def _run_group(self, step: Step, row_ranges: list[RowRange], n_threads: int) -> Any:
         with self.store.lent_buffers() as buffers:
-            result = step.export(
-                step.run(StepContext(self.store, row_ranges, self.context.journal, buffers, n_threads))
-            )
+            result = step.run(StepContext(self.store, row_ranges, self.context.journal, buffers, n_threads))
             return copy.deepcopy(result)  # It may lie in the buffers.

@@ -28,7 +28,7 @@ def tiling(part: RowRange, held: Sequence[RowRange], preferred: Collection[RowRa
 
 
 def balance_rows(
-    owners: Mapping[RowRange, str], threads: Mapping[str, int], cut: Callable[[RowRange, int], list[RowRange]]
+    owners: Mapping[RowRange, str], threads: Mapping[str, float], cut: Callable[[RowRange, int], list[RowRange]]
 ) -> dict[RowRange, str]:
     """Return new owners that give each worker rows in proportion to its threads, moving few.
 
@@ -69,7 +69,7 @@ def balance_rows(
 
 
 def balance_voters(
-    owners: Mapping[RowRange, str], threads: Mapping[str, int], voter_edges: Sequence[int]
+    owners: Mapping[RowRange, str], threads: Mapping[str, float], voter_edges: Sequence[int]
 ) -> dict[RowRange, str]:
     """Return new owners that keep each voter whole, where most of its rows are if that worker has room."""
     rows: Counter[tuple[int, str]] = Counter()

@@ -4,12 +4,14 @@ import asyncio
 import threading
 import time
 from collections import deque
+from contextlib import closing
 from typing import Any
 
 from distributed.protocol import to_serialize
 
-from daskboost.runners.cluster.reduce_tree import FramedSocket
+from daskboost.model.report import WorkerReport
 from daskboost.runners.cluster.session import WorkerSession
+from daskboost.runners.cluster.sockets import FramedSocket
 from daskboost.runners.cluster.transport import (
     CALL,
     CONNECT,
@@ -45,14 +47,16 @@ def open_session(worker: Any, fit_id: str, settings: Payload) -> WorkerSession:
     return find_session(worker, fit_id)
 
 
-def close_session(worker: Any, fit_id: str, for_good: bool = False) -> None:
-    """Free the fit's shards on a worker. Unless that is `for_good`, the driver may open the session again."""
+def close_session(worker: Any, fit_id: str, for_good: bool = False) -> WorkerReport | None:
+    """Free the fit's shards on a worker. Unless that is `for_good`, the caller may open the session again."""
     with _lock:
         if for_good:
             _finished.append((worker.id, fit_id))
         session = _sessions.pop((worker.id, fit_id), None)
-    if session:
-        session.close()
+    if session is None:
+        return None
+    with closing(session):
+        return session.inventory().report
 
 
 def _close_if_abandoned(worker: Any, fit_id: str) -> None:
@@ -79,15 +83,22 @@ def _add_handlers(worker: Any) -> None:
         try:
             reply = await asyncio.wrap_future(session.threads.submit(work))
         except Exception as error:
-            reply = session.error_reply(error)
+            reply = Payload.of(session.error_reply(error))
+        session.rpc.traffic.received += payload.nbytes
+        session.rpc.traffic.sent += reply.nbytes
         return {"payload": to_serialize(reply)}
 
-    async def connect(comm: Any, fit_id: str) -> Any:
+    async def connect(comm: Any, fit_id: str, peer: tuple[int, ...] | None) -> Any:
         if (session := _sessions.get((worker.id, fit_id))) is None:
             return None
         await comm.write(True)
         try:
-            await asyncio.wrap_future(session.threads.submit(session.serve, FramedSocket(comm)))
+            socket = FramedSocket(comm, session.rpc.traffic)
+            if peer is None:
+                await asyncio.wrap_future(session.threads.submit(session.serve, socket))
+            elif (arrival := session.arrival(tuple(peer))).set_running_or_notify_cancel():
+                arrival.set_result(socket)
+                await asyncio.wrap_future(socket.closed)
         finally:
             comm.abort()
         return no_reply()

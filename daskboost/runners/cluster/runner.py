@@ -1,151 +1,211 @@
-"""Running steps on a cluster's workers, and recovering when the workers change."""
+"""The driver's runner on a worker: running steps on all workers, and recovering when they change."""
 
-import logging
+import itertools
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from daskboost.model.report import Link
 from daskboost.options import Options
-from daskboost.runners.base import OnProgress, Runner
-from daskboost.runners.cluster.loading import ShardLoader
-from daskboost.runners.cluster.rebalancing import Owned, Rebalancing
+from daskboost.runners.base import OnProgress, PeerLimits, Runner
+from daskboost.runners.cluster.mailbox import Mailbox, Repair
+from daskboost.runners.cluster.rebalancing import Owned, Rebalancing, Sessions
+from daskboost.runners.cluster.recovery import with_recovery
 from daskboost.runners.cluster.reduce_tree import ChildConnections
-from daskboost.runners.cluster.session import SessionSettings, WorkerSession
-from daskboost.runners.cluster.transport import FAN_IN, Payload, Reply, Request, merge_replies
-from daskboost.runners.cluster.worker_group import WorkerGroup
+from daskboost.runners.cluster.session import Inventory, WorkerSession
+from daskboost.runners.cluster.sockets import has_socket
+from daskboost.runners.cluster.stragglers import Speeds
+from daskboost.runners.cluster.transport import FAN_IN, PROBE_BYTES, Payload, Reply, Request, Serial, merge_replies
 from daskboost.runners.context import FitContext
-from daskboost.runtime.errors import TrainingInterrupted, WorkerLost
-from daskboost.runtime.monitor import ClusterMonitor
-from daskboost.runtime.spilling import ScratchError, absolute_folder
-from daskboost.shards.step import Step
+from daskboost.runners.costs import seconds_in_one_process, seconds_on_workers
+from daskboost.runtime.errors import WorkerLost
+from daskboost.shards.row_state import TRAINING_SET
+from daskboost.shards.shard import Shard
+from daskboost.shards.step import Step, StepContext
+from daskboost.shards.store import RowRange
 
-logger = logging.getLogger("daskboost")
 
-_MAX_ATTEMPTS = 10  # At one step. A step that kills every worker it meets must not be tried for ever.
+class DriverSettings(NamedTuple):
+    """What the caller gives a new driver."""
+
+    epoch: int  # It rises with each driver of a fit.
+    context: FitContext  # Its data sets have no rows.
+    options: Options
+    parts: list[RowRange]  # The ranges of rows that the caller can load.
+    speeds: dict[str, float]  # The factors that the last driver found.
 
 
 @dataclass
-class Traffic:
-    """What the steps of a fit have sent between processes. Loading and moving shards is not counted."""
+class Probe(Step):
+    """A step that only sends some bytes back."""
 
-    exchanges: int = 0
-    bytes_to_driver: int = 0
-    bytes_in_all: int = 0
+    scope, carries_functions = "all", False
+    n_bytes: int
+
+    def run(self, context: StepContext) -> bytes:
+        return bytes(self.n_bytes)
+
+    def merge(self, results: list[bytes]) -> bytes:
+        return results[0]
 
 
 class ClusterRunner(Runner):
     """Subclasses say how a request travels. Whenever the workers change, `_rebalance` puts the shards right again."""
 
     is_local = False
+    connects_peers = False
 
-    def __init__(self, context: FitContext, options: Options, monitor: ClusterMonitor) -> None:
+    def __init__(self, context: FitContext, settings: DriverSettings, session: WorkerSession, mailbox: Mailbox) -> None:
         super().__init__(context)
-        self.traffic = Traffic()
-        self._parallelism = options.parallelism
-        n_shares = 1 if options.parallelism == "feature" else max(1, len(monitor.workers))
-        settings = SessionSettings(
-            config=context.config,
-            memory_limit=options.memory_limit,
-            n_jobs=options.n_jobs,
-            cache_dir=absolute_folder(options.cache_dir),
-            voter_edges=context.voter_edges,
-            expected_bytes=context.held_bytes // n_shares,
-        )
-        self.monitor, self.workers = monitor, WorkerGroup(monitor, settings)
-        self.owned: Owned = {}
-        self._members: dict[str, int] = {}  # The workers at the last rebalancing. It is empty if one is due.
-        self._loader: ShardLoader | None = None
-        self._on_progress: OnProgress = lambda n_rows: None
+        self.session, self.mailbox, self._settings = session, mailbox, settings
+        self.address = self.report.driver = session.worker.address
+        self.owned: Owned = {}  # Of the workers that take part in steps.
+        self.speeds = Speeds(time.monotonic(), settings.speeds)
+        self._serials = (Serial(settings.epoch, number) for number in itertools.count())
+        self._threads: dict[str, int] = {}  # Of the workers at the last rebalancing. It is empty if one is due.
+        self._is_alone: bool | None = None  # Whether the driver's worker takes all rows, once that has been decided.
         self._journal_seen: dict[str, int] = {}  # How many entries each worker has.
         self._owners_by_set: dict[int, list[str]] = {}
 
     @abstractmethod
-    def _exchange(self, step: Step, request: Payload, addresses: list[str]) -> Reply:
+    def _exchange(self, request: Request, addresses: list[str]) -> Reply:
         """Carry a request to the given workers and merge their replies, or raise WorkerLost."""
 
     def load(self, on_progress: OnProgress) -> None:
-        self._on_progress = on_progress
-        self._with_recovery(lambda: None)
+        with_recovery(self._settle, self._on_loss)
+
+    def begin_round(self) -> None:
+        if self._is_alone:
+            return
+        rows = {
+            address: sum(row_range.n_rows for row_range in own if row_range.data_set == TRAINING_SET)
+            for address, own in self.owned.items()
+        }
+        have_changed = self.speeds.review(time.monotonic(), rows, self._threads)
+        if have_changed and self.address not in self.speeds.weights(self._threads):
+            raise WorkerLost(f"the driver's worker, at {self.address}, stays slow")  # The caller starts another.
+        if have_changed or self._threads.keys() != self.mailbox.workers.keys():
+            self._threads = {}
 
     def run(self, step: Step) -> Any:
-        return self._with_recovery(partial(self._attempt, step))
+        return with_recovery(partial(self._attempt, step), self._on_loss)
 
     def _attempt(self, step: Step) -> Any:
+        self._settle()
         addresses = list(self.owned) if step.scope == "all" else self._owners_by_set[step.data_set]
-        start, serial = min(self._journal_seen[address] for address in addresses), next(self.workers.serials)
-        request = Payload.of(Request(serial, step, start, self.context.journal[start:]), step.carries_functions)
-        reply = self._exchange(step, request, addresses)
-        self._journal_seen.update(dict.fromkeys(addresses, len(self.context.journal)))
-        self.traffic.exchanges += 1
-        self.traffic.bytes_in_all += reply.bytes_moved
+        self.mailbox.check(addresses)
+        journal, start = self.context.journal, min(self._journal_seen[address] for address in addresses)
+        reply = self._exchange(Request(next(self._serials), step, start, journal[start:]), addresses)
+        self._journal_seen.update(dict.fromkeys(addresses, len(journal)))
+        for address, seconds in reply.busy:
+            self.speeds.busy[address] += seconds
+        self.report.exchanges += addresses != [self.address]
         return reply.value
 
-    def _with_recovery(self, action: Callable[[], Any]) -> Any:
-        for attempt in range(_MAX_ATTEMPTS):
-            try:
-                if not self._members or self._members != self.monitor.workers:
-                    self._rebalance()
-                return action()
-            except WorkerLost as error:
-                cause, self._members = str(error), {}
-                logger.info("Recovering, because %s.", cause)
-                time.sleep(0.1 * attempt)
-            except ScratchError as error:
-                raise TrainingInterrupted(str(error)) from error
-        raise TrainingInterrupted(
-            f"A step failed {_MAX_ATTEMPTS} times in a row, the last time because {cause}. "
-            "If workers are dying for lack of memory, lower memory_limit."
-        )
+    def _on_loss(self, cause: str) -> None:
+        self._threads = {}
+        self.mailbox.ask(Repair([], cause))
+
+    def _settle(self) -> None:
+        if not self._threads:
+            self._rebalance()
 
     def _rebalance(self) -> None:
         """Bring the cluster from any state to one where each row has one owner, and each worker a fair share."""
-        members, inventories = self.workers.inventory()
-        context = self.context
-        self._loader = loader = self._loader or ShardLoader(context, self.workers, inventories, self._on_progress)
-        rebalancing = Rebalancing(self.workers, inventories, loader.parts, self.owned)
+        rebalancing = self._look()
         if rebalancing.missing:
-            loader.load(rebalancing.missing, inventories, is_first_reading=not self.owned)
-            members, inventories = self.workers.inventory()
-            rebalancing = Rebalancing(self.workers, inventories, loader.parts, self.owned)
+            self.mailbox.ask(Repair(rebalancing.missing))
+            rebalancing = self._look()
         if rebalancing.missing:
             raise WorkerLost("a worker was lost while rows were being binned")
-        self.owned = rebalancing.run(context, self._parallelism)
-        self._journal_seen = dict.fromkeys(members, len(context.journal))
+        context, options = self.context, self._settings.options
+        threads = {address: held.n_threads for address, held in rebalancing.inventories.items()}
+        weights = self._weights(threads)
+        connects = self.connects_peers and options.parallelism == "data" and all(map(has_socket, weights))
+        self.owned, held = rebalancing.run(context, options.parallelism, weights, connects)
+        self._journal_seen = dict.fromkeys(self.owned, len(context.journal))
         self._owners_by_set = {
             data_set: [address for address, own in self.owned.items() if any(s.data_set == data_set for s in own)]
             for data_set in range(len(context.datasets))
         }
-        n_copies = math.ceil(context.n_voters / len(members))
-        self.request_bytes = min(
-            context.budget.request_bytes(FAN_IN + 1),
-            *(held.budget.request_bytes(held.n_threads * n_copies + FAN_IN + 2) for held in inventories.values()),
-        )
-        self._members, self.n_processes = members, len(members)
+        self._set_limits(held, connects)
+        self._threads, self.placement = threads, self.placement + 1
+        self.speeds.restart(time.monotonic())
 
-    def close(self) -> None:
-        logger.info("Sent between processes: %s.", self.traffic, extra={"traffic": self.traffic})
-        self._loader = None  # Its graphs may keep the user's futures alive.
-        self.workers.close()
+    def _look(self) -> Rebalancing:
+        # The driver's own worker comes first, as the root of every tree of workers.
+        addresses = sorted(self.mailbox.workers, key=lambda address: (address != self.address, address))
+        sessions = Sessions(self.session.rpc, addresses, self.mailbox.check, self._serials)
+        return Rebalancing(sessions, self._settings.parts, self.owned)
+
+    def _weights(self, threads: dict[str, int]) -> dict[str, float]:
+        """Return the workers that are to have rows, each with its relative share."""
+        context, options, weights = self.context, self._settings.options, self.speeds.weights(threads)
+        others = [address for address in weights if address != self.address]
+        if others and self.report.link is None and options.runner != "worker":
+            self.report.link = self._measure_link(others[-1])
+        if self._is_alone is None:
+            self._is_alone = options.runner == "worker"
+            fits = context.held_bytes <= context.budget.row_bytes and options.parallelism == "data"
+            if options.runner == "auto" and fits and self.report.link:
+                spread = seconds_on_workers(context, options, sum(weights.values()), self.report.link)
+                self._is_alone = seconds_in_one_process(context, options, context.n_threads) <= spread
+            self.report.runner = "worker" if self._is_alone else self.name
+        return {self.address: 1.0} if self._is_alone else weights
+
+    def _measure_link(self, address: str) -> Link:
+        """Time some exchanges with one worker. The first of each size also pays for connecting and for slow start."""
+
+        def seconds(n_bytes: int) -> float:
+            began = time.perf_counter()
+            self._exchange(Request(next(self._serials), Probe(n_bytes), 0, []), [address])
+            return time.perf_counter() - began
+
+        latency = min(seconds(0) for _ in range(3))
+        loaded = min(seconds(PROBE_BYTES) for _ in range(2))
+        return Link(latency, PROBE_BYTES / max(loaded - latency, loaded / 4))
+
+    def _set_limits(self, inventories: list[Inventory], connects: bool) -> None:
+        self.n_processes, self.is_local = len(inventories), list(self.owned) == [self.address]
+        n_copies = math.ceil(self.context.n_voters / self.n_processes)
+        self.request_bytes = min(
+            held.budget.request_bytes(held.n_threads * n_copies + FAN_IN + 2) for held in inventories
+        )
+        self.peer_limits = None
+        if connects and len(self._owners_by_set[TRAINING_SET]) > 1:
+            self.peer_limits = PeerLimits(
+                min(held.n_threads for held in inventories),
+                min(held.budget.pool_bytes for held in inventories),
+                any(held.report.bytes_paged for held in inventories),
+            )
 
 
 class ResidentRunner(ClusterRunner):
-    """Steps go straight to the workers, and results are merged up a tree of them."""
+    """Steps go straight to the workers, and results are merged up a tree of them. The driver's worker is its root."""
 
-    name = "resident"
+    name, connects_peers = "resident", True
 
-    def __init__(self, context: FitContext, options: Options, monitor: ClusterMonitor) -> None:
-        super().__init__(context, options, monitor)
-        self._children = ChildConnections(self.workers.rpc, WorkerSession.answer)
+    def __init__(self, context: FitContext, settings: DriverSettings, session: WorkerSession, mailbox: Mailbox) -> None:
+        super().__init__(context, settings, session, mailbox)
+        self._children = ChildConnections(session.rpc, WorkerSession.answer)
 
-    def _exchange(self, step: Step, request: Payload, addresses: list[str]) -> Reply:
-        replies = self._children.exchange(request, addresses, partial(self.monitor.check, addresses))
-        arrived = sum(reply.nbytes for reply in replies)
-        self.traffic.bytes_to_driver += arrived
-        return merge_replies(step, replies, arrived + len(replies) * request.nbytes)
+    def in_memory_shards(self) -> list[Shard]:
+        if not self.is_local:
+            return []
+        own = [row_range for row_range in self.owned[self.address] if row_range.data_set == TRAINING_SET]
+        return StepContext(self.session.store, own, [], {}, 1).in_memory
+
+    def _exchange(self, request: Request, addresses: list[str]) -> Reply:
+        check = partial(self.mailbox.check, addresses)
+        others = [address for address in addresses if address != self.address]
+        own_work = partial(self.session.reply_to, request, check) if len(others) < len(addresses) else None
+        if own_work and not others:
+            return merge_replies(request.step, [own_work()])
+        payload = Payload.of(request, request.step.carries_functions)
+        return merge_replies(request.step, self._children.exchange(payload, others, check, own_work))
 
     def _rebalance(self) -> None:
         self._children.close()  # The tree may take another shape.
@@ -153,4 +213,3 @@ class ResidentRunner(ClusterRunner):
 
     def close(self) -> None:
         self._children.close()
-        super().close()

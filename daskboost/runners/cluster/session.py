@@ -4,19 +4,25 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from daskboost.data.block import Block
-from daskboost.runners.cluster.reduce_tree import ChildConnections, FramedSocket, serve
+from daskboost.model.report import WorkerReport
+from daskboost.runners.cluster.peers import PeerConnections, partners_of
+from daskboost.runners.cluster.reduce_tree import ChildConnections, serve
+from daskboost.runners.cluster.sockets import Check, FramedSocket
 from daskboost.runners.cluster.transport import (
     Payload,
     Reply,
+    Request,
+    Serial,
     WorkerRPC,
     error_reply,
+    exported,
     merge_replies,
 )
 from daskboost.runtime.dask_internals import is_closing, worker_threads
@@ -46,6 +52,18 @@ class Inventory(NamedTuple):
     row_ranges: list[RowRange]
     budget: Budget
     n_threads: int
+    report: WorkerReport
+
+
+class Assignment(NamedTuple):
+    """A worker's part in the steps to come."""
+
+    serial: Serial
+    journal: list[Any]
+    owned: list[RowRange]  # The shards to work on.
+    kept: list[RowRange]  # Those, and any others that it is not to drop.
+    rank: Rank
+    peers: list[str]  # The workers that reduce among themselves, in order of rank.
 
 
 class WorkerSession:
@@ -66,7 +84,11 @@ class WorkerSession:
         self._lock = threading.Lock()
         self._shard_locks: dict[RowRange, threading.Lock] = defaultdict(threading.Lock)
         self._journal: list[Any] = []
-        self._serial = -1
+        self.serial = Serial(0, 0)  # The latest that it has seen.
+        self.driver: Any = None  # The driver's runner, if it is here.
+        self._journal_epoch = 0  # Of the driver whose journal the shards follow.
+        self._peers = PeerConnections(Rank(), {})
+        self._arrivals: dict[Any, Future[FramedSocket]] = defaultdict(Future)  # Peers' sockets, by serial and rank.
         self._owned: list[RowRange] = []
         self._kept: list[RowRange] = []
         self._rank = Rank()
@@ -83,17 +105,25 @@ class WorkerSession:
                 raise WorkerLost.emptied(self.worker.address)
             yield
 
-    def _catch_up(self, serial: int, journal_start: int, entries: list[Any]) -> list[Any]:
+    def _catch_up(self, serial: Serial, journal_start: int, entries: list[Any]) -> list[Any]:
         with self._lock:
-            if serial < self._serial or journal_start > len(self._journal):
+            if serial < self.serial or journal_start > len(self._journal):
                 raise WorkerLost(f"the worker at {self.worker.address} is out of step")
-            self._serial = serial
+            self.serial = serial
             if new := entries[len(self._journal) - journal_start :]:
                 self._journal = self._journal + new  # A new list, as older steps keep theirs.
             return self._journal
 
     def inventory(self) -> Inventory:
-        return Inventory(list(self.store.shards), self.store.budget, self.store.n_threads)
+        store, traffic = self.store, self.rpc.traffic
+        report = store.report()._replace(bytes_sent=traffic.sent, bytes_received=traffic.received)
+        return Inventory(list(store.shards), store.budget, store.n_threads, report)
+
+    def interrupt(self, serial: Serial) -> Inventory:
+        """End any earlier step that still waits for another worker, and so holds its shards."""
+        self._catch_up(serial, 0, [])
+        self._peers.close()
+        return self.inventory()
 
     def add(self, data_set: int, blocks: list[Block]) -> None:
         for block in blocks:
@@ -117,12 +147,40 @@ class WorkerSession:
             arrival = self.rpc.start(self.rpc.call(address, WorkerSession.block, row_range))
             self.store.add(wait_for(arrival, self.check_open), row_range.data_set)
 
-    def assign(self, serial: int, journal: list[Any], owned: list[RowRange], kept: list[RowRange], rank: Rank) -> None:
-        """Take the shards to work on and the place among the workers, and drop what is not to be `kept`."""
-        self._catch_up(serial, 0, journal)
-        self._owned, self._kept, self._rank = owned, kept, rank
+    def assign(self, assignment: Assignment) -> Inventory:
+        """Take a new part in the fit, and drop the shards that it does not need."""
+        serial, journal, owned, kept, rank, peers = assignment
+        self._catch_up(serial, 0, [])
         for row_range in set(self.store.shards).difference(kept):
             self._drop(row_range)
+        if self._journal_epoch not in (0, serial.epoch):
+            # The last driver may have been rounds ahead of this one, and row state cannot go back.
+            for row_range in kept:
+                block = self.block(row_range)
+                self._drop(row_range)
+                self.store.add(block, row_range.data_set)
+            self._journal = []
+            self.store.drop_buffers()
+        self._journal_epoch, self._owned, self._kept, self._rank = serial.epoch, owned, kept, rank
+        self._catch_up(serial, 0, journal)
+        self._connect_peers(serial, peers if self.worker.address in peers else [self.worker.address])
+        return self.inventory()
+
+    def _connect_peers(self, serial: Serial, peers: list[str]) -> None:
+        """Connect to the partners of higher rank, and wait for the others to connect."""
+        rank, check = Rank(peers.index(self.worker.address), len(peers)), partial(self._check_current, serial)
+        sockets: dict[int, FramedSocket] = {}
+        self._peers = PeerConnections(rank, sockets)
+        for partner in sorted(partners_of(rank), reverse=True):
+            if partner > rank.number:
+                sockets[partner] = FramedSocket.connect(self.rpc, peers[partner], check, (*serial, rank.number))
+            else:
+                sockets[partner] = wait_for(self.arrival((*serial, partner)), check)
+        self._arrivals.clear()
+
+    def arrival(self, peer: tuple[int, ...]) -> Future[FramedSocket]:
+        with self._lock:
+            return self._arrivals[peer]
 
     def _drop(self, row_range: RowRange) -> None:
         with self._locked([row_range]):
@@ -130,52 +188,79 @@ class WorkerSession:
 
     def run(
         self,
-        payload: Payload,
+        request: Request,
         row_ranges: Sequence[RowRange] | None = None,
         n_threads: int | None = None,
-        outlives_step: bool = False,
-    ) -> Payload:
-        """Return the reply to a request, from the given shards or else from all that the step should see here."""
-        serial, step, journal_start, entries = payload.open()
+        finish: Callable[[Reply], Any] = lambda reply: reply,
+    ) -> Any:
+        """Return the reply to a request, from the given shards or else from all that the step should see here.
+
+        It may lie in buffers that the next step uses. `finish` is applied to it before any other step can.
+        """
+        serial, step, journal_start, entries = request
         if row_ranges is None:
             candidates = self._kept if step.scope == "all" else self._owned
             row_ranges = [row_range for row_range in candidates if row_range.data_set == step.data_set]
+        peers, n_threads = self._peers, n_threads or self.store.n_threads
+        began = time.perf_counter() - peers.waited
         with self._locked(row_ranges), self.store.lent_buffers() as buffers:
             journal = self._catch_up(serial, journal_start, entries)
-            context = StepContext(
-                self.store, row_ranges, journal, buffers, n_threads or self.store.n_threads, self._rank
-            )
-            reply = Payload.of(Reply(step.export(step.run(context))), step.carries_functions)
-            return Payload(list(map(bytearray, reply.frames))) if outlives_step else reply  # It may lie in the buffers.
+            value = step.run(StepContext(self.store, row_ranges, journal, buffers, n_threads, self._rank, peers))
+            seconds = (time.perf_counter() - peers.waited - began) * n_threads / self.store.n_threads
+            return finish(Reply(value, ((self.worker.address, seconds),)))
 
-    def answer(self, request: Payload, descendants: Sequence[str], children: ChildConnections | None = None) -> Payload:
-        """Return the merged reply of this worker and its descendants in the tree."""
-        self.last_used = time.monotonic()
+    def reply_to(self, request: Request, check: Check | None = None) -> Reply:
+        """Do as `run` does, but return an error as a reply. `check` is called while the step waits for its peers."""
+        peers = self._peers
+        peers.check = check or partial(self._check_current, request.serial)
         try:
-            if not descendants:
-                return self.run(request)
-            children = children or ChildConnections(self.rpc, WorkerSession.answer, keeps_sockets=False)
-            replies = children.exchange(request, descendants, self.check_open, partial(self.run, request))
-            moved = sum(request.nbytes + reply.nbytes for reply in replies[1:])
-            return Payload.of(merge_replies(request.open().step, replies, moved))
+            return self.run(request)
         except Exception as error:
+            peers.close()
             return self.error_reply(error)
+
+    def answer(self, payload: Payload, descendants: Sequence[str], children: ChildConnections | None = None) -> Payload:
+        """Return the merged reply of this worker and its descendants in the tree."""
+        self.last_used, peers = time.monotonic(), self._peers
+        try:
+            request = payload.open()
+            children = children or ChildConnections(self.rpc, WorkerSession.answer, keeps_sockets=False)
+            check = partial(self._check_current, request.serial)
+            replies = children.exchange(payload, descendants, check, partial(self.reply_to, request))
+            return exported(request.step, merge_replies(request.step, replies))
+        except Exception as error:
+            peers.close()
+            return Payload.of(self.error_reply(error))
 
     def serve(self, socket: FramedSocket) -> None:
         with closing(ChildConnections(self.rpc, WorkerSession.answer)) as children:
             serve(socket, partial(self.answer, children=children), self.check_open)
 
-    def error_reply(self, error: Exception) -> Payload:
+    def error_reply(self, error: BaseException) -> Reply:
         # Closing under a running step causes errors of its own.
         return error_reply(
             WorkerLost.emptied(self.worker.address) if self.closed.is_set() else error, self.worker.address
         )
 
+    @property
+    def has_ended(self) -> bool:
+        return self.closed.is_set() or is_closing(self.worker)
+
     def check_open(self) -> None:
-        if self.closed.is_set() or is_closing(self.worker):
+        if self.has_ended:
             raise WorkerLost.emptied(self.worker.address)
+
+    def _check_current(self, serial: Serial) -> None:
+        self.check_open()
+        if serial < self.serial:
+            raise WorkerLost(f"the driver has given up a step on the worker at {self.worker.address}")
 
     def close(self) -> None:
         self.closed.set()
+        self.driver = None
+        self._peers.close()
+        for arrival in list(self._arrivals.values()):
+            if not arrival.cancel():
+                arrival.result().close()
         self.store.close()
         self.threads.shutdown(wait=False)

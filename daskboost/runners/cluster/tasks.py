@@ -1,28 +1,34 @@
-"""What the driver has workers run through Dask itself, as tasks or by `Client.run`."""
+"""What the caller and the driver have workers run through Dask itself, as tasks or by `Client.run`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from distributed import get_worker, secede
 
 from daskboost.data.block import Block
-from daskboost.runners.cluster.registry import close_session, find_session, open_session
+from daskboost.model.report import WorkerReport
+from daskboost.runners.cluster.registry import close_session, open_session
 from daskboost.runners.cluster.session import Inventory
 from daskboost.runners.cluster.transport import (
     Payload,
-    merge_replies,
 )
 from daskboost.runtime.dask_internals import cancellation_check, is_closing
 from daskboost.runtime.errors import WorkerLost
-from daskboost.shards.store import RowRange
+
+
+def can_open(payload: Payload) -> bool:
+    try:
+        payload.open()
+    except Exception:
+        return False
+    return True
 
 
 def join_fit(fit_id: str, settings: Payload, dask_worker: Any) -> Inventory:
     return open_session(dask_worker, fit_id, settings).inventory()
 
 
-def leave_fit(fit_id: str, dask_worker: Any) -> None:
-    close_session(dask_worker, fit_id, for_good=True)
+def leave_fit(fit_id: str, dask_worker: Any) -> WorkerReport | None:
+    return close_session(dask_worker, fit_id, for_good=True)
 
 
 def keepalive(fit_id: str, settings: Payload) -> None:
@@ -46,17 +52,3 @@ def keepalive(fit_id: str, settings: Payload) -> None:
 
 def keep_blocks(fit_id: str, settings: Payload, data_set: int, blocks: list[Block]) -> None:
     open_session(get_worker(), fit_id, settings).add(data_set, blocks)
-
-
-def run_on_shards(
-    fit_id: str, request: Payload, row_ranges: Sequence[RowRange] | None, n_threads: int | None
-) -> tuple[str, Payload]:
-    """Return the worker's address and its reply."""
-    worker = get_worker()
-    return worker.address, find_session(worker, fit_id).run(request, row_ranges, n_threads, outlives_step=True)
-
-
-def merge_on_worker(replies: list[tuple[str, Payload]], request: Payload) -> tuple[str, Payload]:
-    here = get_worker().address
-    moved = sum(reply.nbytes for address, reply in replies if address != here)
-    return here, Payload.of(merge_replies(request.open().step, [reply for _, reply in replies], moved))

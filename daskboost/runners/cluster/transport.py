@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 import cloudpickle
@@ -19,6 +20,7 @@ from daskboost.shards.step import Step
 
 CALL, CONNECT = "daskboost_call", "daskboost_connect"  # The two handlers that a worker gains.
 FAN_IN = 4  # The most results that arrive at one place for one merge.
+PROBE_BYTES = 2**20  # What bandwidth is measured with. Less would pass a rate limiter in one burst.
 
 # Smaller arrays are copied into the pickle, since a frame of their own costs more than the copy.
 LEAST_FRAME_BYTES = 2**16
@@ -62,10 +64,17 @@ dask_deserialize.register(Payload)(lambda header, frames: Payload(frames))
 sizeof.register(Payload)(lambda payload: payload.nbytes)
 
 
+class Serial(NamedTuple):
+    """It rises with every attempt at a step and with every driver, so that a worker can refuse what was given up."""
+
+    epoch: int
+    number: int
+
+
 class Request(NamedTuple):
     """A step, with the journal entries that some worker has yet to see."""
 
-    serial: int  # Rises with every attempt, so that a worker can refuse one that was given up.
+    serial: Serial
     step: Step
     journal_start: int
     entries: list[Any]
@@ -73,34 +82,44 @@ class Request(NamedTuple):
 
 class Reply(NamedTuple):
     value: Any = None
-    bytes_moved: int = 0  # Between workers, to make the value.
+    busy: tuple[tuple[str, float], ...] = ()  # The address of each worker that made the value, and its seconds.
     error: BaseException | None = None
 
 
-def error_reply(error: Exception, address: str) -> Payload:
-    """Return a reply that raises the error where it is opened, with the worker's traceback as a note."""
+def error_reply(error: BaseException, address: str) -> Reply:
+    """Return a reply that holds a copy of the error, with the worker's traceback as a note."""
     note = f"On the worker at {address}:\n{''.join(traceback.format_exception(error))}"
     try:
         copy = Payload.of(error).open()
     except Exception:  # Not every exception survives pickling.
         copy = RuntimeError(repr(error))
     copy.add_note(note)
-    return Payload.of(Reply(error=copy))
+    return Reply(error=copy)
 
 
-def open_reply(payload: Payload) -> Reply:
-    reply = payload.open()
+def checked(reply: Reply) -> Reply:
     if reply.error is not None:
         raise reply.error
     return reply
 
 
-def merge_replies(step: Step, replies: Sequence[Payload], bytes_moved: int) -> Reply:
-    """Return one reply from several, which took `bytes_moved` to bring together."""
-    opened = [open_reply(reply) for reply in replies]
-    values = [reply.value for reply in opened]
-    value = step.merge(values) if len(values) > 1 else values[0]
-    return Reply(value, bytes_moved + sum(reply.bytes_moved for reply in opened))
+def merge_replies(step: Step, replies: Sequence[Reply]) -> Reply:
+    """Return one reply from several, or raise their error. A worker that fails makes its peers think it lost."""
+    values = [checked(reply).value for reply in sorted(replies, key=lambda reply: isinstance(reply.error, WorkerLost))]
+    return Reply(step.merge(values) if len(values) > 1 else values[0], sum((reply.busy for reply in replies), ()))
+
+
+def exported(step: Step, reply: Reply) -> Payload:
+    """Return a reply in the form in which it travels. It may still lie in the step's buffers."""
+    return Payload.of(Reply(step.export(reply.value), reply.busy), step.carries_functions)
+
+
+@dataclass
+class Traffic:
+    """The bytes of one fit that have left a process, and those that have reached it."""
+
+    sent: int = 0
+    received: int = 0
 
 
 class WorkerRPC:
@@ -110,6 +129,7 @@ class WorkerRPC:
         """A client that `relays` calls through its scheduler, except to workers that `probe` has reached."""
         self.fit_id, self.node, self._relays = fit_id, node, relays
         self._direct: set[str] = set()
+        self.traffic = Traffic()
 
     def reaches(self, address: str) -> bool:
         return not self._relays or address in self._direct
@@ -130,16 +150,18 @@ class WorkerRPC:
     async def call(
         self, address: str, method: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Return the result of a method of `WorkerSession`, called on the worker's session."""
-        payload = to_serialize(Payload.of((method, args, kwargs)))
+        """Return the result of a function that is called with the worker's session, and then these arguments."""
+        payload = Payload.of((method, args, kwargs))
         send = call_handler if self.reaches(address) else relay_to_handler
         try:
-            reply = await send(self.node, address, CALL, fit_id=self.fit_id, payload=payload)
+            reply = await send(self.node, address, CALL, fit_id=self.fit_id, payload=to_serialize(payload))
         except OSError as error:
             raise WorkerLost.unreachable(address, error) from None
         if reply is None:
             raise WorkerLost.emptied(address)
-        return open_reply(reply["payload"]).value
+        self.traffic.sent += payload.nbytes
+        self.traffic.received += reply["payload"].nbytes
+        return checked(reply["payload"].open()).value
 
 
 async def all_of(function: Callable[[Any], Awaitable[Any]], items: Any) -> list[Any]:

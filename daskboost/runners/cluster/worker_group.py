@@ -1,6 +1,8 @@
-"""The driver's end of a fit's sessions: opening one on every worker, calling them, and closing them."""
+"""The caller's end of a fit's sessions: opening one on every worker, calling them, and closing them."""
 
 import itertools
+import os
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -9,13 +11,16 @@ from typing import Any, Concatenate
 
 from distributed import Future
 
+from daskboost.model.report import WorkerReport
+from daskboost.runners.cluster.recovery import with_recovery
 from daskboost.runners.cluster.session import Inventory, SessionSettings, WorkerSession
-from daskboost.runners.cluster.tasks import join_fit, keepalive, leave_fit
-from daskboost.runners.cluster.transport import P, Payload, T, WorkerRPC, all_of
+from daskboost.runners.cluster.tasks import can_open, join_fit, keepalive, leave_fit
+from daskboost.runners.cluster.transport import PROBE_BYTES, P, Payload, T, WorkerRPC, all_of
 from daskboost.runtime.errors import TrainingInterrupted, WorkerLost
 from daskboost.runtime.monitor import ClusterMonitor
 
 _CLOSE_SECONDS = 3
+_fit_numbers = itertools.count()
 
 
 class WorkerGroup:
@@ -25,22 +30,20 @@ class WorkerGroup:
         self.monitor, self.client = monitor, monitor.client
         self.fit_id, self.settings = uuid.uuid4().hex, Payload.of(settings)
         self.rpc = WorkerRPC(self.fit_id, self.client, relays=True)
-        self.serials = itertools.count()  # For requests, and for the keys of tasks.
+        self.number = next(_fit_numbers)
+        self.serials = itertools.count()  # For the keys of tasks.
         self._keepalives: dict[str, Future] = {}
         self._probes: dict[str, Any] = {}
 
-    def inventory(self) -> tuple[dict[str, int], dict[str, Inventory]]:
-        """Open a session on each worker that has none. Return the task threads and the inventory of every worker."""
+    def inventory(self) -> dict[str, Inventory]:
+        """Open a session on each worker that has none, and return the inventory of every worker."""
 
         async def join(address: str) -> Inventory:
-            try:
-                return (await self.client.run(join_fit, self.fit_id, self.settings, workers=[address]))[address]
-            except OSError as error:
-                raise WorkerLost.unreachable(address, error) from None
+            return await _run(self.client, address, join_fit, self.fit_id, self.settings)
 
-        workers = dict(sorted(self.monitor.wait_for_workers().items()))
+        workers = sorted(self.monitor.wait_for_workers())
         self.register_workers()
-        return workers, dict(zip(workers, self.monitor.result(all_of(join, workers), workers), strict=True))
+        return dict(zip(workers, self.monitor.result(all_of(join, workers), workers), strict=True))
 
     def register_workers(self) -> None:
         """Tie the sessions on new workers to this client, and find out whether it can reach them directly."""
@@ -59,12 +62,16 @@ class WorkerGroup:
     def call(
         self, address: str, method: Callable[Concatenate[WorkerSession, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Return the result of a method of one worker's session."""
+        """Return the result of a function that is called with one worker's session."""
         return self.monitor.result(self.rpc.call(address, method, *args, **kwargs), [address])
 
-    def close(self) -> None:
+    def close(self) -> dict[str, WorkerReport]:
+        """Close the sessions, and return the reports of the workers that answer in time."""
+        reports: dict[str, WorkerReport] = {}
+
         async def close_sessions() -> None:
-            await self.client.run(leave_fit, self.fit_id, workers=list(self.monitor.workers), on_error="ignore")
+            left = await self.client.run(leave_fit, self.fit_id, workers=list(self.monitor.workers), on_error="ignore")
+            reports.update({address: report for address, report in sorted(left.items()) if report})
 
         try:
             # A worker that does not answer in time frees its shards when its `keepalive` task is cancelled.
@@ -78,3 +85,37 @@ class WorkerGroup:
             for future in self._keepalives.values():
                 future.release()
             self.monitor.close()
+        return reports
+
+
+def can_send(monitor: ClusterMonitor, value: Any) -> bool:
+    """Return whether a value can be pickled, and whether a worker has the modules to rebuild it."""
+    try:
+        payload = Payload.of(value)
+    except Exception:
+        return False
+    return with_recovery(lambda: _run_on_a_worker(monitor, can_open, payload), lambda cause: None)
+
+
+def upload_rate(monitor: ClusterMonitor) -> float:
+    """Return the bytes a second that the client can send to a worker."""
+
+    def measure() -> float:
+        began = time.perf_counter()
+        _run_on_a_worker(monitor, len, os.urandom(PROBE_BYTES))  # Dask would compress anything more regular.
+        seconds = time.perf_counter() - began
+        return PROBE_BYTES / max(seconds - monitor.round_trip, seconds / 4)
+
+    return with_recovery(measure, lambda cause: None)
+
+
+def _run_on_a_worker(monitor: ClusterMonitor, function: Callable[[Any], T], argument: Any) -> T:
+    address = min(monitor.wait_for_workers())
+    return monitor.result(_run(monitor.client, address, function, argument), [address])
+
+
+async def _run(client: Any, address: str, function: Callable[..., T], *arguments: Any) -> T:
+    try:
+        return (await client.run(function, *arguments, workers=[address]))[address]
+    except OSError as error:
+        raise WorkerLost.unreachable(address, error) from None
