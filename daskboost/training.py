@@ -94,7 +94,7 @@ def train(
     initial = _initial_model(init_model)
     client = client_for(sets, checked)
     watching = Executor.of(checked, client).watching(any(given.is_lazy for given in sets))
-    with watching, Display(checked.verbose) as display:
+    with watching, Display(checked.verbose, client) as display:
         with reading_options(checked) as for_reading:
             datasets = [as_dataset(sets[0], None, for_reading, client, initial, display)]
         for position, given in enumerate(sets[1:]):

@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Self
 
 from daskboost.boosting.evaluation import Measured
@@ -26,11 +28,12 @@ def is_logged(options: Options, n_done: int) -> bool:
 
 
 class Display:
-    """One progress bar that follows the phases of a fit, and the lines that `verbose` asks for."""
+    """Follows the phases of a fit with one progress bar and a clock, and prints the lines that `verbose` asks for."""
 
-    def __init__(self, verbose: bool | int | None) -> None:
+    def __init__(self, verbose: bool | int | None, client: Any) -> None:
+        """With a client, each phase is also a Dask span."""
+        self._client, self._phase_ends = client, ExitStack()
         self.seconds: dict[str, float] = {}  # Of each phase that has ended.
-        self._phase, self._began = "", 0.0
         # A notebook's stream is no terminal, yet someone is watching it; a worker's may be one, with nobody there.
         is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self.has_bar = verbose is None and is_watched and current_worker() is None
@@ -39,7 +42,11 @@ class Display:
 
     def begin(self, phase: str, unit: str, total: int | None = None, done: int = 0) -> None:
         self.end_phase()
-        self._phase, self._began = phase.lower(), time.perf_counter()
+        self._phase_ends.enter_context(self._timed(phase.lower()))
+        if self._client is not None:
+            from distributed import span
+
+            self._phase_ends.enter_context(span("daskboost", phase.lower()))
         if self.has_bar:
             from tqdm import tqdm
 
@@ -54,6 +61,13 @@ class Display:
                 miniters=1,  # Otherwise a burst of quick updates makes it skip the slow ones that follow.
                 leave=False,
             )
+            self._phase_ends.callback(self._bar.close)
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - began
 
     def set_total(self, total: int) -> None:
         if self._bar is not None:
@@ -71,11 +85,7 @@ class Display:
             self._bar.update()
 
     def end_phase(self) -> None:
-        if self._phase:
-            self.seconds[self._phase] = self.seconds.get(self._phase, 0.0) + time.perf_counter() - self._began
-            self._phase = ""
-        if self._bar is not None:
-            self._bar.close()
+        self._phase_ends.close()
 
     def __enter__(self) -> Self:
         return self

@@ -52,6 +52,7 @@ class RemoteBooster(Booster):
 
     def boost(self) -> Record:
         record = self.runner.receive()
+        self.runner.show_round(len(self.records) + 1)
         if self._measures_here:
             return self._keep_and_measure(record)
         self.records.append(record)

@@ -9,6 +9,8 @@ from daskboost.runners.context import FitContext
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step
 
+FAN_IN = 4  # The most results that arrive at one place for one merge.
+
 OnProgress = Callable[[int], Any]  # Called with the number of rows binned since the last call.
 
 
@@ -78,6 +80,10 @@ class RemoteRunner(Runner):
     @abstractmethod
     def receive(self) -> Any:
         """Return the next thing that the job has yielded, or raise what it raised instead."""
+
+    @abstractmethod
+    def show_round(self, number: int) -> None:
+        """Show on the cluster's dashboard that this many rounds are done."""
 
     @abstractmethod
     def can_send(self, value: Any) -> bool:

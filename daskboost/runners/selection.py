@@ -11,6 +11,7 @@ from daskboost.options import Options
 from daskboost.runners.base import OnProgress, Runner
 from daskboost.runners.context import FitContext
 from daskboost.runners.costs import seconds_in_one_process, seconds_on_workers
+from daskboost.runners.graph import LocalGraphRunner
 from daskboost.runners.threads import ThreadRunner
 from daskboost.runtime.dask_internals import current_worker
 from daskboost.shards.shard import FitConfig
@@ -53,8 +54,6 @@ def _local_runner(context: FitContext, options: Options) -> Runner:
             f"runner={options.runner!r} needs a cluster. Start a distributed.Client, or use runner='auto'."
         )
     if options.runner == "graph":
-        from daskboost.runners.cluster.graph import LocalGraphRunner
-
         return LocalGraphRunner(context, options)
     return ThreadRunner(context, options)
 

@@ -88,7 +88,7 @@ def test_each_class_gets_the_tree_of_its_own_gradients():
 
 
 def test_leaf_wise_growth_takes_few_exchanges(monkeypatch):
-    from daskboost.runners.cluster.graph import LocalGraphRunner
+    from daskboost.runners.graph import LocalGraphRunner
 
     steps, run = [], LocalGraphRunner.run
     monkeypatch.setattr(LocalGraphRunner, "run", lambda runner, step: steps.append(step) or run(runner, step))

@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from dask.callbacks import Callback
-from distributed import Client, SchedulerPlugin, wait
+from distributed import Client, SchedulerPlugin, span, wait
 from runner_support import (
     OPTIONS,
     RUNNERS,
@@ -27,13 +28,13 @@ from runner_support import (
     make_rows,
     rows_by_worker,
     set_cost_of_a_code,
-    shards_by_worker,
     wait_until,
 )
 
 import daskboost
 from daskboost.runners import costs
-from daskboost.runners.cluster.transport import FAN_IN, PROBE_BYTES
+from daskboost.runners.base import FAN_IN
+from daskboost.runners.cluster.transport import PROBE_BYTES
 from tests.boosting.support import variant
 
 pytestmark = pytest.mark.usefixtures("lockstep")
@@ -166,27 +167,31 @@ def test_the_report_says_what_the_fit_did_and_is_no_part_of_the_model(client, ro
     assert (local.runner, local.workers["local"].rows, local.bytes_paged, local.bytes_sent) == ("threads", 12_000, 0, 0)
 
 
-def test_graph_has_one_task_for_each_shard_and_bounded_merges(client):
+def test_graph_has_one_task_for_each_thread_and_bounded_merges():
     class Recorder(SchedulerPlugin):
         def update_graph(self, scheduler, *, tasks, **_):
-            graphs.append({key: set(scheduler.tasks[key].dependencies) for key in tasks})
+            if any(key[0] == "daskboost-builddense" for key in tasks):
+                graphs.append(Counter(len(scheduler.tasks[key].dependencies) for key in tasks))
 
-    graphs, shards, scheduler = [], [], client.cluster.scheduler
-
-    def record():
-        shards.extend(row_range for row_ranges in shards_by_worker(client).values() for row_range in row_ranges)
-        scheduler.add_plugin(Recorder(), name="recorder")
-
-    data = chunked(make_rows(40_000), 5000)
-    fit(*data, client=client, runner="graph", memory_limit="1MB", n_estimators=2, callbacks=in_round(1, record))
-    scheduler.remove_plugin("recorder")
-
-    assert len(shards) > 2 * FAN_IN
+    graphs, data = [], make_rows(40_000)
+    with cluster_of(2, threads_per_worker=6, processes=False) as client:
+        client.cluster.scheduler.add_plugin(Recorder(), name="recorder")
+        model = fit(*chunked(data, 5000), client=client, runner="graph", memory_limit="4MB", n_estimators=1)
+    assert model == fit_here(*data, n_estimators=1)
     assert len(graphs) >= OPTIONS["max_depth"]
-    for graph in graphs:
-        n_inputs = Counter(map(len, graph.values()))
-        assert n_inputs[0] == len(shards)
+    for n_inputs in graphs:
+        assert n_inputs[0] == 12
         assert max(n_inputs) <= FAN_IN
+
+
+def test_phases_are_spans_and_rounds_are_tasks(client, rows):
+    with span("mine"):
+        fit(*chunked(rows, 3000), client=client, runner="resident", callbacks=[lambda progress: time.sleep(0.1)])
+    spans = client.cluster.scheduler.extensions["spans"].spans_search_by_name
+    for phase, task in ("reading", "sketch"), ("binning", "keep"), ("boosting", "round"):
+        groups = spans["mine", "daskboost", phase][-1].groups
+        assert f"daskboost-{task}" in {group.prefix.name for group in groups}
+        assert "daskboost-keepalive" not in {group.prefix.name for group in groups}
 
 
 def test_a_workers_traffic_is_narrow_and_does_not_grow_with_chunks_or_workers(client, seven_workers):

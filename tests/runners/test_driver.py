@@ -1,5 +1,6 @@
 """The driver is on a worker and runs ahead, yet the caller sees what it would of a fit in its own process."""
 
+import json
 import os
 import threading
 import time
@@ -46,7 +47,8 @@ def test_a_stop_cuts_back_the_rounds_that_the_driver_has_gone_on_with(client, ro
         callbacks = [seen.append, *in_round(1, wait), lambda progress: progress.round == 4]
         options = {"n_estimators": 9, "eval_set": [(rows[0][:900], rows[1][:900])], "compress_ensemble": True}
         model = fit(*data, **options, **where, verbose=2, checkpoint_dir=tmp_path / folder, callbacks=callbacks)
-        return model, seen, capsys.readouterr().out, (tmp_path / folder / "checkpoint.json").read_bytes()
+        saved = json.loads((tmp_path / folder / "checkpoint.json").read_text())
+        return model, seen, capsys.readouterr().out, saved["rounds"], saved["model"]
 
     there = train("there", partial(wait_for_the_driver, client, 9), *chunked(rows, 3000), client=client, runner=runner)
     assert there == train("here", lambda: None, *rows)

@@ -70,6 +70,10 @@ class ClusterCaller(RemoteRunner):
     def can_send(self, value: Any) -> bool:
         return can_send(self._monitor, value)
 
+    def show_round(self, number: int) -> None:
+        if self._driver:
+            self._workers.show_round(number, self._driver)
+
     def start(self, make_job: Callable[[], Job], runs_ahead: bool) -> Any:
         self._make_job, self._runs_ahead, self._began = make_job, runs_ahead, time.monotonic()
         return with_recovery(self._next_item, self._drop_driver)

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from daskboost.runners.cluster.reduce_tree import subtrees
 from daskboost.runners.cluster.sockets import Check, FramedSocket
-from daskboost.runners.cluster.transport import FAN_IN
 from daskboost.runtime.threads import run_in_threads
 from daskboost.shards.step import Frames, Peers, Rank
 
@@ -26,8 +26,7 @@ class Stage(NamedTuple):
 def stages_of(rank: Rank) -> list[Stage]:
     stages, group = [], range(rank.n_processes)
     while len(group) > 1:
-        n_parts = min(FAN_IN, len(group))
-        parts = [group[len(group) * k // n_parts : len(group) * (k + 1) // n_parts] for k in range(n_parts)]
+        parts = subtrees(group)
         own = next(k for k, part in enumerate(parts) if rank.number in part)
         # Each starts with the group after its own, so that no worker is sent to by all at once.
         group, others = parts[own], parts[own + 1 :] + parts[:own]

@@ -3,11 +3,21 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import TypeVar
 
+from daskboost.runners.base import FAN_IN
 from daskboost.runners.cluster.sockets import Check, FramedSocket, has_socket
-from daskboost.runners.cluster.transport import FAN_IN, Payload, Reply, WorkerRPC
+from daskboost.runners.cluster.transport import Payload, Reply, WorkerRPC
 from daskboost.runtime.errors import WorkerLost
 from daskboost.runtime.monitor import wait_for
+
+S = TypeVar("S", range, Sequence[str])
+
+
+def subtrees(members: S) -> list[S]:
+    """Divide some workers into at most FAN_IN even runs."""
+    n_runs = min(FAN_IN, len(members))
+    return [members[len(members) * k // n_runs : len(members) * (k + 1) // n_runs] for k in range(n_runs)]
 
 
 def serve(socket: FramedSocket, answer: Callable[[Payload, list[str]], Payload], check: Check) -> None:
@@ -31,12 +41,10 @@ class ChildConnections:
         self, request: Payload, addresses: Sequence[str], check: Check, own_work: Callable[[], Reply] | None
     ) -> list[Reply]:
         """Return the reply of each child, after that of `own_work`, which is done while they work."""
-        n_children = min(FAN_IN, len(addresses))
         pending: list[FramedSocket | Future] = []
         try:
-            for child in range(n_children):
-                start, stop = (len(addresses) * edge // n_children for edge in (child, child + 1))
-                pending.append(self._send(request, addresses[start], addresses[start + 1 : stop], check))
+            for child, *descendants in subtrees(addresses):
+                pending.append(self._send(request, child, descendants, check))
             FramedSocket.flush(self._sockets.values(), check)
             replies = [own_work()] if own_work else []
             for waiting in pending:

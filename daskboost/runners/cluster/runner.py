@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from daskboost.model.report import Link
 from daskboost.options import Options
-from daskboost.runners.base import OnProgress, PeerLimits, Runner
+from daskboost.runners.base import FAN_IN, OnProgress, PeerLimits, Runner
 from daskboost.runners.cluster.mailbox import Mailbox, Repair
 from daskboost.runners.cluster.rebalancing import Owned, Rebalancing, Sessions
 from daskboost.runners.cluster.recovery import with_recovery
@@ -18,7 +18,7 @@ from daskboost.runners.cluster.reduce_tree import ChildConnections
 from daskboost.runners.cluster.session import Inventory, WorkerSession
 from daskboost.runners.cluster.sockets import has_socket
 from daskboost.runners.cluster.stragglers import Speeds
-from daskboost.runners.cluster.transport import FAN_IN, PROBE_BYTES, Payload, Reply, Request, Serial, merge_replies
+from daskboost.runners.cluster.transport import PROBE_BYTES, Payload, Reply, Request, Serial, merge_replies
 from daskboost.runners.context import FitContext
 from daskboost.runners.costs import seconds_in_one_process, seconds_on_workers
 from daskboost.runtime.errors import WorkerLost
@@ -65,7 +65,7 @@ class ClusterRunner(Runner):
         self.owned: Owned = {}  # Of the workers that take part in steps.
         self.speeds = Speeds(time.monotonic(), settings.speeds)
         self._serials = (Serial(settings.epoch, number) for number in itertools.count())
-        self._threads: dict[str, int] = {}  # Of the workers at the last rebalancing. It is empty if one is due.
+        self.threads: dict[str, int] = {}  # Of the workers at the last rebalancing. It is empty if one is due.
         self._is_alone: bool | None = None  # Whether the driver's worker takes all rows, once that has been decided.
         self._journal_seen: dict[str, int] = {}  # How many entries each worker has.
         self._owners_by_set: dict[int, list[str]] = {}
@@ -84,11 +84,11 @@ class ClusterRunner(Runner):
             address: sum(row_range.n_rows for row_range in own if row_range.data_set == TRAINING_SET)
             for address, own in self.owned.items()
         }
-        have_changed = self.speeds.review(time.monotonic(), rows, self._threads)
-        if have_changed and self.address not in self.speeds.weights(self._threads):
+        have_changed = self.speeds.review(time.monotonic(), rows, self.threads)
+        if have_changed and self.address not in self.speeds.weights(self.threads):
             raise WorkerLost(f"the driver's worker, at {self.address}, stays slow")  # The caller starts another.
-        if have_changed or self._threads.keys() != self.mailbox.workers.keys():
-            self._threads = {}
+        if have_changed or self.threads.keys() != self.mailbox.workers.keys():
+            self.threads = {}
 
     def run(self, step: Step) -> Any:
         return with_recovery(partial(self._attempt, step), self._on_loss)
@@ -106,11 +106,11 @@ class ClusterRunner(Runner):
         return reply.value
 
     def _on_loss(self, cause: str) -> None:
-        self._threads = {}
+        self.threads = {}
         self.mailbox.ask(Repair([], cause))
 
     def _settle(self) -> None:
-        if not self._threads:
+        if not self.threads:
             self._rebalance()
 
     def _rebalance(self) -> None:
@@ -132,7 +132,7 @@ class ClusterRunner(Runner):
             for data_set in range(len(context.datasets))
         }
         self._set_limits(held, connects)
-        self._threads, self.placement = threads, self.placement + 1
+        self.threads, self.placement = threads, self.placement + 1
         self.speeds.restart(time.monotonic())
 
     def _look(self) -> Rebalancing:

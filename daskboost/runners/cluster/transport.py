@@ -19,7 +19,6 @@ from daskboost.runtime.errors import WorkerLost
 from daskboost.shards.step import Step
 
 CALL, CONNECT = "daskboost_call", "daskboost_connect"  # The two handlers that a worker gains.
-FAN_IN = 4  # The most results that arrive at one place for one merge.
 PROBE_BYTES = 2**20  # What bandwidth is measured with. Less would pass a rate limiter in one burst.
 
 # Smaller arrays are copied into the pickle, since a frame of their own costs more than the copy.

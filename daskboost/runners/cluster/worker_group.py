@@ -9,7 +9,8 @@ from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any, Concatenate
 
-from distributed import Future
+import dask
+from distributed import Future, span
 
 from daskboost.model.report import WorkerReport
 from daskboost.runners.cluster.recovery import with_recovery
@@ -20,6 +21,7 @@ from daskboost.runtime.errors import TrainingInterrupted, WorkerLost
 from daskboost.runtime.monitor import ClusterMonitor
 
 _CLOSE_SECONDS = 3
+_SHOWN_SECONDS = 0.2  # A task for every quick round would slow the fit.
 _fit_numbers = itertools.count()
 
 
@@ -33,6 +35,8 @@ class WorkerGroup:
         self.number = next(_fit_numbers)
         self.serials = itertools.count()  # For the keys of tasks.
         self._keepalives: dict[str, Future] = {}
+        self._shown: Future | None = None
+        self._next_shown = 0.0
         self._probes: dict[str, Any] = {}
 
     def inventory(self) -> dict[str, Inventory]:
@@ -53,11 +57,20 @@ class WorkerGroup:
                 self._keepalives.pop(address).release()
         for address in workers.keys() - self._keepalives.keys():
             key = "daskboost-keepalive", self.fit_id, next(self.serials)
-            self._keepalives[address] = self.client.submit(
-                keepalive, self.fit_id, self.settings, key=key, workers=[address], priority=100
-            )
+            with dask.annotate(span={}), span("daskboost", "keepalive"):  # It would prolong the span of its phase.
+                self._keepalives[address] = self.client.submit(
+                    keepalive, self.fit_id, self.settings, key=key, workers=[address], priority=100
+                )
             if address not in self._probes and self.client.direct_to_workers is not False:
                 self._probes[address] = self.monitor.start(self.rpc.probe(address))
+
+    def show_round(self, number: int, address: str) -> None:
+        """Run an empty task that is named for the round, unless the last one was a moment ago."""
+        if time.monotonic() >= self._next_shown:
+            self._next_shown = time.monotonic() + _SHOWN_SECONDS
+            self._shown = self.client.submit(
+                int, number, key=("daskboost-round", self.fit_id, number), workers=[address]
+            )
 
     def call(
         self, address: str, method: Callable[Concatenate[WorkerSession, P], T], *args: P.args, **kwargs: P.kwargs
@@ -84,6 +97,7 @@ class WorkerGroup:
                 probe.cancel()
             for future in self._keepalives.values():
                 future.release()
+            self._shown = None
             self.monitor.close()
         return reports
 
