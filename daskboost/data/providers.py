@@ -30,6 +30,7 @@ from daskboost.data.inputs.chunks import Graph, new_name, overlaps
 from daskboost.data.inputs.execution import Executor, add_tasks
 from daskboost.data.inputs.source import RawRows, Source
 from daskboost.data.inputs.targets import Summary
+from daskboost.data.inputs.throttling import Throttle
 from daskboost.data.ragged import starts_of
 from daskboost.data.ranges import block_edges
 from daskboost.runtime.spilling import SpillFile
@@ -45,6 +46,7 @@ class BlockProvider(ABC):
     chunk_edges: np.ndarray | None = None  # ranges of rows that are best read whole
     allowed_edges: np.ndarray | None  # where a task's rows may begin and end; None: anywhere
     most_rows: float = np.inf  # the most rows that are worth joining for one task
+    throttle = Throttle()  # for tasks that read raw chunks
 
     @property
     def client(self) -> Any:
@@ -115,6 +117,7 @@ class StreamedBlocks(BlockProvider):
             self.graph = source.graph | {key: DataNode(key, binner)}
             self.chunk_edges, self.allowed_edges = source.edges["X"], checksums.edges
             self.most_rows = _JOINED_ENTRIES / source.entries_per_row
+            self.throttle = source.throttle
 
     def task(self, start: int, stop: int, max_rows: int) -> Task:
         checksum = self._checksums and self._checksums.total(start, stop)
@@ -180,13 +183,13 @@ class Part(NamedTuple):
     load: Any  # gives a list of blocks: a Delayed if the Dataset is lazy, else a function without arguments
 
 
-def make_loads(tasks: list[Task], graph: Graph | None) -> list[Any]:
+def make_loads(tasks: list[Task], graph: Graph | None, throttle: Throttle = BlockProvider.throttle) -> list[Any]:
     """Return each part's `load`. A Delayed gets only the tasks that it needs, so it does not send the whole graph."""
     if graph is None:
         return [functools.partial(Task.__call__, task) for task in tasks]
     graph = dict(graph)
     loads = []
-    for key in add_tasks(graph, "bin", tasks):
+    for key in add_tasks(graph, "bin", throttle.apply(graph, tasks)):
         layer = f"{key[0]}-{key[1]}"
         loads.append(Delayed(key, HighLevelGraph({layer: cull(graph, [key])[0]}, {layer: set()}), layer=layer))
     return loads

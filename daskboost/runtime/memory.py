@@ -38,8 +38,8 @@ class Budget(NamedTuple):
         if memory_limit is not None:
             return cls(parse_bytes(memory_limit), None)
         used = _process_bytes()
-        ceiling = int(_USABLE_SHARE * _process_limit(worker or current_worker(), used))
-        return cls(max(_LEAST_BUDGET, (ceiling - max(used, _LIBRARY_BYTES)) // 2), ceiling)
+        limit = _process_limit(worker or current_worker(), used)
+        return cls(max(_LEAST_BUDGET, free_bytes_under(limit, used) // 2), int(_USABLE_SHARE * limit))
 
     @property
     def row_bytes(self) -> int:
@@ -67,6 +67,17 @@ class Budget(NamedTuple):
 def memory_budget(memory_limit: int | str | None) -> int:
     """Return the bytes that training may hold in this process."""
     return Budget.of(memory_limit).total
+
+
+def free_bytes() -> int:
+    """Return how much more this process may hold now."""
+    used = _process_bytes()
+    return free_bytes_under(_process_limit(current_worker(), used), used)
+
+
+def free_bytes_under(limit: int, used: int) -> int:
+    """Return how much more a process of this limit and size may hold. It is negative if that is too much already."""
+    return int(_USABLE_SHARE * limit) - max(used, _LIBRARY_BYTES)
 
 
 def stays_in_file_cache(n_bytes: int) -> bool:

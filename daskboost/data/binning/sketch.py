@@ -149,7 +149,7 @@ def _sketch_lazy(
     for start, stop in ranges:
         own = checksum_edges[checksum_edges.searchsorted(start) : checksum_edges.searchsorted(stop, "right")]
         tasks.append(Task(None, _sketch_rows, source.take(start, stop), own, TaskRef(spec_key)))
-    keys = add_tasks(graph, "sketch", tasks)
+    keys = add_tasks(graph, "sketch", source.throttle.apply(graph, tasks))
     root = reduce_in_tree(graph, keys, PartialSketch.merge, TaskRef(spec_key))
     n_threads = 1 if executor.client else executor.n_threads
     (key,) = add_tasks(

@@ -18,6 +18,7 @@ from daskboost.data.inputs.chunks import Chunks, Graph, is_dask_frame, is_lazy, 
 from daskboost.data.inputs.execution import Executor, active_client
 from daskboost.data.inputs.order import IndexSketch, check_order, check_sketches, has_index, sketch_indexes
 from daskboost.data.inputs.targets import as_column, join_columns
+from daskboost.data.inputs.throttling import Throttle, throttle_for
 from daskboost.options import Options
 
 Arguments = Mapping[str, Any]  # by name, each with an entry per row. The first is the one whose chunks are followed.
@@ -52,7 +53,12 @@ def _default_executor() -> Executor:
 
 
 def inspect_chunks(
-    executor: Executor, graph: Graph, chunks: dict[str, Chunks], in_memory: Arguments, look: Look | None = None
+    executor: Executor,
+    graph: Graph,
+    chunks: dict[str, Chunks],
+    in_memory: Arguments,
+    throttle: Throttle,
+    look: Look | None = None,
 ) -> dict[str, list[Any]]:
     """Fill in the lengths of `chunks` in one pass, and compare their indexes with each other and those `in_memory`.
 
@@ -71,7 +77,7 @@ def inspect_chunks(
         for group in groups
         for i in range(len(chunks[group[0]].keys))
     ]
-    results = executor.compute_all(graph, "count", tasks) if tasks else []
+    results = executor.compute_all(graph, "count", throttle.apply(graph, tasks)) if tasks else []
     for name, lazy in chunks.items():
         lazy.lengths = [lengths[name] for lengths, _, _ in results if name in lengths]
     sketches = [sketch for _, sketch, _ in results]
@@ -121,7 +127,7 @@ class _SideBySide:
     def count(self, executor: Executor) -> None:
         """Find the unknown chunk sizes, and compare the arguments' lengths and indexes."""
         unknown = {name: lazy for name, lazy in self._chunks.items() if lazy.lengths is None}
-        inspect_chunks(executor, self.graph, unknown, self._held)
+        inspect_chunks(executor, self.graph, unknown, self._held, throttle_for(executor, self.rows))
         lengths = {name: int(lazy.edges()[-1]) for name, lazy in self._chunks.items()}
         check_lengths(lengths | {name: len(column) for name, column in self._held.items()})
         self.is_counted = True

@@ -33,6 +33,7 @@ from daskboost.data.inputs.targets import (
     join_columns,
     read_targets,
 )
+from daskboost.data.inputs.throttling import Throttle, throttle_for
 from daskboost.data.ragged import starts_of
 from daskboost.data.ranges import even_edges
 
@@ -97,6 +98,7 @@ class Source:
     chunks: dict[str, Chunks]  # those that are in `graph`
     edges: dict[str, np.ndarray]  # where the latter are cut
     graph: Graph
+    throttle: Throttle  # for tasks that read the chunks
     encoder: LabelEncoder | None
 
     @classmethod
@@ -113,7 +115,8 @@ class Source:
         held = {name: as_rows(value, name) for name, value in in_memory.items()}
         if "X" in chunks and not is_frame(chunks["X"].meta):
             check_matrix(chunks["X"].shape, chunks["X"].meta.dtype)
-        example, profiles, runs = _inspect(executor, graph, chunks, in_memory, held)
+        throttle = throttle_for(executor, chunks["X"]) if chunks else Throttle()
+        example, profiles, runs = _inspect(executor, graph, throttle, chunks, in_memory, held)
         lengths = {name: rows.shape[0] for name, rows in held.items()}
         lengths |= {name: sum(lazy.lengths or ()) for name, lazy in chunks.items()}
         _check_shape(lengths, example.shape[1])
@@ -122,7 +125,7 @@ class Source:
         chunks.pop("qid", None)
         edges = {name: lazy.edges() for name, lazy in chunks.items()}
         queries = find_query_starts(runs) if runs else None
-        return cls(lengths["X"], example, profiles, queries, held, chunks, edges, graph, encoder)
+        return cls(lengths["X"], example, profiles, queries, held, chunks, edges, graph, throttle, encoder)
 
     @property
     def is_lazy(self) -> bool:
@@ -166,11 +169,16 @@ def _cut_chunks(chunks: list[Any], bounds: list[tuple[int, int, int]], argument:
 
 
 def _inspect(
-    executor: Executor, graph: Graph, chunks: dict[str, Chunks], in_memory: dict[str, Any], held: dict[str, Any]
+    executor: Executor,
+    graph: Graph,
+    throttle: Throttle,
+    chunks: dict[str, Chunks],
+    in_memory: dict[str, Any],
+    held: dict[str, Any],
 ) -> tuple[Any, Profiles, list[QueryRuns]]:
     """Return an example of X, its profiles and the runs of qid, and fill in the chunk lengths, in one pass at most."""
     unclear = [name for name, lazy in chunks.items() if name == "qid" or not _is_clear(lazy)]
-    found = inspect_chunks(executor, graph, {name: chunks[name] for name in unclear}, in_memory, _look_at)
+    found = inspect_chunks(executor, graph, {name: chunks[name] for name in unclear}, in_memory, throttle, _look_at)
     runs = [QueryRuns.of(held["qid"])] if "qid" in held else found.get("qid", [])
     if "X" in held:
         return held["X"], profile_columns(held["X"]), runs
