@@ -145,7 +145,7 @@ class ClusterMonitor:
                 results |= wait_for(self.start(fetch_results(self.client, keys)), poll)
             except OSError as error:
                 self.check()
-                raise TrainingInterrupted(f"The scheduler does not answer: {error!r}.") from error
+                raise _unanswered(error) from error
         return {position: results[future.key] for position, future in futures.items() if future.key in results}
 
     def wait_for_workers(self) -> dict[str, int]:
@@ -191,8 +191,8 @@ class ClusterMonitor:
         """Raise if the client, the scheduler or one of the given workers is gone."""
         if self.client.status in ("closing", "closed"):
             raise TrainingInterrupted("The client was closed, or lost its scheduler, while its cluster was at work.")
-        if self.watch.error is not None:
-            raise TrainingInterrupted(*self.watch.error.args) from self.watch.error  # Each fit sets its own `model`.
+        if (error := self.watch.error) is not None:
+            raise _unanswered(error) from error
         for address in needs:
             if address not in self.workers:
                 cause = "fell silent" if address in self.watch.silent else "left the cluster"
@@ -208,6 +208,10 @@ async def _error_of(future: Future) -> BaseException | None:
     except (Exception, CancelledError) as error:
         return error
     return None
+
+
+def _unanswered(error: Exception) -> TrainingInterrupted:
+    return TrainingInterrupted(f"The scheduler does not answer: {error!r}.")
 
 
 def _explained(error: BaseException) -> BaseException:

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from daskboost.runtime.dask_internals import event_loop, heartbeat_seconds, list_workers
-from daskboost.runtime.errors import TrainingInterrupted
 
 logger = logging.getLogger("daskboost")
 
@@ -32,7 +31,7 @@ class WorkerWatch:
         self.long_paused: set[str] = set()  # Those that have been paused for `timeout` seconds.
         self.round_trip = math.inf  # The least seconds that a call to the scheduler has taken.
         self.last_refresh = self.last_running = time.monotonic()
-        self.error: TrainingInterrupted | None = None
+        self.error: Exception | None = None  # Why the scheduler could not be asked.
         self.is_ready = threading.Event()  # It is set by the scheduler's first answer.
         self._silences: dict[str, tuple[float, float]] = {}  # Each worker's last heartbeat, and the seconds since.
         self._paused_since: dict[str, float] = {}
@@ -42,20 +41,19 @@ class WorkerWatch:
         self._following.cancel()
 
     async def _follow(self) -> None:
-        try:
-            while True:
-                await asyncio.shield(self.refresh())  # Cancelling a call would cost the client a pooled connection.
-                await asyncio.sleep(_REFRESH_SECONDS)
-        except TrainingInterrupted as error:
-            self.error = error
+        while self.error is None:
+            await asyncio.shield(self.refresh())  # Cancelling a call would cost the client a pooled connection.
+            await asyncio.sleep(_REFRESH_SECONDS)
 
     async def refresh(self) -> None:
+        """Ask the scheduler. A failure goes to `error`, since the watch may have been closed meanwhile."""
         asked = time.monotonic()
         try:
             async with asyncio.timeout(max(self._timeout, 10)):
                 listed = await list_workers(self._client)
-        except OSError as error:
-            raise TrainingInterrupted(f"The scheduler does not answer: {error!r}.") from error
+        except (OSError, RuntimeError) as error:  # The second is what a closed pool of connections raises.
+            self.error = error
+            return
         now = time.monotonic()
         self.round_trip = min(self.round_trip, now - asked)
         # The step is bounded, so that a pause of this process or of the scheduler is not blamed on the workers.

@@ -128,6 +128,7 @@ def test_both_ends_can_take_a_connections_socket_from_tornado(client, worker):
         socket.settimeout(20)
         await asyncio.to_thread(lambda: socket.sendall(socket.recv(1).upper()))
         close()
+        await asyncio.sleep(0)  # Until it is closed, the worker's next read would block its loop.
         return internals.no_reply()
 
     async def connect():
