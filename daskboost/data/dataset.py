@@ -276,7 +276,7 @@ class Dataset:
                 key = new_name("changes")
                 graph, changes = graph | {key: DataNode(key, changes)}, TaskRef(key)
             tasks = [Task(None, _change_blocks, changes, task) for task in tasks]
-        loads = make_loads(tasks, graph)
+        loads = make_loads(tasks, graph, provider.throttle)
         return [Part(start, stop - start, load) for (start, stop), load in zip(ranges, loads, strict=True)]
 
     def continued(self, initial: InitialModel) -> Self:

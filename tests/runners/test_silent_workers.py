@@ -85,8 +85,9 @@ def outlast(started, released):
     return released.wait(60)
 
 
+@pytest.mark.usefixtures("lockstep")
 @pytest.mark.parametrize("runner", RUNNERS)
-def test_a_fit_leaves_a_frozen_worker_and_other_peoples_tasks_alone(client, where, rows, expected, runner):
+def test_a_fit_leaves_a_frozen_worker_and_other_peoples_tasks_alone(client, where, rows, expected, runner, caplog):
     address, pid = min(client.run(os.getpid).items())
     X, y = client.persist(chunked(rows, 3000), workers=[address])
     with Client(client.scheduler.address, set_as_default=False) as other:
@@ -95,6 +96,7 @@ def test_a_fit_leaves_a_frozen_worker_and_other_peoples_tasks_alone(client, wher
         assert started.wait(20)
         callbacks = in_round(2, lambda: os.kill(pid, signal.SIGSTOP))
         assert fit(X, y, runner=runner, callbacks=callbacks, **where) == expected
+        assert f"{address}, which has been silent" in caplog.text
         assert address in client.nthreads()
         os.kill(pid, signal.SIGCONT)
         released.set()
