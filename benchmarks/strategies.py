@@ -4,7 +4,6 @@ python -m benchmarks.strategies
 """
 
 import argparse
-import logging
 import time
 
 from distributed import Client
@@ -24,36 +23,26 @@ LEARNING = {
 }
 
 
-class TrafficLog(logging.Handler):
-    """Keeps what the last fit logged of its traffic."""
-
-    def emit(self, record):
-        self.traffic = getattr(record, "traffic", getattr(self, "traffic", None))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, default in {"rows": 40_000, "columns": 2000, "workers": 4, "rounds": 20, "top-k": 20}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     settings = parser.parse_args()
-    problem, log = dense(Source(), settings.rows, settings.columns), TrafficLog()
-    logging.getLogger("daskboost").addHandler(log)
-    logging.getLogger("daskboost").setLevel(logging.INFO)
+    problem = dense(Source(), settings.rows, settings.columns)
     data = daskboost.Dataset(problem.X, problem.y)
     strategies = {"data": {}, "feature": {}, "voting": {"top_k": settings.top_k}}
 
-    print("| `parallelism` | Seconds | Exchanges | MB in all | MB to the driver | Held-out log loss |")
-    print("| --- |" + " ---: |" * 5)
+    print("| `parallelism` | Seconds | Steps | MB sent | Held-out log loss |")
+    print("| --- |" + " ---: |" * 4)
     with Client(n_workers=settings.workers, threads_per_worker=1, dashboard_address=None) as client:
         for name, own in strategies.items():
             options = LEARNING | own | {"parallelism": name, "client": client, "runner": "resident", "verbose": False}
             daskboost.train(data, **options, n_estimators=1)  # Loads the kernels on every worker.
             began = time.perf_counter()
             model = daskboost.train(data, **options, n_estimators=settings.rounds)
-            seconds, traffic = time.perf_counter() - began, log.traffic
-            sent = f"{traffic.bytes_in_all / 1e6:,.1f} | {traffic.bytes_to_driver / 1e6:,.1f}"
+            seconds, report = time.perf_counter() - began, model.report
             loss = problem.loss(model.predict(problem.X_test))
-            print(f"| `{name}` | {seconds:.1f} | {traffic.exchanges} | {sent} | {loss:.4f} |", flush=True)
+            print(f"| `{name}` | {seconds:.1f} | {report.exchanges} | {report.bytes_sent / 1e6:,.0f} | {loss:.4f} |")
 
 
 if __name__ == "__main__":

@@ -1,71 +1,72 @@
-"""Count what a fit sends on clusters of several sizes, beside the cost model of docs/clusters.md.
+"""Count what each worker sends on clusters of several sizes, beside the cost model of docs/clusters.md.
 
 The workers share this process and talk over TCP, so the bytes are those of a real cluster, but times would not be.
 """
 
 import argparse
-import logging
+import math
 
-import dask.array as da
+import numpy as np
 from distributed import Client, LocalCluster
 
 import daskboost
-from daskboost.runners.cluster.transport import FAN_IN
+from benchmarks.problems import BINARY, Source, untuned
+from daskboost.runners.base import FAN_IN
 
-BINS, CELL_BYTES = 256, 16
-
-
-class TrafficLog(logging.Handler):
-    """Keeps the `Traffic` that a fit on a cluster logs when it ends."""
-
-    def emit(self, record):
-        self.traffic = getattr(record, "traffic", None)
+BINS = 256
 
 
-def predicted(runner, n_workers, settings):
-    """Exchanges, bytes to the driver and bytes in all, for one tree."""
-    n_histograms = 2 ** (settings.depth - 1)  # The root, and then one of each pair of siblings.
-    result = n_histograms * settings.columns * BINS * CELL_BYTES
-    return settings.depth + 1, result * (min(n_workers, FAN_IN) if runner == "resident" else 1), result * n_workers
+def packed_bytes(rows_per_bin):
+    """The bytes of a bin with gradients of 14 bits and hessians of 13, whose sums spread as the root of its rows."""
+    return (27 + 1.5 * math.log2(max(rows_per_bin, 1))) / 8 * min(1, rows_per_bin)
 
 
-def counted(client, runner, n_chunks, settings, log):
-    size = settings.rows, settings.columns
-    X = da.random.default_rng(0).random(size, chunks=(settings.rows // n_chunks, -1), dtype="float32")
-    shape = {"grow_policy": "depthwise", "max_depth": settings.depth, "max_leaves": 0}
-    daskboost.train(X, X.sum(axis=1), client=client, runner=runner, n_estimators=settings.trees, verbose=False, **shape)
-    traffic = log.traffic
-    return [total / settings.trees for total in (traffic.exchanges, traffic.bytes_to_driver, traffic.bytes_in_all)]
+def predicted(n_workers, settings):
+    """The bytes that a worker sends for one tree. In each stage it keeps a share, and has summed more workers' rows."""
+    total, n_summed = 0.0, 1
+    while n_summed < n_workers:
+        n_groups = min(FAN_IN, n_workers // n_summed)
+        rows_per_bin = settings.rows * n_summed / n_workers / BINS
+        # The root, and then the smaller of each pair of siblings, which has about a third of its parent's rows.
+        sizes = [packed_bytes(rows_per_bin)]
+        sizes += [2**level * packed_bytes(rows_per_bin / 2**level / 3) for level in range(settings.depth - 1)]
+        total += sum(sizes) * settings.columns * BINS * (1 - 1 / n_groups) / n_summed
+        n_summed *= n_groups
+    return total
+
+
+def counted(client, runner, data, settings):
+    """What each worker sends and receives for one tree. Two fits differ by some trees, and not by what comes before."""
+    options = {"objective": BINARY, "max_depth": settings.depth, "client": client, "runner": runner, "verbose": False}
+    traffic = []
+    for n_trees in 1, 1 + settings.trees:
+        report = daskboost.train(data, n_estimators=n_trees, **options).report
+        workers = sorted(report.workers.items(), key=lambda item: (item[0] != report.driver, item[0]))
+        traffic.append(np.array([(worker.bytes_sent, worker.bytes_received) for _, worker in workers]))
+    return (traffic[1] - traffic[0]) / settings.trees
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, nargs="+", default=[2, 4, 8, 16])
-    parser.add_argument("--chunks", type=int, nargs="+", default=[16, 128])
-    for name, default in [("rows", 1_024_000), ("columns", 28), ("depth", 6), ("trees", 3)]:
+    parser.add_argument("--workers", type=int, nargs="+", default=[2, 4, 8, 16], help="powers of two")
+    for name, default in [("rows", 1_024_000), ("columns", 32), ("depth", 6), ("trees", 5)]:
         parser.add_argument(f"--{name}", type=int, default=default)
     settings = parser.parse_args()
-    log, logger = TrafficLog(), logging.getLogger("daskboost")
-    logger.addHandler(log)
-    logger.setLevel(logging.INFO)
+    problem = untuned(Source(), settings.rows, settings.columns, "normal")
+    data = daskboost.Dataset(problem.X, problem.y)
 
-    print("For each tree, counted (and predicted):\n")
-    print("| Runner | Workers | Chunks | Exchanges | To the driver, MB | In all, MB |\n" + "| --- " * 6 + "|")
+    print("MB for each tree:\n")
+    print("| Workers | Predicted | Sent, mean | Sent, most | Received, most | Graph: sent, most | Received, most |")
+    print("| ---: " * 7 + "|")
     local = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     for n_workers in settings.workers:
         with (
             LocalCluster(n_workers=n_workers, threads_per_worker=1, memory_limit=0, **local) as cluster,
             Client(cluster) as client,
         ):
-            for runner in "resident", "graph":
-                for n_chunks in settings.chunks:
-                    exchanges, *sizes = zip(
-                        counted(client, runner, n_chunks, settings, log),
-                        predicted(runner, n_workers, settings),
-                        strict=True,
-                    )
-                    cells = ["{:.1f} ({})".format(*exchanges), *(f"{a / 1e6:.1f} ({b / 1e6:.1f})" for a, b in sizes)]
-                    print(f"| {runner} | {n_workers} | {n_chunks} | {' | '.join(cells)} |", flush=True)
+            resident, graph = (counted(client, runner, data, settings) for runner in ("resident", "graph"))
+        sizes = predicted(n_workers, settings), resident[:, 0].mean(), *resident.max(axis=0), *graph.max(axis=0)
+        print(f"| {n_workers} | {' | '.join(f'{size / 1e6:.2f}' for size in sizes)} |", flush=True)
 
 
 if __name__ == "__main__":

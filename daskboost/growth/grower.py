@@ -20,12 +20,13 @@ from daskboost.model.tree import LEAF, Round
 from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
 from daskboost.runners.context import FitContext
+from daskboost.runners.costs import speculation_for
 from daskboost.shards.journal import BundleColumns, RoundStart, Routing
 from daskboost.shards.steps import CatchUp, GradientStats, LowestCodes, SquaredGradients
 from daskboost.splitting.records import SplitCriteria
 
-# A wrong guess wastes a pass over a node's rows. A right one saves a step, which costs more on a cluster or on disk.
-_IN_MEMORY_SPECULATION, _DISTANT_SPECULATION = 0.15, 0.6
+# A wrong guess wastes a pass over a node's rows. A right one saves a step, which costs more on disk.
+_IN_MEMORY_SPECULATION, _PAGED_SPECULATION = 0.15, 0.6
 _WORTH_BUNDLING = 9  # With this many rows for each joint bin, the updates that are saved are worth twice its cost.
 
 
@@ -81,9 +82,18 @@ class Grower:
         if self._penalties.are_on:  # Each split changes the gains of the next.
             speculation = 0.0
         elif by_gain and options.max_leaves:
-            speculation = _IN_MEMORY_SPECULATION if self._runner.in_memory_shards() else _DISTANT_SPECULATION
+            speculation = self._speculation()
         max_depth, max_leaves = min(options.max_depth or UNLIMITED, UNLIMITED), options.max_leaves or UNLIMITED
         return GrowthPolicy(by_gain, max_depth, max_leaves - 1, speculation)
+
+    def _speculation(self) -> float:
+        runner, link = self._runner, self._runner.report.link
+        if runner.in_memory_shards():
+            return _IN_MEMORY_SPECULATION
+        if link is None or runner.is_local:
+            return _PAGED_SPECULATION
+        speculation = speculation_for(self._context, self._options.max_leaves, runner.n_processes, link)
+        return max(speculation, _PAGED_SPECULATION if runner.is_paged else _IN_MEMORY_SPECULATION)
 
     def _bundling(self) -> Bundling | None:
         """Bundle columns as far as an average node has the rows, in each process, to pay for their joint bins."""

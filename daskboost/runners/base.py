@@ -19,7 +19,6 @@ class PeerLimits(NamedTuple):
 
     n_threads: int
     pool_bytes: int
-    is_paged: bool  # Whether any of them pages its shards.
 
 
 class Runner(ABC):
@@ -29,6 +28,7 @@ class Runner(ABC):
     is_local: bool  # Whether the shards are in the driver's process.
     request_bytes: int  # The largest histogram result that one step may ask for.
     n_processes = 1  # How many hold shards.
+    is_paged = False  # Whether any worker pages its shards.
     peer_limits: PeerLimits | None = None  # None if the workers cannot talk to each other during a step.
     placement = 0  # It rises whenever shards have moved, and the attributes above may have changed.
 

@@ -102,7 +102,7 @@ def is_clean(client):
 
 
 def _drives(dask_worker):
-    return any(held.driver for (worker, _), held in registry._sessions.items() if worker == dask_worker.id)
+    return any(held.mailbox for (worker, _), held in registry._sessions.items() if worker == dask_worker.id)
 
 
 def worker_that(client, drives):

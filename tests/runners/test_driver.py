@@ -24,6 +24,7 @@ from runner_support import (
 import daskboost
 from daskboost.runners.cluster import registry
 from daskboost.runners.cluster.worker_group import WorkerGroup
+from daskboost.shards.journal import FinishedRound
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def far_ahead(monkeypatch):
 
 
 def rounds_driven():
-    return max((len(held.driver.context.journal) - 1 for held in registry._sessions.values() if held.driver), default=0)
+    return sum(isinstance(entry, FinishedRound) for held in registry._sessions.values() for entry in held._journal)
 
 
 def wait_for_the_driver(client, n_rounds):

@@ -46,7 +46,7 @@ def slow_down(monkeypatch, drives, seconds_for):
 
     def slowly(step, context, run=TakeGradients.run):
         if not chosen:
-            chosen.append(next(held for held in registry._sessions.values() if bool(held.driver) == drives))
+            chosen.append(next(held for held in registry._sessions.values() if bool(held.mailbox) == drives))
         time.sleep(seconds_for(context.n_rows, context._store is chosen[0].store))
         return run(step, context)
 

@@ -64,7 +64,7 @@ class ReduceScatter(WorkerSearch):
         piece_bins = _LEAST_PIECE_SECONDS * link.bytes_per_second / WIRE_BIN_BYTES * n_workers / (n_workers - 1)
         search = WorkerSearchConfig(self._options_to_send, self.frontier.policy, limits)
         # For paged shards every piece would be another pass over the disk.
-        return _PeerConfig(search, shared.n_threads, np.inf if shared.is_paged else piece_bins)
+        return _PeerConfig(search, shared.n_threads, np.inf if self.runner.is_paged else piece_bins)
 
 
 @dataclass

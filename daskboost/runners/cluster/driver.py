@@ -3,23 +3,15 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from daskboost.model.report import Report
 from daskboost.runners.base import Job
 from daskboost.runners.cluster.graph import GraphRunner
-from daskboost.runners.cluster.mailbox import Dismissed, Item, Mailbox, News, Poll, StepResult
+from daskboost.runners.cluster.mailbox import Dismissed, Item, Mailbox, Poll, Polled, StepResult
 from daskboost.runners.cluster.runner import ClusterRunner, DriverSettings, ResidentRunner
 from daskboost.runners.cluster.session import WorkerSession
 from daskboost.runners.cluster.transport import Reply
-
-
-class Polled(NamedTuple):
-    """The answer to a poll."""
-
-    news: list[News]
-    report: Report  # As far as the driver knows it.
-    speeds: dict[str, float]
+from daskboost.runtime.errors import WorkerLost
 
 
 def start_driver(session: WorkerSession, poll: Poll, settings: DriverSettings, job: Job) -> Polled:
@@ -27,17 +19,17 @@ def start_driver(session: WorkerSession, poll: Poll, settings: DriverSettings, j
     context = replace(settings.context, budget=session.store.budget, n_threads=session.store.n_threads)
     mailbox = Mailbox(poll.workers, lambda: session.has_ended or session.serial.epoch > settings.epoch)
     kind = GraphRunner if settings.options.runner == "graph" else ResidentRunner
-    session.driver = runner = kind(context, settings, session, mailbox)
-    session.threads.submit(_drive, runner, job)
+    session.mailbox = mailbox
+    mailbox.driver_ended = session.threads.submit(_drive, kind(context, settings, session, mailbox), job)
     return poll_driver(session, poll)
 
 
 def poll_driver(session: WorkerSession, poll: Poll) -> Polled:
-    runner: ClusterRunner = session.driver
+    if session.mailbox is None:  # The session has been closed and opened again.
+        raise WorkerLost.emptied(session.worker.address)
+    polled = session.mailbox.poll(poll)
     session.check_open()
-    news = runner.mailbox.poll(poll)
-    session.check_open()
-    return Polled(news, runner.report, runner.speeds.factors)
+    return polled
 
 
 def _drive(runner: ClusterRunner, job: Job) -> None:

@@ -7,8 +7,10 @@ away what it has posted. The driver does not wait for the caller to deal with a 
 import threading
 import time
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from daskboost.model.report import Report
 from daskboost.runners.cluster.transport import Reply
 from daskboost.runtime.errors import WorkerLost
 from daskboost.runtime.monitor import POLL_SECONDS
@@ -47,6 +49,14 @@ class Repair(NamedTuple):
 News = Item | StepResult | Repair
 
 
+class Polled(NamedTuple):
+    """The answer to a poll."""
+
+    news: list[News]
+    report: Report  # As far as the driver knows it.
+    speeds: dict[str, float]  # The factors of the workers that have proved slow.
+
+
 class Dismissed(Exception):
     """The driver has to end, since the fit is over or has another driver."""
 
@@ -56,13 +66,15 @@ class Mailbox:
 
     def __init__(self, workers: dict[str, int], is_dismissed: Callable[[], bool]) -> None:
         self.workers, self._is_dismissed = workers, is_dismissed
+        self.report, self.speeds = Report(""), dict[str, float]()  # The driver's runner puts its own here.
+        self.driver_ended: Future[None] = Future()
         self._changed = threading.Condition()
         self._news: list[News] = []
         self._step: Step | None = None
         self._is_repaired = self._is_awaited = self._job_has_ended = False
         self._lead_seconds = self._polled_at = 0.0
 
-    def poll(self, poll: Poll) -> list[News]:
+    def poll(self, poll: Poll) -> Polled:
         """Take the caller's word, and return what has been posted, which may be nothing if it takes long."""
         began = time.monotonic()
         with self._changed:
@@ -74,7 +86,7 @@ class Mailbox:
             news, self._news = self._news, []
             self._is_awaited, self._polled_at = False, time.monotonic()
             self._changed.notify_all()
-        return news
+        return Polled(news, self.report, self.speeds)
 
     def _is_urgent(self) -> bool:
         return bool(self._news) and (self._job_has_ended or not isinstance(self._news[-1], Item))
@@ -82,6 +94,11 @@ class Mailbox:
     def post(self, news: News) -> None:
         with self._changed:
             self._news.append(news)
+            self._changed.notify_all()
+
+    def wake(self) -> None:
+        """Have a waiting driver see at once that it has been dismissed."""
+        with self._changed:
             self._changed.notify_all()
 
     def end_job(self) -> None:
@@ -111,7 +128,8 @@ class Mailbox:
 
     def _wait(self, condition: Callable[[], Any]) -> None:
         self.check()
-        while not self._changed.wait_for(condition, POLL_SECONDS):
+        while not condition():
+            self._changed.wait(POLL_SECONDS)
             self.check()
 
     def check(self, needs: Collection[str] = ()) -> None:

@@ -4,12 +4,10 @@ import asyncio
 import threading
 import time
 from collections import deque
-from contextlib import closing
 from typing import Any
 
 from distributed.protocol import to_serialize
 
-from daskboost.model.report import WorkerReport
 from daskboost.runners.cluster.session import WorkerSession
 from daskboost.runners.cluster.sockets import FramedSocket
 from daskboost.runners.cluster.transport import (
@@ -47,16 +45,15 @@ def open_session(worker: Any, fit_id: str, settings: Payload) -> WorkerSession:
     return find_session(worker, fit_id)
 
 
-def close_session(worker: Any, fit_id: str, for_good: bool = False) -> WorkerReport | None:
+def close_session(worker: Any, fit_id: str, for_good: bool = False) -> WorkerSession | None:
     """Free the fit's shards on a worker. Unless that is `for_good`, the caller may open the session again."""
     with _lock:
         if for_good:
             _finished.append((worker.id, fit_id))
         session = _sessions.pop((worker.id, fit_id), None)
-    if session is None:
-        return None
-    with closing(session):
-        return session.inventory().report
+    if session:
+        session.close()
+    return session
 
 
 def _close_if_abandoned(worker: Any, fit_id: str) -> None:

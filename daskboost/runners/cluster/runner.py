@@ -64,6 +64,7 @@ class ClusterRunner(Runner):
         self.address = self.report.driver = session.worker.address
         self.owned: Owned = {}  # Of the workers that take part in steps.
         self.speeds = Speeds(time.monotonic(), settings.speeds)
+        mailbox.report, mailbox.speeds = self.report, self.speeds.factors
         self._serials = (Serial(settings.epoch, number) for number in itertools.count())
         self.threads: dict[str, int] = {}  # Of the workers at the last rebalancing. It is empty if one is due.
         self._is_alone: bool | None = None  # Whether the driver's worker takes all rows, once that has been decided.
@@ -174,12 +175,11 @@ class ClusterRunner(Runner):
         self.request_bytes = min(
             held.budget.request_bytes(held.n_threads * n_copies + FAN_IN + 2) for held in inventories
         )
+        self.is_paged = any(held.report.bytes_paged for held in inventories)
         self.peer_limits = None
         if connects and len(self._owners_by_set[TRAINING_SET]) > 1:
             self.peer_limits = PeerLimits(
-                min(held.n_threads for held in inventories),
-                min(held.budget.pool_bytes for held in inventories),
-                any(held.report.bytes_paged for held in inventories),
+                min(held.n_threads for held in inventories), min(held.budget.pool_bytes for held in inventories)
             )
 
 

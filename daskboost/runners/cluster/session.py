@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from daskboost.data.block import Block
 from daskboost.model.report import WorkerReport
+from daskboost.runners.cluster.mailbox import Mailbox
 from daskboost.runners.cluster.peers import PeerConnections, partners_of
 from daskboost.runners.cluster.reduce_tree import ChildConnections, serve
 from daskboost.runners.cluster.sockets import Check, FramedSocket
@@ -85,7 +86,7 @@ class WorkerSession:
         self._shard_locks: dict[RowRange, threading.Lock] = defaultdict(threading.Lock)
         self._journal: list[Any] = []
         self.serial = Serial(0, 0)  # The latest that it has seen.
-        self.driver: Any = None  # The driver's runner, if it is here.
+        self.mailbox: Mailbox | None = None  # The driver's, if that is here.
         self._journal_epoch = 0  # Of the driver whose journal the shards follow.
         self._peers = PeerConnections(Rank(), {})
         self._arrivals: dict[Any, Future[FramedSocket]] = defaultdict(Future)  # Peers' sockets, by serial and rank.
@@ -256,8 +257,10 @@ class WorkerSession:
             raise WorkerLost(f"the driver has given up a step on the worker at {self.worker.address}")
 
     def close(self) -> None:
+        self.final_report = self.inventory().report
         self.closed.set()
-        self.driver = None
+        if self.mailbox:
+            self.mailbox.wake()
         self._peers.close()
         for arrival in list(self._arrivals.values()):
             if not arrival.cancel():

@@ -54,5 +54,6 @@ class Speeds:
         return self._change(now, {address: factor * (factor >= _LEAST_SPEED) for address, factor in factors.items()})
 
     def _change(self, now: float, factors: dict[str, float]) -> bool:
-        self.factors, self._changed_at = self.factors | factors, now
+        self.factors.update(factors)
+        self._changed_at = now
         return True

@@ -1,5 +1,6 @@
 """What the caller and the driver have workers run through Dask itself, as tasks or by `Client.run`."""
 
+import asyncio
 from typing import Any
 
 from distributed import get_worker, secede
@@ -14,6 +15,8 @@ from daskboost.runners.cluster.transport import (
 from daskboost.runtime.dask_internals import cancellation_check, is_closing
 from daskboost.runtime.errors import WorkerLost
 
+_DRIVER_END_SECONDS = 0.25  # One that is in the middle of a long step ends by itself afterwards.
+
 
 def can_open(payload: Payload) -> bool:
     try:
@@ -27,8 +30,11 @@ def join_fit(fit_id: str, settings: Payload, dask_worker: Any) -> Inventory:
     return open_session(dask_worker, fit_id, settings).inventory()
 
 
-def leave_fit(fit_id: str, dask_worker: Any) -> WorkerReport | None:
-    return close_session(dask_worker, fit_id, for_good=True)
+async def leave_fit(fit_id: str, dask_worker: Any) -> WorkerReport | None:
+    session = close_session(dask_worker, fit_id, for_good=True)
+    if session and session.mailbox:  # The driver has connections to close, which the cluster may be about to drop.
+        await asyncio.wait([asyncio.wrap_future(session.mailbox.driver_ended)], timeout=_DRIVER_END_SECONDS)
+    return session.final_report if session else None
 
 
 def keepalive(fit_id: str, settings: Payload) -> None:
