@@ -169,9 +169,8 @@ def as_dataset(
     arguments = {"options": options, "client": client, "reference": reference, "initial": initial}
     arguments |= {"sample_weight": sample_weight, "base_margin": base_margin, "qid": qid}
     arguments["on_progress"] = display.advance if display.has_bar else None  # On a cluster, progress takes tasks.
-    if options.tree_method == "exact":
-        return load_raw_dataset(X, y, **arguments)
-    return Dataset.streamed(X, y, **arguments, on_total=display.set_total)
+    read = load_raw_dataset if options.tree_method == "exact" else Dataset.streamed
+    return read(X, y, **arguments, on_total=display.set_total)
 
 
 def _checked_dataset(given: Given, reference: Dataset | None, options: Options, initial: Model | None) -> Dataset:

@@ -59,7 +59,7 @@ def test_a_long_fit_shows_each_phase_and_the_metric():
 
 def test_the_exact_method_counts_the_rows_it_reads_and_does_not_claim_to_bin():
     shown = shown_on_a_terminal(slow_fit, tree_method="exact")
-    assert re.search(r"Reading: 400.*Boosting", shown, re.DOTALL)
+    assert re.search(r"Reading: 100%.*400/400.*Boosting", shown, re.DOTALL)
     assert "Binning" not in shown
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import dask
+from dask.highlevelgraph import HighLevelGraph
 
 from daskboost.data.block import Block
 from daskboost.data.dataset import Dataset
@@ -85,7 +86,10 @@ class ThreadRunner(Runner):
 
     def _compute(self, loads: list[Any], keep: Callable[[list[Block]], None]) -> None:
         if self._monitor:
-            for _, blocks in self._monitor.finished(self._monitor.client.compute(loads)):
+            from daskboost.runtime import rerouting
+
+            graph = dict(HighLevelGraph.merge(*(load.dask for load in loads)))
+            for _, blocks in rerouting.compute(self._monitor, graph, [load.key for load in loads]):
                 keep(blocks)
             return
         # Dask works depth first, so each raw chunk is binned, kept and released before more are read.

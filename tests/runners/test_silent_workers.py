@@ -126,8 +126,8 @@ def test_every_call_gets_round_a_worker_that_is_silent_already(client, where, ro
 
     with silent_worker(client) as (address, thaw), ClusterMonitor(client, TIMEOUT) as monitor:
         assert len(monitor.wait_for_workers()) == 1  # The scheduler's first answer shows it.
-        for features in (X, everywhere):
-            assert fit(features, y, runner="resident", **where) == expected
+        assert fit(X, y, runner="threads", **where) == expected
+        assert fit(everywhere, y, runner="resident", **where) == expected
         assert daskboost.Dataset(frame[["x"]], frame.y, **where).n_rows == 900
         assert fit(kept, runner="resident", **where) == expected
         assert daskboost.cv(X, y, n_folds=2, runner="resident", **OPTIONS, **where).equals(table)

@@ -71,12 +71,15 @@ def load_raw_dataset(
     client: Any,
     reference: Dataset | None = None,
     initial: InitialModel | None = None,
+    on_total: Callable[[int], None] | None = None,
     on_progress: Callable[[int], None] | None = None,
     **row_arguments: Any,
 ) -> RawDataset:
     """Load a training set and sort it, or with that as `reference`, an evaluation set. See `Dataset.streamed`."""
     executor = Executor.of(options, client)
     source = Source.open(executor, X, y, **row_arguments)
+    if on_total:
+        on_total(source.n_rows)
     schema = infer_schema(source.example, source.profiles, options, reference, initial)
     bytes_per_entry = _TRAINING_ENTRY_BYTES if reference is None else _EVALUATION_ENTRY_BYTES
     max_bytes, n_rows = memory_budget(options.memory_limit), source.n_rows
