@@ -179,7 +179,8 @@ def cv(
     given = Given(X, y, sample_weight, base_margin, qid)
     client = client_for([given], checked)
     checked = _with_shared_memory(checked, client, n_folds + (not isinstance(X, Dataset)))
-    with Display(checked.verbose, client) as display, contextlib.ExitStack() as open_folds:
+    watching = Executor.of(checked, client).watching(given.is_lazy)
+    with watching, Display(checked.verbose, client) as display, contextlib.ExitStack() as open_folds:
         data = _binned(given, checked, client, display)
         objective, checked = prepare([data], checked, None)
         each_block = each_block_of(data, checked, client)
