@@ -11,6 +11,7 @@ the same sums back. Blocks form sections, which begin with their size, for threa
 """
 
 import sys
+import threading
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,18 @@ _MOST_GAP_BYTES = 5
 _COUNT = 2  # Its place in `IntSums`.
 
 
+class _Scratch(threading.local):
+    """Each thread's working space. Dask's workers return freed memory at once, so a new one would double the time."""
+
+    def __init__(self) -> None:
+        most_block_bytes = _MOST_HEADER_BYTES + 4 * _BLOCK_BINS * _WORD_BYTES
+        self.fields = np.empty((4, _BLOCK_BINS), np.int64)
+        self.out = np.empty(_SECTION_BLOCKS * most_block_bytes + 2 * _WORD_BYTES, np.uint8)  # Mostly never touched.
+
+
+_scratch = _Scratch()
+
+
 def pack_bins(histograms: np.ndarray, start: int, stop: int, scale: FixedPoint, n_threads: int = 1) -> np.ndarray:
     """Return bins `start` to `stop` of every node, packed into a new array of uint8.
 
@@ -42,11 +55,8 @@ def pack_bins(histograms: np.ndarray, start: int, stop: int, scale: FixedPoint, 
     """
 
     def pack(blocks: tuple[int, int]) -> np.ndarray:
-        most_block_bytes = _MOST_HEADER_BYTES + _BLOCK_BINS * _WORD_BYTES * 4
-        out = np.empty((blocks[1] - blocks[0]) * most_block_bytes + 2 * _WORD_BYTES, np.uint8)
-        size = _pack_section(histograms, start, stop, blocks, scale, np.empty((4, _BLOCK_BINS), np.int64), out)
-        out.resize(size, refcheck=False)  # This copies nothing, and the rest was never touched.
-        return out
+        size = _pack_section(histograms, start, stop, blocks, scale, _scratch.fields, _scratch.out)
+        return _scratch.out[:size].copy()
 
     sections = run_in_threads(pack, _sections(len(histograms), stop - start), n_threads)
     return sections[0] if len(sections) == 1 else np.concatenate([np.empty(0, np.uint8), *sections])
