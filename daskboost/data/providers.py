@@ -183,7 +183,7 @@ class Part(NamedTuple):
     load: Any  # gives a list of blocks: a Delayed if the Dataset is lazy, else a function without arguments
 
 
-def make_loads(tasks: list[Task], graph: Graph | None, throttle: Throttle = BlockProvider.throttle) -> list[Any]:
+def make_loads(tasks: list[Task], graph: Graph | None, throttle: Throttle) -> list[Any]:
     """Return each part's `load`. A Delayed gets only the tasks that it needs, so it does not send the whole graph."""
     if graph is None:
         return [functools.partial(Task.__call__, task) for task in tasks]

@@ -61,6 +61,7 @@ def layouts(client):
     yield frame, frame[0]
 
 
+@pytest.mark.filterwarnings("ignore:Sending large graph")
 def test_any_graph_gives_the_same_rows_on_workers_without_room(monkeypatch):
     monkeypatch.setattr(throttling, "free_bytes_under", lambda limit, used: 0)
     expected = streamed(X[:, :5], y)

@@ -82,7 +82,7 @@ import sys
 import dask.array as da
 import daskboost
 
-X = da.random.default_rng(0).random((int(sys.argv[1]), 20), chunks=(50_000, 20), dtype="float32")
+X = da.random.default_rng(0).random(tuple(map(int, sys.argv[1:])), chunks=(50_000, -1), dtype="float32")
 daskboost.train(X, X[:, 0] + X[:, 1], n_estimators=1, max_depth=3, memory_limit="32MB", n_jobs=2)
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
@@ -90,10 +90,10 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 @on_linux
 def test_peak_memory_does_not_grow_with_the_rows():
-    def peak(n_rows):
-        return int(subprocess.check_output([sys.executable, "-c", PEAK, str(n_rows)]))
+    def peak(n_rows, n_columns=20):
+        return int(subprocess.check_output([sys.executable, "-c", PEAK, str(n_rows), str(n_columns)]))
 
-    peak(6_000_000)  # Compiling kernels takes memory of its own.
+    peak(2**22, 2)  # Compiling kernels takes memory of its own, and this many rows have wide bins.
     assert peak(6_000_000) < 1.1 * peak(1_500_000)
 
 
@@ -129,7 +129,7 @@ def test_five_thousand_columns_at_depth_twelve_train_within_the_budget():
 
 
 def test_a_store_three_times_the_workers_memory_trains_with_default_options(tmp_path):
-    limit, n_columns, chunk_rows = 500 * 10**6, 32, 50_000
+    limit, n_columns, chunk_rows = 500 * 10**6, 32, 110_000  # A chunk has 28 MB.
     chunk, labels = make_rows(chunk_rows, n_columns)
     chunk = np.nan_to_num(chunk).round(1).astype(np.float64)
     n_chunks = 3 * 2 * limit // chunk.nbytes + 1
@@ -141,9 +141,11 @@ def test_a_store_three_times_the_workers_memory_trains_with_default_options(tmp_
         (tmp_path / f"X/c/{number}").mkdir()
         os.link(tmp_path / "X/c/0/0", tmp_path / f"X/c/{number}/0")
     X, y = da.from_zarr(tmp_path / "X"), da.tile(da.from_array(labels), n_chunks)
+    expected = fit(X, y, n_estimators=2, memory_limit=psutil.virtual_memory().total)
 
-    with cluster_of(2, memory_limit=limit) as client:
+    with cluster_of(2, threads_per_worker=4, memory_limit=limit) as client:
         pids = client.run(os.getpid)
-        model = fit(X, y, client=client, n_estimators=2)
+        assert fit(X, y, client=client, n_estimators=2) == expected
         assert client.run(os.getpid) == pids
-    assert model == fit(X, y, n_estimators=2, memory_limit=psutil.virtual_memory().total)
+        changes = [event for address in pids for _, event in client.get_events(address)]
+        assert {event["status"] for event in changes if event["action"] == "worker-status-change"} == {"running"}

@@ -127,7 +127,7 @@ class _SideBySide:
     def count(self, executor: Executor) -> None:
         """Find the unknown chunk sizes, and compare the arguments' lengths and indexes."""
         unknown = {name: lazy for name, lazy in self._chunks.items() if lazy.lengths is None}
-        inspect_chunks(executor, self.graph, unknown, self._held, throttle_for(executor, self.rows))
+        inspect_chunks(executor, self.graph, unknown, self._held, throttle_for(executor, self.graph, self.rows))
         lengths = {name: int(lazy.edges()[-1]) for name, lazy in self._chunks.items()}
         check_lengths(lengths | {name: len(column) for name, column in self._held.items()})
         self.is_counted = True

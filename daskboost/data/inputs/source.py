@@ -115,7 +115,7 @@ class Source:
         held = {name: as_rows(value, name) for name, value in in_memory.items()}
         if "X" in chunks and not is_frame(chunks["X"].meta):
             check_matrix(chunks["X"].shape, chunks["X"].meta.dtype)
-        throttle = throttle_for(executor, chunks["X"]) if chunks else Throttle()
+        throttle = throttle_for(executor, graph, chunks["X"]) if chunks else Throttle()
         example, profiles, runs = _inspect(executor, graph, throttle, chunks, in_memory, held)
         lengths = {name: rows.shape[0] for name, rows in held.items()}
         lengths |= {name: sum(lazy.lengths or ()) for name, lazy in chunks.items()}

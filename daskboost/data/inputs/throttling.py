@@ -23,7 +23,7 @@ from dask.task_spec import Task, TaskRef
 from daskboost.data.containers import is_frame
 from daskboost.data.inputs.chunks import Chunks, Graph
 from daskboost.data.inputs.execution import Executor
-from daskboost.runtime.dask_internals import as_tasks
+from daskboost.runtime.dask_internals import as_tasks, is_shuffle_barrier
 from daskboost.runtime.memory import free_bytes, free_bytes_under
 
 # How many times its size a chunk may take while it is read. Compressed zarr was measured at 3, and Parquet at 6.6.
@@ -32,12 +32,13 @@ _JOINED_BYTES = 2**25  # Smaller chunks are read together.
 _GUESSED_BYTES = 2**27  # Dask's default size for a chunk.
 _MOST_READERS = 2  # A chunk that lies across the edge between two tasks is read by both.
 _MOST_INPUTS = 8  # A task that needs more shared results, as after a shuffle, would hold them all at once.
-_BARRIER = "shuffle-barrier-"  # The scheduler must see this task of a peer-to-peer shuffle, and those around it.
 _PATIENCE_SECONDS = 60  # With no task ending for so long, the running ones may be waiting for this one.
 
 
-def throttle_for(executor: Executor, X: Chunks) -> "Throttle":
+def throttle_for(executor: Executor, graph: Graph, X: Chunks) -> "Throttle":
     """Return a throttle, which does nothing if every thread that will read X has room for its chunks."""
+    if all(key not in graph or isinstance(graph[key], TaskRef) for keys in X.keys for key in keys):
+        return Throttle()  # The chunks are persisted, so there is no need to ask the scheduler.
     n_bytes, n_copies = _GUESSED_BYTES, _FRAME_COPIES if is_frame(X.meta) else _ARRAY_COPIES
     if X.lengths and isinstance(X.meta, np.ndarray) and not math.isnan(row_size := math.prod(X.shape[1:])):
         n_bytes = max(max(X.lengths) * row_size * X.meta.itemsize, _JOINED_BYTES)
@@ -70,7 +71,8 @@ class Throttle(NamedTuple):
         for task, subgraph in zip(tasks, needed, strict=True):
             own = {key: node for key, node in subgraph.items() if n_readers[key] <= _MOST_READERS}
             inputs = list(set(task.dependencies).union(*(node.dependencies for node in own.values())).difference(own))
-            if own and len(inputs) <= _MOST_INPUTS and not any(str(key).startswith(_BARRIER) for key in subgraph):
+            # The scheduler has to see the tasks of a peer-to-peer shuffle.
+            if own and len(inputs) <= _MOST_INPUTS and not any(map(is_shuffle_barrier, subgraph)):
                 run = functools.partial(_run_with_room, self, name, task, own, inputs)
                 task = Task(None, run, *map(TaskRef, inputs))
             throttled.append(task)
