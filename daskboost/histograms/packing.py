@@ -20,7 +20,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy import uint64
 
-from daskboost.histograms.fixed_point import FixedPoint, IntSums, add_to_bin, read_bin
+from daskboost.histograms.fixed_point import FixedPoint, lanes_of, plus, read_bin, read_lanes, write_lanes
 from daskboost.runtime.intrinsics import indexed_address, offset, trailing_zeros
 from daskboost.runtime.jit import helper, kernel, subroutine
 from daskboost.runtime.threads import run_in_threads
@@ -73,7 +73,9 @@ def add_packed(
     for blocks in _sections(len(histograms), stop - start):
         sections.append((packed[at:], blocks))
         at += int.from_bytes(packed[at : at + _WORD_BYTES].data, "little")
-    run_in_threads(lambda section: _add_section(*section, histograms, start, stop, scale), sections, n_threads)
+    run_in_threads(
+        lambda section: _add_section(*section, histograms, start, stop, scale, _scratch.fields), sections, n_threads
+    )
 
 
 def pack_gaps(bins: np.ndarray) -> np.ndarray:
@@ -229,7 +231,13 @@ def _write_run(values: np.ndarray, bias: int, present: int, width: int, out: np.
 
 @kernel
 def _add_section(
-    packed: np.ndarray, blocks: tuple[int, int], histograms: np.ndarray, start: int, stop: int, scale: FixedPoint
+    packed: np.ndarray,
+    blocks: tuple[int, int],
+    histograms: np.ndarray,
+    start: int,
+    stop: int,
+    scale: FixedPoint,
+    fields: np.ndarray,
 ) -> None:
     at = _WORD_BYTES
     for block in range(blocks[0], blocks[1]):
@@ -239,11 +247,13 @@ def _add_section(
         if 0 < n_present < n_bins:
             present, at = _load_word(packed, at), at + _WORD_BYTES
         if n_present:
-            at = _add_block(packed, at, present, n_present, scale, bins)
+            at = _add_block(packed, at, present, scale, fields, bins, n_bins)
 
 
 @subroutine
-def _add_block(packed: np.ndarray, at: int, present: int, n_present: int, scale: FixedPoint, bins: np.ndarray) -> int:
+def _add_block(
+    packed: np.ndarray, at: int, present: int, scale: FixedPoint, fields: np.ndarray, bins: np.ndarray, n_bins: int
+) -> int:
     """Add the block whose field headers begin at `at`, and return the place after it."""
     gradient, gradient_mean, at = _read_field_header(packed, at)
     hessian, hessian_mean, at = _read_field_header(packed, at)
@@ -251,51 +261,42 @@ def _add_block(packed: np.ndarray, at: int, present: int, n_present: int, scale:
     if _n_fields(scale) == 4:
         weight, weight_mean, at = _read_field_header(packed, at)
     count, least, at = _read_field_header(packed, at)
-    widths, bases = (gradient, hessian, count, weight), (gradient_mean, hessian_mean, least, weight_mean)
-    width = gradient + hessian + count + weight
+    widths, width = (gradient, hessian, count, weight), gradient + hessian + count + weight
     if width <= _WORD_BITS:
-        for k in range(n_present):
-            word = _read_run(packed, at, k, width)
-            fields = word, word >> gradient, word >> gradient + hessian, word >> width - weight
-            add_to_bin(bins, trailing_zeros(present), _sums_of(fields, widths, bases), scale)
-            present = _without_lowest(present)
-        return at + _run_bytes(n_present, width)
-    hessians = at + _run_bytes(n_present, gradient)
-    counts = hessians + _run_bytes(n_present, hessian)
-    weights = counts + _run_bytes(n_present, count)
-    for k in range(n_present):
-        fields = (
-            _read_run(packed, at, k, gradient),
-            _read_run(packed, hessians, k, hessian),
-            _read_run(packed, counts, k, count),
-            _read_run(packed, weights, k, weight),
+        at = _read_run(packed, at, present, width, fields[0])
+        rows, shifts = (0, 0, 0, 0), (0, gradient, gradient + hessian, width - weight)
+    else:
+        for field in range(_n_fields(scale)):
+            at = _read_run(packed, at, present, widths[field], fields[field])
+        rows, shifts = (0, 1, 2, 3), (0, 0, 0, 0)
+
+    gradients, hessians, counts, weights = fields[rows[0]], fields[rows[1]], fields[rows[2]], fields[rows[3]]
+    for i in range(n_bins):  # Empty bins are masked, not skipped, so that this vectorises.
+        kept = -(_shifted_down(present, i) & 1)
+        n_rows = (_shifted_down(counts[i], shifts[2]) & _mask(count)) + least
+        sums = (
+            _residual(gradients[i], shifts[0], gradient) + n_rows * gradient_mean & kept,
+            _residual(hessians[i], shifts[1], hessian) + n_rows * hessian_mean & kept,
+            n_rows & kept,
+            _residual(weights[i], shifts[3], weight) + n_rows * weight_mean & kept,
         )
-        add_to_bin(bins, trailing_zeros(present), _sums_of(fields, widths, bases), scale)
-        present = _without_lowest(present)
-    return weights + _run_bytes(n_present, weight)
+        write_lanes(bins, i, plus(read_lanes(bins, i, scale), lanes_of(sums, scale)), scale)
+    return at
+
+
+@subroutine
+def _read_run(packed: np.ndarray, at: int, present: int, width: int, out: np.ndarray) -> int:
+    """Give each present bin a word of `out` whose low bits are its value. Returns the place after the run."""
+    bit = 8 * at
+    while present:
+        out[uint64(trailing_zeros(present))] = _shifted_down(_load_word(packed, bit >> 3), bit & 7)
+        bit, present = bit + width, _without_lowest(present)
+    return (bit + 7) >> 3
 
 
 @helper
-def _sums_of(fields: IntSums, widths: IntSums, bases: IntSums) -> IntSums:
-    """Return a bin's sums from its fields, whose bits above their widths are ignored."""
-    count = (fields[_COUNT] & _mask(widths[_COUNT])) + bases[_COUNT]
-    return (
-        (fields[0] & _mask(widths[0])) - _bias(widths[0]) + count * bases[0],
-        (fields[1] & _mask(widths[1])) - _bias(widths[1]) + count * bases[1],
-        count,
-        (fields[3] & _mask(widths[3])) - _bias(widths[3]) + count * bases[3],
-    )
-
-
-@helper
-def _read_run(packed: np.ndarray, at: int, k: int, width: int) -> int:
-    """Return a word whose low bits are value `k` of the run that begins at `at`."""
-    return _load_word(packed, at + (k * width >> 3)) >> (k * width & 7)
-
-
-@helper
-def _run_bytes(n_values: int, width: int) -> int:
-    return (n_values * width + 7) >> 3
+def _residual(word: int, shift: int, width: int) -> int:
+    return (_shifted_down(word, shift) & _mask(width)) - _bias(width)
 
 
 @helper
