@@ -9,8 +9,8 @@ REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 @pytest.fixture
 def eager_threads(monkeypatch):
     """Give every thread a shard and a place in the engine, however small the data."""
-    monkeypatch.setattr("daskboost.runners.threads._LEAST_SHARD_BYTES", 1)
-    monkeypatch.setattr("daskboost.runners.threads._LEAST_SPARSE_SHARD_BYTES", 1)
+    monkeypatch.setattr("daskboost.runners.context._LEAST_SHARD_BYTES", 1)
+    monkeypatch.setattr("daskboost.runners.context._LEAST_SPARSE_SHARD_BYTES", 1)
     monkeypatch.setattr("daskboost.growth.engine._WORK_PER_THREAD", 1)
 
 

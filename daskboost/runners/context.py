@@ -11,6 +11,8 @@ from daskboost.runtime.threads import resolve_threads
 from daskboost.shards.journal import Journal
 from daskboost.shards.shard import FitConfig
 
+_LEAST_SHARD_BYTES, _LEAST_SPARSE_SHARD_BYTES = 450_000, 4_000_000
+
 
 @dataclass(frozen=True)
 class FitContext:
@@ -54,6 +56,14 @@ class FitContext:
     def shard_bytes(self, dataset: Dataset) -> int:
         """Return about what a data set's blocks and their row state take."""
         return dataset.binned_bytes + dataset.n_rows * self.config.shard_layout.state_bytes_per_row
+
+    def useful_slots(self, dataset: Dataset, n_threads: int) -> int:
+        """Return how many of the threads get a shard. Each costs some Python in every round, and if sparse a merge."""
+        n_bytes = self.shard_bytes(dataset)
+        n_slots = n_bytes // _LEAST_SHARD_BYTES
+        if dataset.is_sparse:
+            n_slots = min(n_slots, max(2, n_bytes // _LEAST_SPARSE_SHARD_BYTES))
+        return max(1, min(n_threads, n_slots))
 
     def parts(self, dataset: Dataset, n_slots: int, shard_bytes: int) -> list[Any]:
         """Return parts whose blocks, once they have their row state, make shards of at most the given size."""

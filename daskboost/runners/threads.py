@@ -7,7 +7,6 @@ import dask
 from dask.highlevelgraph import HighLevelGraph
 
 from daskboost.data.block import Block
-from daskboost.data.dataset import Dataset
 from daskboost.options import Options
 from daskboost.runners.base import OnProgress, Runner
 from daskboost.runners.context import FitContext
@@ -21,8 +20,6 @@ from daskboost.shards.store import Buffers, ShardStore
 
 if TYPE_CHECKING:
     from daskboost.runtime.monitor import ClusterMonitor
-
-_LEAST_SHARD_BYTES, _LEAST_SPARSE_SHARD_BYTES = 450_000, 4_000_000
 
 
 class ThreadRunner(Runner):
@@ -68,21 +65,12 @@ class ThreadRunner(Runner):
                 on_progress(block.n_rows)
 
         dataset = self.context.datasets[data_set]
-        parts = self.context.parts(
-            dataset, self._n_slots(dataset), self.context.budget.shard_bytes(self.store.n_threads)
-        )
+        n_slots = self.context.useful_slots(dataset, self.store.n_threads)
+        parts = self.context.parts(dataset, n_slots, self.context.budget.shard_bytes(self.store.n_threads))
         if dataset.is_lazy:
             self._compute([part.load for part in parts], keep)
         else:
             run_in_threads(lambda part: keep(part.load()), parts, self.store.n_threads)
-
-    def _n_slots(self, dataset: Dataset) -> int:
-        """Return how many threads get a shard. Each costs some Python in every round, and if sparse a merge."""
-        n_bytes = self.context.shard_bytes(dataset)
-        n_slots = n_bytes // _LEAST_SHARD_BYTES
-        if dataset.is_sparse:
-            n_slots = min(n_slots, max(2, n_bytes // _LEAST_SPARSE_SHARD_BYTES))
-        return max(1, min(self.store.n_threads, n_slots))
 
     def _compute(self, loads: list[Any], keep: Callable[[list[Block]], None]) -> None:
         if self._monitor:
