@@ -2,11 +2,14 @@
 
 import itertools
 import math
+import os
 import time
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from daskboost.model.report import Link
 from daskboost.options import Options
@@ -43,12 +46,14 @@ class Probe(Step):
     """A step that only sends some bytes back."""
 
     scope, carries_functions = "all", False
+    data_set = -1  # It needs no shards, which may be in any state when a driver starts.
     n_bytes: int
 
-    def run(self, context: StepContext) -> bytes:
-        return bytes(self.n_bytes)
+    def run(self, context: StepContext) -> np.ndarray:
+        # They are random, since Dask may be set to compress.
+        return context.buffer(("probe", self.n_bytes), lambda: np.frombuffer(os.urandom(self.n_bytes), np.uint8))
 
-    def merge(self, results: list[bytes]) -> bytes:
+    def merge(self, results: list[np.ndarray]) -> np.ndarray:
         return results[0]
 
 

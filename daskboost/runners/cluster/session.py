@@ -210,9 +210,13 @@ class WorkerSession:
             seconds = (time.perf_counter() - peers.waited - began) * n_threads / self.store.n_threads
             return finish(Reply(value, ((self.worker.address, seconds),)))
 
+    def _peers_for(self, request: Request) -> PeerConnections:
+        """A request that was given up, and is about to be refused, must not disturb the present step's peers."""
+        return self._peers if request.serial >= self.serial else PeerConnections(Rank(), {})
+
     def reply_to(self, request: Request, check: Check | None = None) -> Reply:
         """Do as `run` does, but return an error as a reply. `check` is called while the step waits for its peers."""
-        peers = self._peers
+        peers = self._peers_for(request)
         peers.check = check or partial(self._check_current, request.serial)
         try:
             return self.run(request)
@@ -225,6 +229,7 @@ class WorkerSession:
         self.last_used, peers = time.monotonic(), self._peers
         try:
             request = payload.open()
+            peers = self._peers_for(request)
             children = children or ChildConnections(self.rpc, WorkerSession.answer, keeps_sockets=False)
             check = partial(self._check_current, request.serial)
             replies = children.exchange(payload, descendants, check, partial(self.reply_to, request))
