@@ -52,10 +52,11 @@ class RemoteBooster(Booster):
 
     def boost(self) -> Record:
         record = self.runner.receive()
-        self.runner.show_round(len(self.records) + 1)
         if self._measures_here:
-            return self._keep_and_measure(record)
-        self.records.append(record)
+            record = self._keep_and_measure(record)
+        else:
+            self.records.append(record)
+        self.runner.show_round(len(self.records))
         return record
 
     def higher_is_better(self) -> bool:

@@ -17,6 +17,11 @@ _SECONDS_PER_EXCHANGE = 5e-4  # The Python around it.
 _USUAL_DEPTH, _USUAL_LEAVES = 8, 31
 
 
+def suits_one_process(context: FitContext, options: Options) -> bool:
+    """Return whether the driver's process could hold all rows in RAM, and the options allow that."""
+    return context.held_bytes <= context.budget.row_bytes and options.parallelism == "data"
+
+
 def seconds_in_one_process(context: FitContext, options: Options, n_threads: float) -> float:
     return _n_levels(options) * _level_seconds(context) / n_threads
 

@@ -10,7 +10,7 @@ from daskboost.model.report import Link
 from daskboost.options import Options
 from daskboost.runners.base import OnProgress, Runner
 from daskboost.runners.context import FitContext
-from daskboost.runners.costs import seconds_in_one_process, seconds_on_workers
+from daskboost.runners.costs import seconds_in_one_process, seconds_on_workers, suits_one_process
 from daskboost.runners.graph import LocalGraphRunner
 from daskboost.runners.threads import ThreadRunner
 from daskboost.runtime.dask_internals import current_worker
@@ -44,7 +44,7 @@ def _needs_no_cluster(context: FitContext, options: Options) -> bool:
         return False
     if options.runner == "auto":
         in_task = options.client is None and current_worker() is not None
-        return in_task or (_could_run_here(context, options) and _is_quicker_here(context, options, math.inf))
+        return in_task or (suits_one_process(context, options) and _is_quicker_here(context, options, math.inf))
     return options.runner == "threads"
 
 
@@ -76,7 +76,7 @@ def _should_run_here(context: FitContext, options: Options, monitor: "ClusterMon
     """Rows on the cluster are fetched only for an objective that cannot go to them. Rows in this process may stay."""
     from daskboost.runners.cluster.worker_group import can_send, upload_rate
 
-    if not _could_run_here(context, options):
+    if not suits_one_process(context, options):
         return False
     if callable(options.objective) and not can_send(monitor, options.objective):
         return True
@@ -86,10 +86,6 @@ def _should_run_here(context: FitContext, options: Options, monitor: "ClusterMon
     return _is_quicker_here(context, options, n_threads) or _is_quicker_here(
         context, options, n_threads, n_bytes / upload_rate(monitor)
     )
-
-
-def _could_run_here(context: FitContext, options: Options) -> bool:
-    return context.held_bytes <= context.budget.row_bytes and options.parallelism == "data"
 
 
 def _is_quicker_here(context: FitContext, options: Options, cluster_threads: float, upload_seconds: float = 0) -> bool:

@@ -22,7 +22,7 @@ class WorkerLost(Exception):
 
     @classmethod
     def left(cls, address: str) -> Self:
-        return cls(f"the worker at {address} left the cluster")
+        return cls(f"the worker at {address} left the cluster or fell silent")
 
     @classmethod
     def emptied(cls, address: str) -> Self:

@@ -8,10 +8,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+from distributed import Client
 from runner_support import (
     OPTIONS,
     RUNNERS,
     chunked,
+    die_once,
     fit,
     fit_here,
     in_round,
@@ -23,6 +25,7 @@ from runner_support import (
 
 import daskboost
 from daskboost.runners.cluster import registry
+from daskboost.runners.cluster.session import WorkerSession
 from daskboost.runners.cluster.worker_group import WorkerGroup
 from daskboost.shards.journal import FinishedRound
 
@@ -134,3 +137,30 @@ def test_the_caller_is_sent_little_more_than_the_trees(client, monkeypatch):
     data = chunked(make_rows(100_000), 50_000)
     model = daskboost.train(*data, client=client, runner="resident", eval_set=[data], eval_metric="auc", **OPTIONS)
     assert groups[0].rpc.traffic.received < model.__sizeof__() + 20_000 < model.report.bytes_sent / 50
+
+
+@pytest.mark.usefixtures("far_ahead")
+def test_a_client_that_closes_leaves_the_rounds_that_it_had_received(client, rows):
+    with Client(client.cluster, set_as_default=False) as own, pytest.raises(daskboost.TrainingInterrupted) as raised:
+        fit(*chunked(rows, 3000), client=own, runner="resident", n_estimators=10_000, callbacks=in_round(2, own.close))
+    model = raised.value.model
+    assert model.n_rounds >= 2
+    expected = daskboost.train(*rows, **OPTIONS | {"n_estimators": model.n_rounds})
+    np.testing.assert_array_equal(model.predict(rows[0]), expected.predict(rows[0]))
+    wait_until(lambda: is_clean(client))
+
+
+def test_the_drivers_worker_is_lost_just_after_it_has_cut_a_shard(client, rows, expected, tmp_path):
+    def die_after_a_cut(assign=WorkerSession.assign):
+        def disturbed(session, assignment):
+            WorkerSession.assign = assign
+            if session.mailbox:
+                die_once(tmp_path / "died")
+            return assign(session, assignment)
+
+        disturbed.__qualname__, disturbed.__module__ = assign.__qualname__, assign.__module__  # For pickle.
+        WorkerSession.assign = disturbed
+
+    client.run(die_after_a_cut)
+    assert fit(*chunked(rows, len(rows[1])), client=client, runner="resident") == expected
+    assert (tmp_path / "died").exists()

@@ -29,10 +29,10 @@ from daskboost.shards.step import Step
 
 logger = logging.getLogger("daskboost")
 
-# Each poll takes a millisecond or two from the driver's worker. So unless callbacks wait for them, rounds are collected
-# for a share of the time so far, which is also the most that a stop comes too late.
-_BATCH_SHARE, _BATCH_SECONDS = 0.05, (0.01, 0.25)
-_LEAD_ROUND_TRIPS = 4  # The driver goes on for this many after a poll, so that it never waits for the network.
+# Each poll takes a millisecond or two from the driver's worker. So a poll collects rounds for a share of the time so
+# far, which is also the most that a stop comes too late.
+_BATCH_SHARE, _MOST_BATCH_SECONDS = 0.05, 0.25
+_LEAD_ROUND_TRIPS = 10  # The driver goes on for this many after a poll, so that it never waits for the network.
 
 
 class ClusterCaller(RemoteRunner):
@@ -57,7 +57,8 @@ class ClusterCaller(RemoteRunner):
         self._epoch = self._earlier_exchanges = 0
         self._speeds: dict[str, float] = {}
         self._items: deque[Reply] = deque()
-        self._is_repaired = False
+        self._due: Repair | None = None
+        self._began = time.monotonic()
 
     def load(self, on_progress: OnProgress) -> None:
         def load() -> None:
@@ -75,7 +76,7 @@ class ClusterCaller(RemoteRunner):
             self._workers.show_round(number, self._driver)
 
     def start(self, make_job: Callable[[], Job], runs_ahead: bool) -> Any:
-        self._make_job, self._runs_ahead, self._began = make_job, runs_ahead, time.monotonic()
+        self._make_job, self._runs_ahead = make_job, runs_ahead
         return with_recovery(self._next_item, self._drop_driver)
 
     def receive(self) -> Any:
@@ -105,36 +106,37 @@ class ClusterCaller(RemoteRunner):
 
     def _poll(self, wants_items: bool = False, step: Step | None = None) -> Reply | None:
         """Ask the driver once for its news, and deal with them. Return the result of a step, if that is among them."""
-        if self._monitor.workers.keys() - self._joined.keys():
+        repair, self._due = self._due, None
+        if repair:  # It has waited for the rounds before it to be taken, since it may end the fit.
+            self._repair(repair)
+        elif self._monitor.workers.keys() - self._joined.keys():
             with suppress(WorkerLost):
                 self._join()
-        poll = Poll(self._members(), wants_items, *self._pace(wants_items), step, self._is_repaired)
-        self._is_repaired = False
+        poll = Poll(self._members(), wants_items, *self._pace(wants_items), step, is_repaired=repair is not None)
         if self._driver is None:
             assert self._make_job is not None
             address = self._choose_driver(poll.workers)
             polled = self._workers.call(address, start_driver, poll, self._next_settings(), self._make_job())
             self._driver = address
-        else:
+        elif self._driver in poll.workers:
             polled = self._workers.call(self._driver, poll_driver, poll)
+        else:  # A worker that is retiring still answers.
+            raise WorkerLost.left(self._driver)
         if self._options.runner == "graph":
             self._monitor.require_running([address for address in poll.workers if address in self._monitor.workers])
         exchanges = self._earlier_exchanges + polled.report.exchanges
         self.report = replace(polled.report, exchanges=exchanges, recoveries=self.report.recoveries)
         self._speeds = polled.speeds
         self._items.extend(news.reply for news in polled.news if isinstance(news, Item))
-        for repair in (news for news in polled.news if isinstance(news, Repair)):
-            self._repair(repair)
+        self._due = next((news for news in polled.news if isinstance(news, Repair)), None)
         return next((news.reply for news in polled.news if isinstance(news, StepResult)), None)
 
     def _pace(self, wants_items: bool) -> tuple[float, float]:
         """Return the seconds for which the job may go on after a poll, and for which the poll collects its items."""
-        if not (wants_items and self._runs_ahead):
+        lead = _LEAD_ROUND_TRIPS * self._monitor.round_trip
+        if not (wants_items and self._runs_ahead and lead):
             return 0.0, 0.0
-        lead, (least, most) = _LEAD_ROUND_TRIPS * self._monitor.round_trip, _BATCH_SECONDS
-        if self._options.callbacks:
-            return lead, 0.0
-        return lead + most, min(max(least, _BATCH_SHARE * (time.monotonic() - self._began)), most)
+        return lead, min(_BATCH_SHARE * (time.monotonic() - self._began), _MOST_BATCH_SECONDS)
 
     def _join(self) -> None:
         self._joined = self._workers.inventory()
@@ -164,12 +166,12 @@ class ClusterCaller(RemoteRunner):
         with suppress(WorkerLost):  # The driver will find out, and ask again.
             self._join()
             self._loader.load(repair.missing, self._joined, is_first_reading=False)
-        self._is_repaired = True
 
     def _drop_driver(self, cause: str) -> None:
         self._note_loss(cause)
         self._driver, self._joined, self._earlier_exchanges = None, {}, self.report.exchanges
         self._items.clear()
+        self._due = None
         with suppress(WorkerLost):
             self._join()
 

@@ -10,12 +10,7 @@ from distributed.protocol import to_serialize
 
 from daskboost.runners.cluster.session import WorkerSession
 from daskboost.runners.cluster.sockets import FramedSocket
-from daskboost.runners.cluster.transport import (
-    CALL,
-    CONNECT,
-    Payload,
-    Reply,
-)
+from daskboost.runners.cluster.transport import CALL, CONNECT, Payload, Reply
 from daskboost.runtime.dask_internals import add_handlers, event_loop, no_reply
 from daskboost.runtime.errors import WorkerLost
 
@@ -58,7 +53,7 @@ def close_session(worker: Any, fit_id: str, for_good: bool = False) -> WorkerSes
 
 def _close_if_abandoned(worker: Any, fit_id: str) -> None:
     session = _sessions.get((worker.id, fit_id))
-    if session is None or session.is_claimed:
+    if session is None or session.claim:
         return
     if time.monotonic() - session.last_used > _UNCLAIMED_SECONDS:
         close_session(worker, fit_id)

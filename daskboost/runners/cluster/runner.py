@@ -21,9 +21,9 @@ from daskboost.runners.cluster.reduce_tree import ChildConnections
 from daskboost.runners.cluster.session import Inventory, WorkerSession
 from daskboost.runners.cluster.sockets import has_socket
 from daskboost.runners.cluster.stragglers import Speeds
-from daskboost.runners.cluster.transport import PROBE_BYTES, Payload, Reply, Request, Serial, merge_replies
+from daskboost.runners.cluster.transport import PROBE_BYTES, Payload, Reply, Request, Serial, merge_replies, probe_rate
 from daskboost.runners.context import FitContext
-from daskboost.runners.costs import seconds_in_one_process, seconds_on_workers
+from daskboost.runners.costs import seconds_in_one_process, seconds_on_workers, suits_one_process
 from daskboost.runtime.errors import WorkerLost
 from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.shard import Shard
@@ -72,7 +72,6 @@ class ClusterRunner(Runner):
         mailbox.report, mailbox.speeds = self.report, self.speeds.factors
         self._serials = (Serial(settings.epoch, number) for number in itertools.count())
         self.threads: dict[str, int] = {}  # Of the workers at the last rebalancing. It is empty if one is due.
-        self._is_alone: bool | None = None  # Whether the driver's worker takes all rows, once that has been decided.
         self._journal_seen: dict[str, int] = {}  # How many entries each worker has.
         self._owners_by_set: dict[int, list[str]] = {}
 
@@ -84,8 +83,6 @@ class ClusterRunner(Runner):
         with_recovery(self._settle, self._on_loss)
 
     def begin_round(self) -> None:
-        if self._is_alone:
-            return
         rows = {
             address: sum(row_range.n_rows for row_range in own if row_range.data_set == TRAINING_SET)
             for address, own in self.owned.items()
@@ -153,14 +150,12 @@ class ClusterRunner(Runner):
         others = [address for address in weights if address != self.address]
         if others and self.report.link is None and options.runner != "worker":
             self.report.link = self._measure_link(others[-1])
-        if self._is_alone is None:
-            self._is_alone = options.runner == "worker"
-            fits = context.held_bytes <= context.budget.row_bytes and options.parallelism == "data"
-            if options.runner == "auto" and fits and self.report.link:
-                spread = seconds_on_workers(context, options, sum(weights.values()), self.report.link)
-                self._is_alone = seconds_in_one_process(context, options, context.n_threads) <= spread
-            self.report.runner = "worker" if self._is_alone else self.name
-        return {self.address: 1.0} if self._is_alone else weights
+        is_alone = options.runner == "worker"
+        if options.runner == "auto" and self.report.link and suits_one_process(context, options):
+            spread = seconds_on_workers(context, options, sum(weights.values()), self.report.link)
+            is_alone = seconds_in_one_process(context, options, context.n_threads) <= spread
+        self.report.runner = "worker" if is_alone else self.name
+        return {self.address: 1.0} if is_alone else weights
 
     def _measure_link(self, address: str) -> Link:
         """Time some exchanges with one worker. The first of each size also pays for connecting and for slow start."""
@@ -171,8 +166,7 @@ class ClusterRunner(Runner):
             return time.perf_counter() - began
 
         latency = min(seconds(0) for _ in range(3))
-        loaded = min(seconds(PROBE_BYTES) for _ in range(2))
-        return Link(latency, PROBE_BYTES / max(loaded - latency, loaded / 4))
+        return Link(latency, probe_rate(min(seconds(PROBE_BYTES) for _ in range(2)), latency))
 
     def _set_limits(self, inventories: list[Inventory], connects: bool) -> None:
         self.n_processes, self.is_local = len(inventories), list(self.owned) == [self.address]

@@ -1,6 +1,7 @@
 """A worker's side of one fit: its shards, and the calls and steps that reach them."""
 
 import os
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -80,7 +81,8 @@ class WorkerSession:
         self.worker = worker
         self.rpc = WorkerRPC(fit_id, worker)
         self.closed = threading.Event()
-        self.is_claimed, self.last_used = False, time.monotonic()
+        self.claim: object = None  # That of the latest `keepalive` task.
+        self.last_used = time.monotonic()
         self.threads = ThreadPoolExecutor(32, "daskboost")  # Started as needed: most only wait for other workers.
         self._lock = threading.Lock()
         self._shard_locks: dict[RowRange, threading.Lock] = defaultdict(threading.Lock)
@@ -161,7 +163,7 @@ class WorkerSession:
                 self._drop(row_range)
                 self.store.add(block, row_range.data_set)
             self._journal = []
-            self.store.drop_buffers()
+        self.store.drop_buffers()  # The new part may need other pools, which must not come on top of these.
         self._journal_epoch, self._owned, self._kept, self._rank = serial.epoch, owned, kept, rank
         self._catch_up(serial, 0, journal)
         self._connect_peers(serial, peers if self.worker.address in peers else [self.worker.address])
@@ -170,6 +172,7 @@ class WorkerSession:
     def _connect_peers(self, serial: Serial, peers: list[str]) -> None:
         """Connect to the partners of higher rank, and wait for the others to connect."""
         rank, check = Rank(peers.index(self.worker.address), len(peers)), partial(self._check_current, serial)
+        self._close_arrivals(before=serial)
         sockets: dict[int, FramedSocket] = {}
         self._peers = PeerConnections(rank, sockets)
         for partner in sorted(partners_of(rank), reverse=True):
@@ -177,11 +180,17 @@ class WorkerSession:
                 sockets[partner] = FramedSocket.connect(self.rpc, peers[partner], check, (*serial, rank.number))
             else:
                 sockets[partner] = wait_for(self.arrival((*serial, partner)), check)
-        self._arrivals.clear()
 
     def arrival(self, peer: tuple[int, ...]) -> Future[FramedSocket]:
         with self._lock:
             return self._arrivals[peer]
+
+    def _close_arrivals(self, before: Serial) -> None:
+        with self._lock:
+            arrivals = [self._arrivals.pop(peer) for peer in list(self._arrivals) if peer[:2] < before]
+        for arrival in arrivals:
+            if not arrival.cancel():
+                arrival.result().close()
 
     def _drop(self, row_range: RowRange) -> None:
         with self._locked([row_range]):
@@ -267,8 +276,6 @@ class WorkerSession:
         if self.mailbox:
             self.mailbox.wake()
         self._peers.close()
-        for arrival in list(self._arrivals.values()):
-            if not arrival.cancel():
-                arrival.result().close()
+        self._close_arrivals(before=Serial(sys.maxsize, 0))
         self.store.close()
         self.threads.shutdown(wait=False)

@@ -1,6 +1,7 @@
 """What the caller and the driver have workers run through Dask itself, as tasks or by `Client.run`."""
 
 import asyncio
+import time
 from typing import Any
 
 from distributed import get_worker, secede
@@ -9,13 +10,12 @@ from daskboost.data.block import Block
 from daskboost.model.report import WorkerReport
 from daskboost.runners.cluster.registry import close_session, open_session
 from daskboost.runners.cluster.session import Inventory
-from daskboost.runners.cluster.transport import (
-    Payload,
-)
+from daskboost.runners.cluster.transport import Payload
 from daskboost.runtime.dask_internals import cancellation_check, is_closing
 from daskboost.runtime.errors import WorkerLost
 
 _DRIVER_END_SECONDS = 0.25  # One that is in the middle of a long step ends by itself afterwards.
+_IDLE_SECONDS = 1.0  # A worker that was silent hears of its old task's end just as the caller takes it back.
 
 
 def can_open(payload: Payload) -> bool:
@@ -48,11 +48,12 @@ def keepalive(fit_id: str, settings: Payload) -> None:
         session = open_session(worker, fit_id, settings)
     except WorkerLost:  # The fit ended before this task had its turn.
         return
-    session.is_claimed = True
+    claim = session.claim = object()
     is_cancelled = cancellation_check(worker)
     secede()
-    while not session.closed.wait(0.25):
-        if is_cancelled() or is_closing(worker):
+    while not session.closed.wait(0.25) and session.claim is claim:
+        is_idle = time.monotonic() - session.last_used > _IDLE_SECONDS
+        if (is_cancelled() and is_idle) or is_closing(worker):
             close_session(worker, fit_id)
 
 

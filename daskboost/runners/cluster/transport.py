@@ -28,6 +28,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def probe_rate(seconds: float, latency: float) -> float:
+    """Return the bytes a second of a link that took this long for `PROBE_BYTES`. The bound guards against noise."""
+    return PROBE_BYTES / max(seconds - latency, seconds / 4)
+
+
 class Payload:
     """A pickled value, which is passed on unopened and whose large arrays are never copied."""
 

@@ -16,7 +16,7 @@ from daskboost.model.report import WorkerReport
 from daskboost.runners.cluster.recovery import with_recovery
 from daskboost.runners.cluster.session import Inventory, SessionSettings, WorkerSession
 from daskboost.runners.cluster.tasks import can_open, join_fit, keepalive, leave_fit
-from daskboost.runners.cluster.transport import PROBE_BYTES, P, Payload, T, WorkerRPC, all_of
+from daskboost.runners.cluster.transport import PROBE_BYTES, P, Payload, T, WorkerRPC, all_of, probe_rate
 from daskboost.runtime.errors import TrainingInterrupted, WorkerLost
 from daskboost.runtime.monitor import ClusterMonitor
 
@@ -51,6 +51,7 @@ class WorkerGroup:
 
     def register_workers(self) -> None:
         """Tie the sessions on new workers to this client, and find out whether it can reach them directly."""
+        self.monitor.check()  # A closed client raises an error of its own if it is given a task.
         workers = self.monitor.workers
         for address, future in list(self._keepalives.items()):
             if address not in workers or future.done():
@@ -67,6 +68,7 @@ class WorkerGroup:
     def show_round(self, number: int, address: str) -> None:
         """Run an empty task that is named for the round, unless the last one was a moment ago."""
         if time.monotonic() >= self._next_shown:
+            self.monitor.check()
             self._next_shown = time.monotonic() + _SHOWN_SECONDS
             self._shown = self.client.submit(
                 int, number, key=("daskboost-round", self.fit_id, number), workers=[address]
@@ -117,8 +119,7 @@ def upload_rate(monitor: ClusterMonitor) -> float:
     def measure() -> float:
         began = time.perf_counter()
         _run_on_a_worker(monitor, len, os.urandom(PROBE_BYTES))  # Dask would compress anything more regular.
-        seconds = time.perf_counter() - began
-        return PROBE_BYTES / max(seconds - monitor.round_trip, seconds / 4)
+        return probe_rate(time.perf_counter() - began, monitor.round_trip)
 
     return with_recovery(measure, lambda cause: None)
 
