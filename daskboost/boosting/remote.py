@@ -51,12 +51,11 @@ class RemoteBooster(Booster):
         return partial(_drive, self._plan._replace(records=self.records))
 
     def boost(self) -> Record:
+        self.runner.show_round(len(self.records) + 1)
         record = self.runner.receive()
         if self._measures_here:
-            record = self._keep_and_measure(record)
-        else:
-            self.records.append(record)
-        self.runner.show_round(len(self.records))
+            return self._keep_and_measure(record)
+        self.records.append(record)
         return record
 
     def higher_is_better(self) -> bool:

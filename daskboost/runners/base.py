@@ -83,7 +83,7 @@ class RemoteRunner(Runner):
 
     @abstractmethod
     def show_round(self, number: int) -> None:
-        """Show on the cluster's dashboard that this many rounds are done."""
+        """Show on the cluster's dashboard that the fit has reached this round."""
 
     @abstractmethod
     def can_send(self, value: Any) -> bool:

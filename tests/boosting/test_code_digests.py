@@ -113,11 +113,13 @@ def test_a_log_is_left_out_even_if_only_workers_have_added_to_it_during_the_fit(
 def test_digests_are_the_same_in_other_processes():
     code = """
 from sklearn.metrics import f1_score
-from tests.boosting.test_code_digests import SOURCES, define, digest_code
+from test_code_digests import SOURCES, define, digest_code
 print(digest_code({name: define(source) for name, source in SOURCES.items()} | {"library": f1_score}))
 """
     first, second = (
-        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed})
+        subprocess.check_output(
+            [sys.executable, "-c", code], cwd=os.path.dirname(__file__), env=os.environ | {"PYTHONHASHSEED": seed}
+        )
         for seed in "12"
     )
     assert first == second

@@ -11,6 +11,7 @@ import daskboost
 from daskboost.growth.parallel.histogram_steps import BuildDense, BuildSparse
 from daskboost.histograms.fixed_point import NARROW, WIDE, FixedPoint
 from daskboost.histograms.packing import add_packed, pack_bins, pack_gaps, unpack_gaps
+from daskboost.runners.context import FitContext
 from daskboost.runners.threads import ThreadRunner
 from daskboost.shards.step import StepContext
 
@@ -123,6 +124,6 @@ def test_merging_takes_exported_and_unexported_results_alike(is_sparse, monkeypa
 
     monkeypatch.setattr(ThreadRunner, "run", run)
     monkeypatch.setattr(ThreadRunner, "in_memory_shards", lambda runner: [])
-    monkeypatch.setattr(ThreadRunner, "_n_slots", lambda *_: 3)
+    monkeypatch.setattr(FitContext, "useful_slots", lambda *_: 3)
     assert daskboost.train(X, y, n_estimators=3, n_jobs=3).to_bytes() == expected
     assert min(merged) > 1

@@ -12,13 +12,14 @@ import dask
 import dask.array as da
 import numpy as np
 import psutil
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, secede
 
 import daskboost
 from daskboost.runners import costs
 from daskboost.runners.cluster import registry
 from daskboost.runners.cluster.runner import Probe
 from daskboost.runners.cluster.session import WorkerSession
+from daskboost.shards.journal import FinishedRound
 
 OPTIONS = {
     "objective": "binary:logistic",
@@ -191,3 +192,27 @@ def limit_file_size(n_bytes):
     previous, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, hard))
     return previous
+
+
+def count_tasks(dask_worker):
+    return len(dask_worker.state.tasks) + len(dask_worker.data)
+
+
+def freeze_once(marker):
+    if first_time(marker):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def freezing(marker, chunk):
+    freeze_once(marker)
+    return chunk
+
+
+def outlast(started, released):
+    started.set()
+    secede()
+    return released.wait(60)
+
+
+def rounds_driven():
+    return sum(isinstance(entry, FinishedRound) for held in registry._sessions.values() for entry in held._journal)

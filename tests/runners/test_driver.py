@@ -20,23 +20,18 @@ from runner_support import (
     is_clean,
     kill_a_worker,
     make_rows,
+    rounds_driven,
     wait_until,
 )
 
 import daskboost
-from daskboost.runners.cluster import registry
 from daskboost.runners.cluster.session import WorkerSession
 from daskboost.runners.cluster.worker_group import WorkerGroup
-from daskboost.shards.journal import FinishedRound
 
 
 @pytest.fixture
 def far_ahead(monkeypatch):
     monkeypatch.setattr("daskboost.runners.cluster.caller._LEAD_ROUND_TRIPS", 10**6)
-
-
-def rounds_driven():
-    return sum(isinstance(entry, FinishedRound) for held in registry._sessions.values() for entry in held._journal)
 
 
 def wait_for_the_driver(client, n_rounds):

@@ -13,17 +13,20 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from distributed import Client, Event, secede
+from distributed import Client, Event
 from runner_support import (
     OPTIONS,
     RUNNERS,
     chunked,
     cluster_of,
+    count_tasks,
     disturb,
-    first_time,
     fit,
+    freeze_once,
+    freezing,
     in_round,
     is_clean,
+    outlast,
     wait_until,
     while_binning,
 )
@@ -52,10 +55,6 @@ def where(client, caplog):
     wait_until(lambda: is_clean(client) and not any(client.run(count_tasks).values()))
 
 
-def count_tasks(dask_worker):
-    return len(dask_worker.state.tasks) + len(dask_worker.data)
-
-
 @contextmanager
 def silent_worker(client):
     """Freeze a worker for longer than the timeout, while nothing watches. Give its address and a way to thaw it."""
@@ -67,22 +66,6 @@ def silent_worker(client):
         yield address, partial(os.kill, pid, signal.SIGCONT)
     finally:
         os.kill(pid, signal.SIGCONT)
-
-
-def freeze_once(marker):
-    if first_time(marker):
-        os.kill(os.getpid(), signal.SIGSTOP)
-
-
-def freezing(marker, chunk):
-    freeze_once(marker)
-    return chunk
-
-
-def outlast(started, released):
-    started.set()
-    secede()
-    return released.wait(60)
 
 
 @pytest.mark.usefixtures("lockstep")

@@ -72,8 +72,7 @@ class ClusterCaller(RemoteRunner):
         return can_send(self._monitor, value)
 
     def show_round(self, number: int) -> None:
-        if self._driver:
-            self._workers.show_round(number, self._driver)
+        self._workers.show_round(number)
 
     def start(self, make_job: Callable[[], Job], runs_ahead: bool) -> Any:
         self._make_job, self._runs_ahead = make_job, runs_ahead

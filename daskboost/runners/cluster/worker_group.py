@@ -35,7 +35,6 @@ class WorkerGroup:
         self.number = next(_fit_numbers)
         self.serials = itertools.count()  # For the keys of tasks.
         self._keepalives: dict[str, Future] = {}
-        self._shown: Future | None = None
         self._next_shown = 0.0
         self._probes: dict[str, Any] = {}
 
@@ -65,14 +64,12 @@ class WorkerGroup:
             if address not in self._probes and self.client.direct_to_workers is not False:
                 self._probes[address] = self.monitor.start(self.rpc.probe(address))
 
-    def show_round(self, number: int, address: str) -> None:
+    def show_round(self, number: int) -> None:
         """Run an empty task that is named for the round, unless the last one was a moment ago."""
         if time.monotonic() >= self._next_shown:
             self.monitor.check()
             self._next_shown = time.monotonic() + _SHOWN_SECONDS
-            self._shown = self.client.submit(
-                int, number, key=("daskboost-round", self.fit_id, number), workers=[address]
-            )
+            self.monitor.start(_hold(self.client.submit(int, number, key=("daskboost-round", self.fit_id, number))))
 
     def call(
         self, address: str, method: Callable[Concatenate[WorkerSession, P], T], *args: P.args, **kwargs: P.kwargs
@@ -99,9 +96,14 @@ class WorkerGroup:
                 probe.cancel()
             for future in self._keepalives.values():
                 future.release()
-            self._shown = None
             self.monitor.close()
         return reports
+
+
+async def _hold(future: Future) -> None:
+    """Keep a future until its task has ended. An earlier release can overtake the task, which then stays for good."""
+    with suppress(Exception):
+        await future
 
 
 def can_send(monitor: ClusterMonitor, value: Any) -> bool:
