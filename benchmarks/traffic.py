@@ -1,17 +1,23 @@
 """Count what each worker sends on clusters of several sizes, beside the cost model of docs/clusters.md.
 
-The workers share this process and talk over TCP, so the bytes are those of a real cluster, but times would not be.
+The workers share this process and talk over TCP, so the bytes are those of a real cluster. Times would not be, so
+the driver's is processor time: all that its thread does in a round at default options, but for its own worker's share.
 """
 
 import argparse
 import math
+import statistics
+import time
+from unittest.mock import patch
 
 import numpy as np
 from distributed import Client, LocalCluster
 
 import daskboost
 from benchmarks.problems import BINARY, Source, untuned
+from daskboost.boosting.driver import Driver
 from daskboost.runners.base import FAN_IN
+from daskboost.runners.cluster.session import WorkerSession
 
 BINS = 256
 
@@ -46,6 +52,27 @@ def counted(client, runner, data, settings):
     return (traffic[1] - traffic[0]) / settings.trees
 
 
+def driver_seconds(client, data):
+    """The median for a round."""
+    rounds, boost, reply_to = [], Driver.boost, WorkerSession.reply_to
+
+    def timed_boost(driver):
+        rounds.append(-time.thread_time())
+        record = boost(driver)
+        rounds[-1] += time.thread_time()
+        return record
+
+    def untimed_reply(session, request, check=None):
+        began, reply = time.thread_time(), reply_to(session, request, check)
+        if check:  # Only the driver passes one.
+            rounds[-1:] = [seconds - (time.thread_time() - began) for seconds in rounds[-1:]]
+        return reply
+
+    with patch.object(Driver, "boost", timed_boost), patch.object(WorkerSession, "reply_to", untimed_reply):
+        daskboost.train(data, objective=BINARY, n_estimators=7, client=client, runner="resident", verbose=False)
+    return statistics.median(rounds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 4, 8, 16], help="powers of two")
@@ -56,8 +83,9 @@ def main():
     data = daskboost.Dataset(problem.X, problem.y)
 
     print("MB for each tree:\n")
-    print("| Workers | Predicted | Sent, mean | Sent, most | Received, most | Graph: sent, most | Received, most |")
-    print("| ---: " * 7 + "|")
+    print("| Workers | Predicted | Sent, mean | Sent, most | Received, most | Graph: sent, most ", end="")
+    print("| Received, most | Driver, ms |")
+    print("| ---: " * 8 + "|")
     local = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     for n_workers in settings.workers:
         with (
@@ -65,8 +93,11 @@ def main():
             Client(cluster) as client,
         ):
             resident, graph = (counted(client, runner, data, settings) for runner in ("resident", "graph"))
+            serial = driver_seconds(client, data)
         sizes = predicted(n_workers, settings), resident[:, 0].mean(), *resident.max(axis=0), *graph.max(axis=0)
-        print(f"| {n_workers} | {' | '.join(f'{size / 1e6:.2f}' for size in sizes)} |", flush=True)
+        print(
+            f"| {n_workers} | {' | '.join(f'{size / 1e6:.2f}' for size in sizes)} | {1000 * serial:.1f} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -88,6 +88,10 @@ LINE_SEARCH = Needs("line_search=True or an optimizer that implies it", lambda o
 FIXED_STEP = Needs("optimizer='gradient' and line_search=False", lambda options: not options.searches_line)
 
 
+def _asks_for_sampling(options: "Options") -> bool:
+    return options.subsample is not None or options.sampling_method == "gradient_based"
+
+
 def option(group: str, default: Any, values: Range, doc: str, needs: Needs | None = None) -> Any:
     """Declare an option. One whose default is None also accepts None."""
     return field(default=default, metadata={"group": group, "range": values, "doc": doc, "needs": needs})
@@ -169,7 +173,16 @@ class Options:
     opt_dense_col: float = option(TREES, 1.0, UNIT,
         "In columns at least this dense, missing values go left without a search.", EXACT)
 
-    subsample: float = option(SAMPLING, 1.0, FRACTION, "The chance that a row takes part in a round.")
+    subsample: Any = option(SAMPLING, None, FRACTION,
+        "The share of the rows that a round learns from. None: 1, but less on [large data](defaults.md).")
+    sampling_method: Any = option(SAMPLING, None, one_of("uniform", "gradient_based"),
+        "Give all rows the same chance, or favour large gradients and weight rows to make up for it. "
+        "None: 'uniform' if `subsample` is given; see [defaults](defaults.md).",
+        Needs(HIST.text, lambda options: HIST.holds(options) or options.sampling_method == "uniform"))
+    subsample_freq: Any = option(SAMPLING, None, integer(1),
+        "The number of rounds that share one sample. None: 1 if it is uniform; see [defaults](defaults.md).",
+        Needs("tree_method='hist', and subsample or sampling_method='gradient_based'", lambda options:
+              options.subsample_freq == 1 or (HIST.holds(options) and _asks_for_sampling(options))))
     colsample_bytree: float = option(SAMPLING, 1.0, FRACTION, "The share of columns that a tree may use.")
     colsample_bylevel: float = option(SAMPLING, 1.0, FRACTION, "The share of the tree's columns that a level may use.")
     colsample_bynode: Any = option(SAMPLING, None, FRACTION,
@@ -363,6 +376,9 @@ class ResolvedOptions(Options):
     reg_lambda: float
     split_shrinkage: float
     max_delta_step: float
+    subsample: float
+    sampling_method: str
+    subsample_freq: int
     colsample_bynode: float
     cat_split: str
 

@@ -20,6 +20,12 @@ def lockstep(monkeypatch):
     monkeypatch.setattr("daskboost.runners.cluster.caller._LEAD_ROUND_TRIPS", 0)
 
 
+@pytest.fixture
+def reads_twice(monkeypatch):
+    """Keep no raw chunks, as with data that is too large for that, so that binning reads the source again."""
+    monkeypatch.setattr("daskboost.data.inputs.keeping.KeptChunks.want", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def real_data_dir():
     if not REAL_DATA.is_dir():

@@ -1,5 +1,6 @@
 """The values of the options that were left as None, some of which depend on the data. The manual gives the rules."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from daskboost.boosting.sampling import can_learn_alone
 from daskboost.data.columns.constraints import interaction_groups, monotone_directions
 from daskboost.data.dataset import Dataset
 from daskboost.losses.base import Reduce, Rows
@@ -27,6 +29,7 @@ _PLAIN = {
     "split_shrinkage": 0.0,
     "colsample_bynode": 1.0,
 }
+_EVERY_ROW = {"subsample": 1.0, "sampling_method": "uniform", "subsample_freq": 1}
 _SORTED_CATEGORIES = {
     "max_cat_threshold": 64,
     "max_cat_to_onehot": 4,
@@ -40,6 +43,8 @@ _MOST_SAMPLED_COLUMNS = 1000  # With more, drawing them would cost more than the
 _LEAST_SHRUNK_ROWS = 100  # In fewer, no split stands out from noise.
 _LEAST_TAIL_ROWS = 15  # of a leaf, beyond its quantile. With fewer it covers too few new rows.
 _WIDEST_EXACT_HUBER = 100  # In slopes. Over labels that span more, the exact hessian is all but 0 for many rows.
+_LEAST_SAMPLED_ROWS, _SAMPLE_PER_ROOT = 2_000_000, 250
+_SAMPLE_PER_ROUND, _MOST_SHARING = 125_000, 10
 _TYPICAL_WEIGHTS = 0.999  # Weights are clipped at this quantile, so that a few rows cannot set the defaults.
 
 
@@ -57,6 +62,7 @@ def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Opti
     are_repeats = n_rows < _LEAST_SHRUNK_ROWS or summary.min_weight == summary.max_weight
     row_weight = _weight_nearest_one(data) if are_repeats else None
     defaults |= _tree_defaults(options, data, objective, n_rows, row_weight) | _category_defaults(options)
+    defaults |= _sampling_defaults(options, objective, n_rows)
     directions = monotone_directions(options.monotone_constraints, data.schema)
     return replace(
         _filled(options, defaults),
@@ -70,7 +76,7 @@ def with_first_release_defaults(options: Options, data: Dataset, objective: Obje
     """Return `options` with the defaults that release 0.1.0 chose, whose checkpoints do not say which were given."""
     defaults = _tree_defaults(options, data, objective, data.n_rows, _weight_nearest_one(data))
     defaults |= {"huber_hessian": "exact"} if isinstance(objective, PseudoHuber) else {}
-    return _filled(options, defaults | {"max_delta_step": objective.default_max_delta_step})
+    return _filled(options, defaults | {"max_delta_step": objective.default_max_delta_step} | _EVERY_ROW)
 
 
 def awaits_weights(options: Options) -> bool:
@@ -126,13 +132,29 @@ def _weight_nearest_one(data: Dataset) -> float:
     return min(max(1.0, data.summary.min_weight), data.summary.max_weight)
 
 
+def _is_automatic(options: Options) -> bool:
+    is_shaped = _any_given(options, "grow_policy", "max_depth", "max_leaves")
+    return options.tree_method == "hist" and options.gain == "newton" and not is_shaped
+
+
+def _sampling_defaults(options: Options, objective: Objective, n_rows: int) -> dict[str, Any]:
+    """The sample grows as the root of the rows. Rounds share it only if it is too large to be learnt by heart."""
+    may_share = can_learn_alone(options, objective)
+    is_left_to_us = not _any_given(options, "subsample", "sampling_method") and _is_automatic(options) and may_share
+    if not (options.sampling_method == "gradient_based" or (is_left_to_us and n_rows >= _LEAST_SAMPLED_ROWS)):
+        return _EVERY_ROW
+    subsample = options.subsample or min(float(f"{_SAMPLE_PER_ROOT / math.sqrt(n_rows):.2g}"), 0.5)
+    n_sharing = min(round(subsample * n_rows / _SAMPLE_PER_ROUND), _MOST_SHARING) if may_share and subsample < 1 else 1
+    return {"subsample": subsample, "sampling_method": "gradient_based", "subsample_freq": max(n_sharing, 1)}
+
+
 def _tree_defaults(
     options: Options, data: Dataset, objective: Objective, n_rows: int, row_weight: float | None
 ) -> dict[str, Any]:
     """Return the defaults for `n_rows` that each count as `row_weight`. With None, those that it bears on are None."""
     if options.tree_method == "exact":
         return _PLAIN | {"learning_rate": 0.3}
-    if options.gain == "newton" and not _any_given(options, "grow_policy", "max_depth", "max_leaves"):
+    if _is_automatic(options):
         return _automatic(options, data, objective, n_rows, row_weight)
     defaults: dict[str, Any] = _PLAIN | {"learning_rate": 0.1}
     if options.max_leaves and not _any_given(options, "grow_policy", "max_depth"):

@@ -10,6 +10,7 @@ from daskboost.boosting.defaults import resolve
 from daskboost.boosting.evaluation import reducer
 from daskboost.boosting.leaf_values import finish_leaves, search_line
 from daskboost.boosting.optimizers import make_optimizer
+from daskboost.boosting.sampling import Sampler
 from daskboost.growth.builder import Builder
 from daskboost.growth.exact.builder import ExactBuilder
 from daskboost.growth.grower import Grower
@@ -30,13 +31,16 @@ class Driver(Booster):
         self.options = resolve(plan.options, reducer(runner, TRAINING_SET))
         options, self._objective = replace(self.options, random_state=context.config.seed), context.config.objective
         self._optimizer = make_optimizer(options, self._objective)
+        self._sampler = Sampler(runner, options)
         self._builder: Builder
         if options.tree_method == "exact":
             self._builder = ExactBuilder(context, runner, options)
         else:
             self._builder = Grower(context, runner, options, initial.rounds if initial else [])
         shrinks = options.split_shrinkage or (options.cat_split == "shrunk" and context.training_set.schema.categorical)
-        self._stride = stride_for(context.training_set.summary.n_weighted_rows) if shrinks else 0
+        self._stride = (
+            stride_for(round(context.training_set.summary.n_weighted_rows * context.copied_share)) if shrinks else 0
+        )
         self._first_variance = 0.0
         if options.split_shrinkage:
             self._first_variance = variance_before_trees(self._objective, reducer(runner, TRAINING_SET))
@@ -59,9 +63,10 @@ class Driver(Booster):
         runner, options = self.runner, self.options
         runner.begin_round()
         start = self._optimizer.start(self._rounds, runner)
+        start = self._sampler.carry_over(start, self.records[-1].start if self.records else None)
         if constant := self._objective.round_constant(reducer(runner, TRAINING_SET, start)):
             start = start._replace(loss_constant=constant)
-        start = self._optimizer.direct(start, runner)
+        start = self._sampler.draw_if_due(self._optimizer.direct(start, runner))
         grown = self._builder.grow(start, self._take_gradients(start))
 
         if not (options.allow_empty_trees or has_split(grown.trees)):

@@ -19,6 +19,7 @@ from daskboost.boosting.optimizers import make_optimizer
 from daskboost.boosting.progress import Display
 from daskboost.boosting.remote import RemoteBooster
 from daskboost.boosting.rounds import run_rounds
+from daskboost.boosting.sampling import sample_gradients
 from daskboost.data.dataset import Dataset
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective, make_objective
@@ -136,6 +137,8 @@ def open_booster(
         float(options.subsample),
         options.filter_zero_gradients,
         data.schema.padding,
+        sample_gradients(options, objective, data.n_rows),
+        options.sampling_method == "gradient_based" and options.subsample < 1,
     )
     is_exact = options.tree_method == "exact"  # Its rows have been gathered, and the cluster has no further part.
     with open_runner(datasets, config, options, None if is_exact else client, display.advance) as runner:

@@ -22,6 +22,7 @@ from daskboost.data.continuation import Continuation, InitialModel
 from daskboost.data.info import DatasetInfo, binning_options
 from daskboost.data.inputs.chunks import is_lazy, new_name
 from daskboost.data.inputs.execution import Executor, active_client
+from daskboost.data.inputs.keeping import KeptChunks
 from daskboost.data.inputs.source import Source
 from daskboost.data.inputs.targets import Summary
 from daskboost.data.providers import (
@@ -109,7 +110,7 @@ class Dataset:
             target.check_replaceable()
         elif overwrite:
             raise ValueError("overwrite=True would be ignored: it needs store=.")
-        executor = Executor.of(options, client or active_client())
+        executor = Executor.of(options, client or active_client())._replace(kept=KeptChunks(memory_limit))
         with executor.watching(is_lazy(X)):
             source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
             self._sketch(source, options, executor, reference, hashes=True)
@@ -144,6 +145,7 @@ class Dataset:
         `base_margin` and `qid`.
         """
         dataset, executor = cls.__new__(cls), Executor.of(options, client)
+        executor = executor._replace(kept=KeptChunks(options.memory_limit) if reference is None else None)
         source = Source.open(executor, X, y, **row_arguments)
         if on_total:
             on_total(source.n_rows)
@@ -173,7 +175,7 @@ class Dataset:
         size = source.n_rows, sketch.n_entries, sketch.is_sparse
         self._info = DatasetInfo(*size, sketch.schema, binning, settings, sketch.summary, source.query_starts)
         binner = Binner(sketch.schema, binning, sketch.is_sparse, initial, sketch.summary)
-        self._provider = StreamedBlocks(source, binner, sketch.checksums)
+        self._provider = StreamedBlocks(source, binner, sketch.checksums, executor.kept)
         self._find_fingerprint = find_fingerprint(source, sketch, executor)
         self._initial_outputs = initial.n_outputs if initial else 0
 
@@ -270,6 +272,8 @@ class Dataset:
         edges = part_edges(self.n_rows, n_slots, part_rows, provider.chunk_edges, provider.allowed_edges).tolist()
         ranges = list(itertools.pairwise(edges))
         tasks, graph = [provider.task(start, stop, max_rows) for start, stop in ranges], provider.graph
+        if graph is not None and provider.kept:
+            graph = provider.kept.in_place_in(graph)
         if self._changes:
             changes: Any = self._changes
             if graph is not None:
@@ -278,6 +282,11 @@ class Dataset:
             tasks = [Task(None, _change_blocks, changes, task) for task in tasks]
         loads = make_loads(tasks, graph, provider.throttle)
         return [Part(start, stop - start, load) for (start, stop), load in zip(ranges, loads, strict=True)]
+
+    def release_chunks(self) -> None:
+        """Free the raw chunks that were kept for the first loading. Any later one reads the source again."""
+        if self._provider.kept:
+            self._provider.kept.release()
 
     def continued(self, initial: InitialModel) -> Self:
         """Return the same rows, with the model's margins added to the base margin and its numbering of the levels."""

@@ -28,6 +28,7 @@ from daskboost.data.containers import as_csr, is_sparse
 from daskboost.data.continuation import InitialModel, add_margins
 from daskboost.data.inputs.chunks import Graph, new_name, overlaps
 from daskboost.data.inputs.execution import Executor, add_tasks
+from daskboost.data.inputs.keeping import KeptChunks
 from daskboost.data.inputs.source import RawRows, Source
 from daskboost.data.inputs.targets import Summary
 from daskboost.data.inputs.throttling import Throttle
@@ -47,6 +48,7 @@ class BlockProvider(ABC):
     allowed_edges: np.ndarray | None  # where a task's rows may begin and end; None: anywhere
     most_rows: float = np.inf  # the most rows that are worth joining for one task
     throttle = Throttle()  # for tasks that read raw chunks
+    kept: KeptChunks | None = None  # those that need not be read again
 
     @property
     def client(self) -> Any:
@@ -105,8 +107,8 @@ def _join_sparse(parts: list[SparseCodes]) -> SparseCodes:
 class StreamedBlocks(BlockProvider):
     """Blocks that are binned from the source each time, and never stored."""
 
-    def __init__(self, source: Source, binner: Binner, checksums: Checksums | None) -> None:
-        self._source = source
+    def __init__(self, source: Source, binner: Binner, checksums: Checksums | None, kept: KeptChunks | None) -> None:
+        self._source, self.kept = source, kept
         self._binner: Any = binner
         self._checksums = None
         self.graph, self.allowed_edges = None, source.query_starts

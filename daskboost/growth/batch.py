@@ -37,6 +37,10 @@ class Batch(NamedTuple):
     def of(cls, tasks: np.ndarray, most_items: int, n_threads: int) -> Self:
         return cls(new_queue(most_items), np.zeros(1, _PROGRESS), tasks, n_threads)
 
+    def with_room(self, n_items: int) -> Self:
+        queue = new_queue(n_items)
+        return self._replace(queue=queue) if len(queue) > len(self.queue) else self
+
 
 class ShardRows(NamedTuple):
     """The shards that are in this process's memory, with one thread's scratch arrays for them."""
@@ -53,4 +57,4 @@ class RowShare(NamedTuple):
 
     n_shards: int  # 0 if it searches histograms that were built elsewhere.
     n_rows: int
-    total_rows: int  # In all processes.
+    total_rows: int  # In all processes. Of a sample, it is an estimate.

@@ -50,7 +50,7 @@ def split_params_of(options: ResolvedOptions) -> SplitParams:
 
 def split_params_of_round(params: SplitParams, stats: GradientStats) -> SplitParams:
     """The more of the labels the model explains, the likelier it is that a weak split is real."""
-    if not (params.split_shrinkage or stats.moments.n_terms):
+    if not (params.split_shrinkage or stats.moments.terms):
         return params
     shrinkage = params.split_shrinkage * math.sqrt(stats.unexplained)
     return params._replace(split_shrinkage=shrinkage, dispersion=stats.moments.dispersion)

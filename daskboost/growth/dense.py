@@ -97,7 +97,8 @@ class DenseFormat:
         """Allocate the cache of histograms, for bins of this scale's width."""
         n_columns, size = len(self._layout.absent_codes), int(self._layout.offsets[-1]) * len(scale.lanes)
         # Summing a small node again is quick only for a process that has all of its rows.
-        least_rows = int(_WORTH_CACHING * self._bins_per_bundle) if self.share.n_rows == self.share.total_rows else 0
+        has_all_rows = self.share.n_rows > 0.75 * self.share.total_rows
+        least_rows = int(_WORTH_CACHING * self._bins_per_bundle) if has_all_rows else 0
         pool = PoolSlots.of(limits, 8 * size + n_columns, n_columns, least_rows)
         cached = CachedHistograms(np.empty((len(pool.owners), size), np.int64), pool.is_splittable)
         self.buffers = self.buffers._replace(cached=cached)

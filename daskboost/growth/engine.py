@@ -34,7 +34,7 @@ class RoundContext(NamedTuple):
 class EngineLimits(NamedTuple):
     """The sizes that an engine's buffers are chosen from."""
 
-    n_rows: int  # Of the whole training set.
+    n_rows: int  # About how many the trees are grown on, in all processes.
     entries_per_row: float  # The codes that an average row stores.
     pool: PoolLimits
     batch_bytes: int  # What one copy of a batch's histograms should take.
@@ -95,6 +95,12 @@ class TreeEngine:
         self._is_allowed = np.empty((2 * n_tasks, n_masked), np.uint8)
         self.candidates = SplitCandidates.empty(n_threads, 2 * n_tasks, n_right_codes)
         self.top_columns = TopColumns.empty(n_threads, 2 * n_tasks, top_k)
+
+    def replace_shards(self, shards: Sequence[Shard]) -> None:
+        """Build from these from the next round on. They are another sample of about as many rows."""
+        self._shards = shards
+        self.format.share = self.format.share._replace(n_shards=len(shards), n_rows=sum(s.n_rows for s in shards))
+        self._batch = self._batch.with_room(len(shards))
 
     def begin_round(self, journal: Journal, current: RoundContext) -> None:
         """Forget the cached histograms, and get ready to search these columns."""

@@ -22,6 +22,8 @@ from daskboost.runners.base import Runner
 from daskboost.runners.context import FitContext
 from daskboost.runners.costs import speculation_for
 from daskboost.shards.journal import BundleColumns, RoundStart, Routing
+from daskboost.shards.sampling import LEAST_CHANCE
+from daskboost.shards.shard import Shard
 from daskboost.shards.steps import CatchUp, GradientStats, LowestCodes, SquaredGradients
 from daskboost.splitting.records import SplitCriteria
 
@@ -59,7 +61,7 @@ class Grower:
     """Grows a round's trees, one for each output, together: a batch holds nodes of them all."""
 
     def __init__(self, context: FitContext, runner: Runner, options: ResolvedOptions, earlier: list[Round]) -> None:
-        """`earlier` are the rounds of the model that is being continued. The journal must still be empty."""
+        """`earlier` are the rounds of the model that is being continued. The journal must have no margins yet."""
         self._context, self._runner, self._options, self._data = context, runner, options, context.training_set
         n_columns = self._data.schema.n_columns
         self._params = split_params_of(options)
@@ -73,23 +75,22 @@ class Grower:
         if bundling := self._bundling():
             context.journal.append(BundleColumns(bundling))
             runner.run(CatchUp())  # Bundled shards are smaller, so paged ones may now all be in memory.
-        self._placement = -1  # That of the runner for which the frontier and the parallelism were made.
+        # The runner's placement for which the frontier and the parallelism were made, and whether it was in memory.
+        self._made_for = -1, False
 
-    def _policy(self) -> GrowthPolicy:
+    def _policy(self, is_in_memory: bool) -> GrowthPolicy:
         options = self._options
         by_gain = options.grow_policy == "lossguide"
         speculation = 1.0
         if self._penalties.are_on:  # Each split changes the gains of the next.
             speculation = 0.0
         elif by_gain and options.max_leaves:
-            speculation = self._speculation()
+            speculation = _IN_MEMORY_SPECULATION if is_in_memory else self._speculation()
         max_depth, max_leaves = min(options.max_depth or UNLIMITED, UNLIMITED), options.max_leaves or UNLIMITED
         return GrowthPolicy(by_gain, max_depth, max_leaves - 1, speculation)
 
     def _speculation(self) -> float:
         runner, link = self._runner, self._runner.report.link
-        if runner.in_memory_shards():
-            return _IN_MEMORY_SPECULATION
         if link is None or runner.is_local:
             return _PAGED_SPECULATION
         speculation = speculation_for(self._context, self._options.max_leaves, runner.n_processes, link)
@@ -97,7 +98,7 @@ class Grower:
 
     def _bundling(self) -> Bundling | None:
         """Bundle columns as far as an average node has the rows, in each process, to pay for their joint bins."""
-        runner, layout, n_leaves = self._runner, self._context.config.layout, self._policy().most_leaves
+        runner, layout, n_leaves = self._runner, self._context.config.layout, self._policy(True).most_leaves
         n_rows = self._data.n_rows * self._options.subsample / max(runner.n_processes, self._context.n_voters)
         fitting = runner.request_bytes // (8 * len(WIDE) * len(layout.absent_codes))
         most_codes = int(min(n_rows * math.log2(n_leaves) / n_leaves / _WORTH_BUNDLING, fitting, MOST_JOINT_CODES))
@@ -107,7 +108,7 @@ class Grower:
             return None
         return Bundling.of(layout, runner.run(LowestCodes()).astype(np.int64), most_codes)
 
-    def _choose_parallelism(self) -> Parallelism:
+    def _choose_parallelism(self, shards: list[Shard]) -> Parallelism:
         context, runner, options, frontier = self._context, self._runner, self._options, self._frontier
         if options.parallelism == "feature":
             return FeatureParallel(context, runner, options, frontier)
@@ -116,13 +117,16 @@ class Grower:
         pauses = self._penalties.are_on or self._params.confidence > 0
         if not pauses and ReduceScatter.suits(runner):
             return ReduceScatter(context, runner, options, frontier)
-        return DataParallel(context, runner, options, frontier, pauses)
+        return DataParallel(context, runner, options, frontier, pauses, shards)
 
     def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
-        if self._placement != self._runner.placement:
-            self._placement = self._runner.placement
-            self._frontier = Frontier(self._context.config.n_outputs, self._policy())
-            self._parallelism = self._choose_parallelism()
+        shards = self._runner.in_memory_shards(start)
+        if self._made_for != (self._runner.placement, bool(shards)):
+            self._made_for = self._runner.placement, bool(shards)
+            self._frontier = Frontier(self._context.config.n_outputs, self._policy(bool(shards)))
+            self._parallelism = self._choose_parallelism(shards)
+        elif shards and start.drawn_in == start.number:
+            self._parallelism.take_sample(shards)
         frontier, criteria = self._frontier, self._criteria(stats)
         current = RoundContext(start, self._sampler.of_round(start.number), criteria)
         frontier.init_roots(self._options.seed, start.number)
@@ -142,12 +146,16 @@ class Grower:
 
     def _criteria(self, stats: GradientStats) -> SplitCriteria:
         params, summary = split_params_of_round(self._params, stats), self._data.summary
+        is_weighted = self._context.config.is_gradient_based
+        row_weight = (
+            1 / self._options.subsample if is_weighted else 1.0
+        )  # The noise of a weighted sample grows as this.
+        most_weight = summary.max_weight * (1.001 * row_weight / LEAST_CHANCE if is_weighted else 1.0)
         scale = choose_scale(
             stats,
-            self._data.n_rows,
-            least_denominator=params.reg_lambda + params.min_child_weight,
+            least_denominator=(params.reg_lambda + params.min_child_weight) * row_weight,
             may_be_coarse=self._may_be_coarse,
-            summed_weight=summary.max_weight if params.first_order and summary.has_weights else 0.0,
+            summed_weight=most_weight if params.first_order and (summary.has_weights or is_weighted) else 0.0,
         )
         return SplitCriteria(params, scale, self._monotone, self._penalties.values, stats.least_hessian >= 0)
 

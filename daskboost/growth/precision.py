@@ -35,14 +35,14 @@ def allows_coarse_rows(objective: Objective, n_rows: int, n_columns: int) -> boo
 
 
 def choose_scale(
-    stats: GradientStats, n_rows: int, least_denominator: float, may_be_coarse: bool, summed_weight: float
+    stats: GradientStats, least_denominator: float, may_be_coarse: bool, summed_weight: float
 ) -> FixedPoint:
     """Return the cheapest format whose rounding is far below the sampling noise of any leaf.
 
     `least_denominator` is what the options guarantee of H + lambda. `summed_weight` is the largest weight if weights
     are summed, else 0.
     """
-    gradient, hessian, least_hessian = stats[:3]
+    gradient, hessian, least_hessian, n_rows = stats[:4]
     count_bits = n_rows.bit_length()
     wide_bits = row_bits(n_rows)
     narrow_gradient_bits = NARROW_SUM_BITS - count_bits

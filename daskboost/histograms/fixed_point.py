@@ -130,11 +130,12 @@ def sum_of_bins(histogram: np.ndarray, start: int, stop: int, scale: FixedPoint)
 
 
 @helper
-def pack_rows(words: np.ndarray, first_row: int, scale: FixedPoint) -> None:
+def pack_rows(words: np.ndarray, first_row: int, row_ids: np.ndarray, scale: FixedPoint) -> None:
     """Turn each row's float32 gradient and hessian, seen as int64 (n_outputs, n_rows), into a word in their place.
 
     A word is the gradient, the hessian and a count of 1, from the high bits down. With so few bits, each is rounded
     up with the probability of its fraction, which keeps sums unbiased even when many rows share a value.
+    It goes by the row's index in the data set, which `row_ids` gives unless it is empty.
     """
     hessian_factor = scale.hessian_factor if scale.packed_gradient_shift > PACKED_COUNT_BITS else 0.0
     for output in range(len(words)):
@@ -142,7 +143,7 @@ def pack_rows(words: np.ndarray, first_row: int, scale: FixedPoint) -> None:
         for row in range(len(own)):
             gradient, hessian = split_gradient_pair(own[row])
             # Two Weyl sequences over the global row index, in (-0.5, 0.5).
-            index = np.uint32(first_row + row)
+            index = row_ids[row] if len(row_ids) else np.uint32(first_row + row)
             first = np.int32(index * np.uint32(0x9E3779B9)) * _DITHER_UNIT
             second = np.int32(index * np.uint32(0xC13FA9A9)) * _DITHER_UNIT
             own[row] = (

@@ -11,6 +11,19 @@ import numpy as np
 from daskboost.runtime.intrinsics import array_at
 from daskboost.runtime.jit import helper
 
+# The shard's arrays that kernels reach through its view.
+ADDRESSES = (
+    "codes",
+    "by_column",
+    "gradients",
+    "weights",
+    "order",
+    "row_ids",
+    "row_starts",
+    "column_starts",
+    "column_rows",
+)
+
 SHARD_VIEW = np.dtype(
     [
         ("first_row", np.int64),
@@ -23,16 +36,8 @@ SHARD_VIEW = np.dtype(
         ("n_nodes", np.int64),  # How many `ranges` has room for.
         ("n_applied", np.int64),  # How many of the round's splits the rows have followed.
         ("is_packed", np.int64),  # Whether the round's gradients have been turned into packed words.
-        # The rest are addresses.
-        ("codes", np.int64),
-        ("by_column", np.int64),
-        ("gradients", np.int64),
-        ("weights", np.int64),
-        ("order", np.int64),
-        ("ranges", np.int64),
-        ("row_starts", np.int64),
-        ("column_starts", np.int64),
-        ("column_rows", np.int64),
+        ("ranges", np.int64),  # This and the rest are addresses, which are 0 for an array that the shard lacks.
+        *((name, np.int64) for name in ADDRESSES),
     ]
 )
 

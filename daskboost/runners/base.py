@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from daskboost.model.report import Report
 from daskboost.runners.context import FitContext
+from daskboost.shards.journal import RoundStart
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step
 
@@ -28,7 +29,7 @@ class Runner(ABC):
     is_local: bool  # Whether the shards are in the driver's process.
     request_bytes: int  # The largest histogram result that one step may ask for.
     n_processes = 1  # How many hold shards.
-    is_paged = False  # Whether any worker pages its shards.
+    is_paged = False  # Whether any worker pages the shards that trees are grown on.
     peer_limits: PeerLimits | None = None  # None if the workers cannot talk to each other during a step.
     placement = 0  # It rises whenever shards have moved, and the attributes above may have changed.
 
@@ -51,8 +52,8 @@ class Runner(ABC):
     def begin_round(self) -> None:  # noqa: B027
         """Take the chance to move shards, which costs least between rounds."""
 
-    def in_memory_shards(self) -> list[Shard]:
-        """Return the training shards if the driver may use them directly and none is paged, and else none."""
+    def in_memory_shards(self, start: RoundStart) -> list[Shard]:
+        """Return the shards that a round learns from, if all are in the driver's memory, and else none."""
         return []
 
     def __enter__(self) -> Self:

@@ -52,7 +52,7 @@ def _n_levels(options: Options) -> int:
 
 
 def _level_seconds(context: FitContext) -> float:
-    return context.training_set.binned_bytes * context.config.n_outputs * _SECONDS_PER_CODE
+    return context.training_set.binned_bytes * context.copied_share * context.config.n_outputs * _SECONDS_PER_CODE
 
 
 def _n_bins(context: FitContext, n_histograms: int) -> int:

@@ -33,7 +33,10 @@ def open_runner(
         else:
             runner = _cluster_runner(context, options, client, on_error)
         on_error.enter_context(runner)
-        runner.load(on_progress or (lambda n_rows: None))
+        try:
+            runner.load(on_progress or (lambda n_rows: None))
+        finally:
+            datasets[0].release_chunks()
         on_error.pop_all()
     return runner
 

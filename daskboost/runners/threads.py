@@ -13,6 +13,7 @@ from daskboost.runners.context import FitContext
 from daskboost.runtime.errors import TrainingInterrupted
 from daskboost.runtime.spilling import ScratchError
 from daskboost.runtime.threads import run_in_threads
+from daskboost.shards.journal import RoundStart
 from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step, StepContext
@@ -36,7 +37,7 @@ class ThreadRunner(Runner):
             context.n_threads,
             options.cache_dir,
             context.voter_edges,
-            context.held_bytes,
+            context.expected_rows,
         )
         self.request_bytes = context.budget.request_bytes(context.n_threads * context.n_voters + 1)
         self._buffers: Buffers = {}
@@ -55,8 +56,8 @@ class ThreadRunner(Runner):
         if self._monitor:  # The cluster has no further part.
             self._monitor.close()
 
-    def in_memory_shards(self) -> list[Shard]:
-        return self._step_contexts[TRAINING_SET].in_memory if self.name == ThreadRunner.name else []
+    def in_memory_shards(self, start: RoundStart) -> list[Shard]:
+        return self._step_contexts[TRAINING_SET].of_round(start).in_memory if self.name == ThreadRunner.name else []
 
     def _load(self, data_set: int, on_progress: OnProgress) -> None:
         def keep(blocks: list[Block]) -> None:
@@ -65,8 +66,7 @@ class ThreadRunner(Runner):
                 on_progress(block.n_rows)
 
         dataset = self.context.datasets[data_set]
-        n_slots = self.context.useful_slots(dataset, self.store.n_threads)
-        parts = self.context.parts(dataset, n_slots, self.context.budget.shard_bytes(self.store.n_threads))
+        parts = self.context.parts(dataset, [self.store.n_threads], [self.context.budget])
         if dataset.is_lazy:
             self._compute([part.load for part in parts], keep)
         else:

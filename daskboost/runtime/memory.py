@@ -80,9 +80,13 @@ def free_bytes_under(limit: int, used: int) -> int:
     return int(_USABLE_SHARE * limit) - max(used, _LIBRARY_BYTES)
 
 
-def stays_in_file_cache(n_bytes: int) -> bool:
-    """Return whether the system can easily keep a file of this size in memory that no process is using."""
-    return 4 * n_bytes < _process_limit(None, _process_bytes())
+def blocks_read() -> int:
+    """Return how much this process has read from disks, on Linux, in a tenth of the time that psutil takes."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 def _process_bytes() -> int:

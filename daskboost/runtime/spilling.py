@@ -29,10 +29,6 @@ class Page(NamedTuple):
     size: int
     arrays: dict[str, tuple[int, tuple[int, ...], np.dtype]]  # Offset from the start, shape and type.
 
-    def extent(self, name: str) -> tuple[int, int]:
-        offset, shape, dtype = self.arrays[name]
-        return offset, offset + math.prod(shape) * dtype.itemsize
-
 
 def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
@@ -63,7 +59,7 @@ class SpillFile:
     def __init__(self, directory: PathLike | None) -> None:
         self._directory = absolute_folder(directory) or default_folder()
         self._lock = threading.Lock()
-        self._end = 0
+        self._end = self._n_used = 0
         self._unused: list[tuple[int, int]] = []
         try:
             os.makedirs(self._directory, mode=0o700, exist_ok=True)
@@ -89,7 +85,8 @@ class SpillFile:
 
     def map(self, page: Page) -> dict[str, np.ndarray]:
         """Map the page's arrays, writable in place. They count as this process's memory until the last is dropped."""
-        mapping = self._mapping(page)
+        with self._lock:
+            mapping = mmap.mmap(self._file.fileno(), page.size, offset=page.start)
         return {
             name: np.frombuffer(mapping, dtype, math.prod(shape), offset).reshape(shape)
             for name, (offset, shape, dtype) in page.arrays.items()
@@ -98,17 +95,22 @@ class SpillFile:
     def release(self, page: Page) -> None:
         with self._lock:
             self._unused.append((page.start, page.size))
+            self._n_used -= 1
+            if not self._n_used:  # The next pages need not fit the gaps.
+                self._unused, self._end = [], 0
+
+    def fetch(self, page: Page) -> None:
+        """Have the system start reading a whole page, which is quicker than faulting it in bit by bit."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.fileno(), page.start, page.size, os.POSIX_FADV_WILLNEED)
 
     def close(self) -> None:
         with self._lock:  # Or a write under way could land in the next file to get this descriptor.
             self._file.close()
 
-    def _mapping(self, page: Page) -> mmap.mmap:
-        with self._lock:
-            return mmap.mmap(self._file.fileno(), page.size, offset=page.start)
-
     def _allocate(self, size: int) -> tuple[int, int]:
         with self._lock:
+            self._n_used += 1
             for position, (_, available) in enumerate(self._unused):
                 if size <= available:
                     return self._unused.pop(position)

@@ -17,6 +17,7 @@ from daskboost.runtime.randomness import mix
 from daskboost.runtime.scratch import scratch_floats
 
 _ENOUGH_ROWS, _LONGEST_STRIDE = 20_000, 17
+_NO_WEIGHTS = np.empty(0)
 
 
 def stride_for(n_rows: int) -> int:
@@ -27,48 +28,84 @@ def stride_for(n_rows: int) -> int:
 class Moments(NamedTuple):
     """Exact totals, so that they do not depend on how rows are divided."""
 
-    n_terms: int = 0
+    terms: int = 0  # Their number. In a weighted sample these four estimate the totals of all rows.
     gradients: int = 0
     squares: int = 0
     hessians: int = 0
+    noise: int = 0  # The squares of the gradients as they are summed, with any weights of the sample.
 
     @classmethod
-    def of(cls, derivatives: np.ndarray, first_row: int, stride: int = 1, key: int = 0) -> Self:
+    def of(
+        cls, derivatives: np.ndarray, first_row: int, stride: int = 1, key: int = 0, weights: np.ndarray = _NO_WEIGHTS
+    ) -> Self:
         """Return the moments of one row in each run of `stride`, drawn by `key` and the run's place in the data set.
 
         `derivatives` is contiguous float32 (n_outputs, n_rows, 2), and starts at row `first_row` of the data set.
+        `weights` are the inverse chances, if the rows are a sample whose derivatives have been multiplied by those.
         """
-        places = np.zeros((3, N_PLACES), np.int64)
-        tiles = scratch_floats("moments", 4 * TILE).reshape(4, TILE)
-        n_terms = _sum_moments(derivatives, first_row, stride, key, tiles, places)
-        return cls(n_terms, *map(total_of, places))
+        places = np.zeros((5 if len(weights) else 3, N_PLACES), np.int64)
+        tiles = scratch_floats("moments", 6 * TILE).reshape(6, TILE)
+        n_terms = _sum_moments(derivatives, weights, first_row, stride, key, tiles, places)
+        gradients, noise, hessians, *of_all_rows = map(total_of, places)
+        squares, terms = of_all_rows or (noise, n_terms * ONE)
+        return cls(terms, gradients, squares, hessians, noise)
+
+    @classmethod
+    def of_sample(
+        cls, derivatives: np.ndarray, row_ids: np.ndarray, weights: np.ndarray, stride: int, key: int
+    ) -> Self:
+        """Return the moments of about one in `stride` of a sample's rows."""
+        rows = scratch_floats("picked", len(row_ids)).view(np.int64)
+        rows = rows[: _pick(row_ids, key, 2**32 // stride - 1, rows)]
+        return cls.of(derivatives.take(rows, axis=1), 0, weights=weights.take(rows) if len(weights) else weights)
 
     def plus(self, other: Self) -> Self:
         return type(self)(*add_totals(self, other))
 
-    @property
-    def _centred_squares(self) -> int:
-        return max(self.squares - self.gradients**2 // (max(self.n_terms, 1) * ONE), 0)
+    def _centred(self, squares: int) -> int:
+        return max(squares - self.gradients**2 // max(self.terms, ONE), 0)
 
     @property
     def variance(self) -> float:
-        return ratio(self._centred_squares, max(self.n_terms, 1) * ONE)
+        return ratio(self._centred(self.squares), max(self.terms, ONE))
 
     @property
     def dispersion(self) -> float:
         """The gradients' variance for each unit of hessian, or 0 if that is unknown."""
-        return ratio(self._centred_squares, self.hessians) if self.hessians > 0 else 0.0
+        import os
+
+        if self.noise != self.squares and self.hessians > 0:
+            power = float(os.environ.get("DPOW", 0.5))
+            return ratio(self._centred(self.squares), self.hessians) * ratio(self.noise, self.squares) ** power
+        return ratio(self._centred(self.noise), self.hessians) if self.hessians > 0 else 0.0
+
+
+@kernel
+def _pick(row_ids: np.ndarray, key: int, most: int, out: np.ndarray) -> np.int64:
+    """List the rows whose term of a Weyl sequence is at most `most`, and return their number."""
+    n = np.uint64(0)
+    for row in range(len(row_ids)):
+        out[n] = row
+        n += np.uint64(np.uint32(row_ids[row] * np.uint32(0x9E3779B9) + np.uint32(key)) <= np.uint32(most))
+    return np.int64(n)
 
 
 @kernel
 def _sum_moments(
-    derivatives: np.ndarray, first_row: int, stride: int, key: int, tiles: np.ndarray, places: np.ndarray
+    derivatives: np.ndarray,
+    weights: np.ndarray,
+    first_row: int,
+    stride: int,
+    key: int,
+    tiles: np.ndarray,
+    places: np.ndarray,
 ) -> int:
-    """Add the sampled gradients, their squares and the hessians to the three rows of `places`, and return their number.
+    """Add the sampled gradients, their squares and the hessians to the rows of `places`, and return their number.
 
-    Rows of weight 0 have no hessian, and do not count. `tiles` (4, TILE) is scratch.
+    With `weights`, two more rows get the squares over those, and the weights themselves. Rows of weight 0 have no
+    hessian, and do not count. `tiles` (6, TILE) is scratch.
     """
-    n_terms, gradients, squares, hessians, spare = 0, tiles[0], tiles[1], tiles[2], tiles[3]
+    n_terms, gradients, squares, hessians, spare = 0, tiles[0], tiles[1], tiles[2], tiles[5]
     n_rows = derivatives.shape[1]
     stop_run = (first_row + n_rows + stride - 1) // stride
     for output in range(len(derivatives)):
@@ -81,8 +118,11 @@ def _sum_moments(
                 if 0 <= row < n_rows:  # The first and last runs may reach into other shards.
                     gradient, hessian = np.float64(flat[np.uint64(2 * row)]), flat[np.uint64(2 * row + 1)]
                     gradients[n], squares[n], hessians[n] = gradient, gradient * gradient, hessian
+                    if len(weights):
+                        tiles[3, n] = squares[n] / weights[row] if gradient else 0.0
+                        tiles[4, n] = weights[row] * (hessian != 0)
                     n, n_terms = n + 1, n_terms + (hessian != 0)
-            for moment in range(3):
+            for moment in range(len(places)):
                 add_to_places(tiles[moment, :n], None, spare, places[moment])
     return n_terms
 

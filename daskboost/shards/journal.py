@@ -1,9 +1,10 @@
 """The journal: all that the driver has decided, from which any shard can rebuild its row state.
 
-It is a list of entries. `BundleColumns`, if there is one, and `InitialMargins` come before the finished rounds.
+It is a list of entries. `RareBins` and `BundleColumns`, if there are any, and `InitialMargins` come before the finished
+rounds, in that order.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -21,6 +22,8 @@ class RoundStart(NamedTuple):
     beta: float = 0.0  # Of conjugate descent.
     loss_constant: float = 0.0
     noise_key: int | None = None  # Of a random start.
+    drawn_in: int | None = None  # The round that drew the sample which this one uses, if samples are copied.
+    chance_factors: tuple[float, ...] = ()  # Of a gradient-based draw: for each output's gradient and hessian in turn.
 
 
 class Routing(Protocol):
@@ -40,6 +43,13 @@ class BinnedRouting(NamedTuple):
         shard.add_leaf_values(number, self.splits, self.leaves, values, margins)
 
 
+class RareBins(NamedTuple):
+    """A training row's chance of being drawn is to be multiplied by the largest of its bins' rarities."""
+
+    rarities: np.ndarray  # uint8 (n_bins,)
+    columns: np.ndarray  # int64: those that have any above 1.
+
+
 class BundleColumns(NamedTuple):
     """The training shards are to bundle their columns like this."""
 
@@ -56,8 +66,18 @@ class FinishedRound(NamedTuple):
     values: np.ndarray  # float64: one for each node, before any dropout.
 
 
-Journal = list[BundleColumns | InitialMargins | FinishedRound]
+Entry = RareBins | BundleColumns | InitialMargins | FinishedRound
+Journal = list[Entry]
 
 
 def bundling_in(journal: Journal) -> Bundling | None:
-    return journal[0].bundling if journal and isinstance(journal[0], BundleColumns) else None
+    return next((entry.bundling for entry in journal[:2] if isinstance(entry, BundleColumns)), None)
+
+
+def up_to_draw(journal: Journal, start: RoundStart) -> tuple[Journal, RoundStart]:
+    """Return the journal and the start as they were in the round that drew the sample of `start`."""
+    if start.drawn_in == start.number:
+        return journal, start
+    assert start.drawn_in is not None
+    n_entries = sum(not isinstance(entry, FinishedRound) for entry in journal[:3]) + start.drawn_in
+    return journal[:n_entries], cast(FinishedRound, journal[n_entries]).start

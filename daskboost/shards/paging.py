@@ -1,46 +1,193 @@
-"""Paging the shards that do not fit in memory.
+"""Keeping shards within the budget, array by array, and paging the rest.
 
-A shard is mapped only while a thread works on it. From the file cache that costs 3 to 6 ns a row, against 17 for
-reading it into a buffer and writing it back, and a step touches only the arrays that it needs.
+The arrays that a tree moves most, for their size, stay in RAM first. Each kind of the others has a scratch file of its
+own, so that reading or writing one never drags another along, and codes are never written again. An array is mapped
+only while a thread works on it.
 """
 
-import mmap
-import os
-import sys
-from contextlib import suppress
+import itertools
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from daskboost.runtime.locations import PathLike
+from daskboost.runtime.memory import Budget, blocks_read
 from daskboost.runtime.spilling import Page, SpillFile
+from daskboost.shards.row_state import ShardArrays
+from daskboost.shards.shard import Shard
 
-# Nearly every step rewrites this array. Faulting it in with one call, not page by page, saves 12% of a tree's time.
-_REWRITTEN, _POPULATE_WRITE = "order", 23
-_MOST_QUIET_CALLS = 64
+NARROW_ORDER_ROWS = 2**16  # The row order of a paged shard of no more rows takes two bytes a row.
+
+_FIRST_IN_RAM = "order", "gradients", "margins", "optimizer_state", "labels", "weights", "rarities", "row_ids"
+_PRIORITY = *_FIRST_IN_RAM, *(name for name in ShardArrays._fields if name not in _FIRST_IN_RAM)
+_WIDE_TYPES = {"order": np.uint32, "labels": np.float64, "weights": np.float64, "inverse_chances": np.float64}
+_MOST_QUIET_VISITS = 64
 
 
-class ScratchFile(SpillFile):
-    """One file for all paged shards of a fit, which tells the system what training will touch next."""
+@dataclass
+class Demand:
+    """Rows of one kind that arrive a shard at a time, and share the RAM that is not reserved for others."""
 
-    _blocks_read = _n_quiet_calls = 0
+    n_expected: int
+    reserved_bytes: int = 0
+    n_placed: int = 0
 
-    def read_ahead(self, page: Page) -> None:
-        """Have the system fetch a page from disk while other shards compute.
 
-        Asking costs a tenth of a round even if the file cache has the page, so it stops while nothing comes from disk.
+class PagedArrays(NamedTuple):
+    """Where a paged shard's arrays are between steps, some of them in narrower types."""
+
+    in_ram: dict[str, np.ndarray]
+    pages: dict[str, Page]
+    serial: int  # It rises with their places in the files.
+
+
+class _Placement(NamedTuple):
+    demand: Demand
+    ram_bytes: int
+
+
+class Pager:
+    """Any thread may use it, on shards that no other is using."""
+
+    def __init__(self, budget: Budget, cache_dir: PathLike | None) -> None:
+        self._budget, self._cache_dir = budget, cache_dir
+        self._lock, self._serials = threading.Lock(), itertools.count(1)
+        self._files: dict[str, SpillFile] = {}
+        self._placements: dict[Shard, _Placement] = {}
+        self._ram_bytes = self._blocks_read = self._n_quiet_visits = 0
+        self.n_paged = self.paged_bytes = 0
+        self._is_closed = False
+
+    def has_room(self, demand: Demand, row_bytes: float) -> bool:
+        """Return whether all the expected rows would stay in RAM at this size."""
+        return demand.n_expected * row_bytes <= self._budget.row_bytes - demand.reserved_bytes
+
+    def place(self, shard: Shard, demand: Demand, stored: dict[str, Page] | None = None) -> None:
+        """Leave a shard its arrays if there is room, and else take them. Some may be `stored` in the files already."""
+        arrays, stored = shard.arrays.present(), stored or {}
+        if self._claim(shard, demand, [shard.n_bytes], is_whole=True):
+            if stored:
+                shard.attach(ShardArrays(**arrays | {name: arrays[name].copy() for name in stored}))
+            self._release_pages(stored)
+            return
+        narrow = {name: _narrowed(name, arrays[name], shard.n_rows) for name in _PRIORITY if name in arrays}
+        n_kept = self._claim(shard, demand, [array.nbytes for array in narrow.values()], is_whole=False)
+        in_ram = {name: narrow[name].copy() if name in stored else narrow[name] for name in list(narrow)[:n_kept]}
+        self._release_pages({name: page for name, page in stored.items() if name in in_ram})
+        pages = {name: stored.get(name) or self._write(name, narrow[name]) for name in list(narrow)[n_kept:]}
+        shard.detach()
+        shard.paged = PagedArrays(in_ram, pages, next(self._serials))
+        with self._lock:
+            self.n_paged += 1
+
+    def _claim(self, shard: Shard, demand: Demand, sizes: list[int], is_whole: bool) -> int:
+        """Take RAM for the first few sizes, and return how many. The rows to come keep room for as much as these get.
+
+        Unless the shard `is_whole`, it may get one array more than there will be room for in all of them.
         """
-        if hasattr(os, "posix_fadvise"):
-            import resource
+        with self._lock:
+            self._unclaim(shard)
+            demand.n_placed += shard.n_rows
+            to_come = max(demand.n_expected - demand.n_placed, 0) / shard.n_rows
+            room = self._budget.row_bytes - demand.reserved_bytes - self._ram_bytes
+            totals = [0, *itertools.accumulate(sizes)]
+            n_kept = sum(
+                total + to_come * (total if is_whole else less) <= room for less, total in itertools.pairwise(totals)
+            )
+            if n_kept and not self._budget.process_has_room(totals[n_kept]):
+                n_kept = 0
+            self._placements[shard] = _Placement(demand, totals[n_kept])
+            self._ram_bytes += totals[n_kept]
+            return n_kept
 
-            blocks_read = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-            self._n_quiet_calls = self._n_quiet_calls + 1 if blocks_read == self._blocks_read else 0
-            self._blocks_read = blocks_read
-            if self._n_quiet_calls < _MOST_QUIET_CALLS:
-                size = page.extent("codes")[1]  # Bundling leaves the rest unused.
-                os.posix_fadvise(self._file.fileno(), page.start, size, os.POSIX_FADV_WILLNEED)
+    def _unclaim(self, shard: Shard) -> None:
+        if placement := self._placements.pop(shard, None):
+            placement.demand.n_placed -= shard.n_rows
+            self._ram_bytes -= placement.ram_bytes
 
-    def _mapping(self, page: Page) -> mmap.mmap:
-        mapping = super()._mapping(page)
-        if _REWRITTEN in page.arrays and sys.platform == "linux":
-            start, stop = page.extent(_REWRITTEN)
-            start -= start % mmap.PAGESIZE
-            with suppress(OSError):  # Only a hint, which kernels before 5.14 do not know.
-                mapping.madvise(_POPULATE_WRITE, start, stop - start)
-        return mapping
+    def _write(self, name: str, array: np.ndarray) -> Page:
+        with self._lock:
+            if name not in self._files:
+                self._files[name] = SpillFile(self._cache_dir)
+                if self._is_closed:  # Writing then fails, as it does in the other files.
+                    self._files[name].close()
+        page = self._files[name].write({name: array})
+        with self._lock:
+            self.paged_bytes += page.size
+        return page
+
+    def _release_pages(self, pages: dict[str, Page]) -> None:
+        for name, page in pages.items():
+            self._files[name].release(page)
+            with self._lock:
+                self.paged_bytes -= page.size
+
+    def release(self, shard: Shard) -> None:
+        paged, shard.paged = shard.paged, None
+        with self._lock:
+            self._unclaim(shard)
+            self.n_paged -= bool(paged)
+        self._release_pages(paged.pages if paged else {})
+
+    @contextmanager
+    def paged_in(self, shard: Shard, names: Collection[str] | None = None, reads_all: bool = False) -> Iterator[None]:
+        """Give a shard its arrays for a while, or only the named ones. It may replace some, or gain one."""
+        paged: PagedArrays | None = shard.paged
+        if paged:
+            pages = {name: page for name, page in paged.pages.items() if names is None or name in names}
+            if pages and (names or reads_all) and self._reads_reach_the_disk():
+                for name, page in pages.items():
+                    self._files[name].fetch(page)
+            stored = {name: array for name, array in paged.in_ram.items() if names is None or name in names}
+            stored |= {name: self._files[name].map(page)[name] for name, page in pages.items()}
+            wide = {name: stored[name].astype(_WIDE_TYPES[name], copy=False) for name in _WIDE_TYPES.keys() & stored}
+            shard.attach(ShardArrays(**stored | wide))
+        before, order_version = shard.arrays, shard.order_version
+        try:
+            yield
+        finally:
+            if paged and before.order is not stored.get("order") and shard.order_version != order_version:
+                stored["order"][:] = before.order
+            if shard.arrays is not before:
+                self._place_again(shard, before)
+            elif paged:
+                shard.detach()
+
+    def _place_again(self, shard: Shard, before: ShardArrays) -> None:
+        """Bundling makes a shard smaller, which may leave room for it in RAM."""
+        paged, shard.paged = shard.paged, None
+        pages = paged.pages if paged else {}
+        same = {name: page for name, page in pages.items() if getattr(shard.arrays, name) is getattr(before, name)}
+        with self._lock:
+            self.n_paged -= bool(paged)
+        self._release_pages({name: page for name, page in pages.items() if name not in same})
+        self.place(shard, self._placements[shard].demand, same)
+
+    def _reads_reach_the_disk(self) -> bool:
+        """Asking for a page ahead costs a tenth of a round even if the file cache has it."""
+        n_blocks = blocks_read()
+        self._n_quiet_visits = self._n_quiet_visits + 1 if n_blocks == self._blocks_read else 0
+        self._blocks_read = n_blocks
+        return self._n_quiet_visits < _MOST_QUIET_VISITS
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed, self._placements = True, {}
+            for file in self._files.values():
+                file.close()
+
+
+def _narrowed(name: str, array: np.ndarray, n_rows: int) -> np.ndarray:
+    """Return an array in the narrowest type that keeps its values."""
+    if name == "order":
+        return array.astype(np.uint16) if n_rows <= NARROW_ORDER_ROWS else array
+    for dtype in (np.uint8, np.float32) if name in _WIDE_TYPES else ():
+        with np.errstate(invalid="ignore", over="ignore"):
+            narrow = array.astype(dtype)
+        if np.array_equal(narrow.astype(array.dtype).view(np.int64), array.view(np.int64)):
+            return narrow
+    return array

@@ -302,7 +302,8 @@ def prepare_rows(
     """Make a partition ready to be summed: its gradients packed if the scale allows, and its rows in their nodes."""
     shard = view_at(address)
     if scale.packed_gradient_shift and not shard.is_packed:
-        pack_rows(array_at(INT64S, shard.gradients, (shard.n_outputs, shard.n_rows)), shard.first_row, scale)
+        row_ids = array_at(UINT32S, shard.row_ids, (shard.n_rows * (shard.row_ids != 0),))
+        pack_rows(array_at(INT64S, shard.gradients, (shard.n_outputs, shard.n_rows)), shard.first_row, row_ids, scale)
         shard.is_packed = 1
     apply_splits(address, splits, code_format.code_type, code_format.digits, code_format.absent_codes, scratch)
 

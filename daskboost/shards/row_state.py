@@ -8,7 +8,9 @@ import numpy as np
 
 from daskboost.data.block import BinLayout, Block, SparseCodes
 from daskboost.histograms.bundling import Bundling, bundle_codes, unbundle_codes
+from daskboost.histograms.shard_view import ADDRESSES
 from daskboost.runtime.jit import as_writable_contiguous
+from daskboost.runtime.scratch import scratch_floats
 from daskboost.shards.partition import (
     CodeFormat,
     Partition,
@@ -28,18 +30,24 @@ _NO_WEIGHTS = np.empty(0)
 
 
 class ShardArrays(NamedTuple):
-    """All of a shard's large arrays, which a pager may move between steps. Those that it has no use for are None."""
+    """All of a shard's large arrays, which a pager may move between steps. Those that it has no use for are None.
 
-    codes: np.ndarray  # Dense: (n_rows, n_bundles). Sparse: the bins of `SparseCodes`.
-    labels: np.ndarray
-    margins: np.ndarray  # float64 (n_outputs, n_rows)
-    order: np.ndarray  # uint32 (n_outputs * n_rows,)
-    optimizer_state: np.ndarray  # float64 (as many as the optimiser needs, n_outputs, n_rows)
+    Rows that are only scored, and that no tree is grown on, have no `order`, and keep dense codes only by column.
+    """
+
+    labels: Any = None
+    margins: Any = None  # float64 (n_outputs, n_rows)
+    codes: Any = None  # Dense: (n_rows, n_bundles). Sparse: the bins of `SparseCodes`.
+    by_column: Any = None  # Dense: (n_bundles, n_rows). Sparse: the codes in CSC order.
+    order: Any = None  # uint32 (n_outputs * n_rows,)
     gradients: Any = None  # float32 (n_outputs, n_rows, 2), with the hessians. Building may pack them in place.
-    by_column: Any = None  # Dense: (n_bundles, n_rows), unless memory is tight. Sparse: the codes in CSC order.
+    optimizer_state: Any = None  # float64 (as many as the optimiser needs, n_outputs, n_rows)
     weights: Any = None
     base_margin: Any = None
     query_starts: Any = None
+    rarities: Any = None  # uint8: factors on the rows' chances of being drawn.
+    row_ids: Any = None  # In a sample, uint32: the low bits of the rows' indexes in the data set.
+    inverse_chances: Any = None  # In a sample whose rows had weights of their own. `weights` include these.
     row_starts: Any = None  # The rest are for sparse codes.
     column_starts: Any = None
     column_rows: Any = None
@@ -49,8 +57,8 @@ class ShardArrays(NamedTuple):
         return sum(array.nbytes for array in self if array is not None)
 
     def present(self) -> dict[str, np.ndarray]:
-        """Return the arrays that are not None, by name. The codes come last, since bundling may shorten them."""
-        return {name: array for name, array in reversed(self._asdict().items()) if array is not None}
+        """Return the arrays that are not None, by name."""
+        return {name: array for name, array in self._asdict().items() if array is not None}
 
 
 @dataclass(frozen=True)
@@ -69,19 +77,50 @@ class ShardLayout:
     def column_of_bin(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.bins.absent_codes), dtype=np.uint32), np.diff(self.bins.offsets))
 
-    @property
-    def state_bytes_per_row(self) -> int:
-        """Margins, gradients, the row order and the optimiser's own arrays take this much in a training shard."""
-        return (8 + 8 + 4 + 8 * self.n_optimizer_arrays) * self.n_outputs
+    def state_bytes_per_row(self, grows_trees: bool) -> int:
+        """Return what margins and the optimiser's arrays take, with the gradients and row order of growing trees."""
+        return (8 + 8 * self.n_optimizer_arrays + (8 + 4) * grows_trees) * self.n_outputs
 
-    def shard_bytes(self, block: Block, data_set: int, is_tight: bool) -> int:
-        """Return the bytes that a shard of this block will hold."""
-        if isinstance(block.codes, SparseCodes):
-            by_column = 6 * len(block.codes.bins) + self.bins.offsets.nbytes + 8
+    def arrays_of(self, block: Block, grows_trees: bool, keeps_gradients: bool, has_room: bool) -> ShardArrays:
+        """Return a new shard's arrays. The first two flags are as `with_state` takes them."""
+        given = {name: as_writable_contiguous(array) for name, array in block.to_arrays().items()}
+        margins = np.zeros((self.n_outputs, block.n_rows))
+        arrays = ShardArrays(
+            labels=given["labels"],
+            margins=margins + given["base_margin"] if "base_margin" in given else margins,
+            codes=given["codes" if "codes" in given else "bins"],
+            weights=given.get("weights"),
+            base_margin=given.get("base_margin"),
+            query_starts=given.get("query_starts"),
+            row_starts=given.get("starts"),
+        )
+        return self.with_state(arrays, grows_trees, keeps_gradients, has_room)
+
+    def with_state(self, arrays: ShardArrays, grows_trees: bool, keeps_gradients: bool, has_room: bool) -> ShardArrays:
+        """Complete arrays that have margins, and their codes in one form.
+
+        Dense rows that trees are grown on are kept by column too if the shard `has_room`. Partitions are then quicker.
+        """
+        shape, codes, by_column = arrays.margins.shape, arrays.codes, arrays.by_column
+        if arrays.row_starts is not None:
+            csc = sparse_by_column(SparseCodes(arrays.row_starts, codes), self.bins, self.column_of_bin)
+            arrays = arrays._replace(by_column=csc.codes, column_starts=csc.starts, column_rows=csc.rows)
         else:
-            by_column = 0 if is_tight else block.codes.nbytes
-        unused_gradients = 0 if data_set == TRAINING_SET else 8 * self.n_outputs
-        return block.nbytes + by_column + (self.state_bytes_per_row - unused_gradients) * block.n_rows
+            arrays = _in_forms(arrays, codes, by_column, grows_trees, has_room or not grows_trees)
+        if keeps_gradients and arrays.gradients is None:
+            arrays = arrays._replace(gradients=np.zeros((*shape, 2), np.float32))
+        return arrays._replace(
+            order=np.zeros(arrays.margins.size, np.uint32) if grows_trees else None,
+            optimizer_state=np.zeros((self.n_optimizer_arrays, *shape)) if self.n_optimizer_arrays else None,
+        )
+
+
+def _in_forms(arrays: ShardArrays, codes: Any, by_column: Any, wants_rows: bool, wants_columns: bool) -> ShardArrays:
+    """Return the arrays with dense codes in the wanted forms, given one of them."""
+    return arrays._replace(
+        codes=(transposed(by_column) if codes is None else codes) if wants_rows else None,
+        by_column=(transposed(codes) if by_column is None else by_column) if wants_columns else None,
+    )
 
 
 class RowState:
@@ -89,49 +128,45 @@ class RowState:
 
     arrays: ShardArrays
 
-    def __init__(self, block: Block, data_set: int, layout: ShardLayout, is_tight: bool) -> None:
-        """With `is_tight`, dense codes are not copied by column, which saves memory and slows partitions."""
-        self.first_row, self.n_rows, self.data_set = block.first_row, block.n_rows, data_set
-        self.is_sparse = isinstance(block.codes, SparseCodes)
-        self.bundling: Bundling | None = None
+    def __init__(
+        self, arrays: ShardArrays, first_row: int, data_set: int, layout: ShardLayout, bundling: Bundling | None = None
+    ) -> None:
+        self.first_row, self.n_rows, self.data_set = first_row, len(arrays.labels), data_set
+        self.is_sparse, self._layout = arrays.row_starts is not None, layout
         self._sampled, self._others = Partition(layout.n_outputs), Partition(layout.n_outputs)
         self._partitions: tuple[Partition, ...] = ()
         self.partitioned_round = -1  # The round whose trees the partitions follow.
-        self.attach(_arrays_of(block, data_set, layout, is_tight))
-        self.n_bytes = self.arrays.n_bytes
+        self._reshape(arrays, bundling)
+
+    def _reshape(self, arrays: ShardArrays, bundling: Bundling | None) -> None:
+        """Take arrays of new shapes."""
+        self.bundling, self.n_bytes, layout = bundling, arrays.n_bytes, self._layout
+        is_by_column = arrays.by_column is not None
+        codes = arrays.by_column if is_by_column else arrays.codes
         if self.is_sparse:
             self.code_format = CodeFormat(np.empty(0, np.uint16), None, layout.bins.absent_codes)
         else:
-            self.code_format = CodeFormat(np.empty(0, self.arrays.codes.dtype), layout.unbundled.digits, None)
+            self.code_format = CodeFormat(np.empty(0, codes.dtype), (bundling or layout.unbundled).digits, None)
+        self._describe(
+            first_row=self.first_row,
+            n_rows=self.n_rows,
+            n_outputs=layout.n_outputs,
+            n_codes=codes.size,
+            row_width=codes.size // self.n_rows,
+            row_stride=1 if is_by_column else codes.size // self.n_rows,
+            column_stride=self.n_rows if is_by_column else 1,
+        )
+        self.attach(arrays)
 
-    def attach(self, arrays: ShardArrays) -> None:
-        """Take these arrays in place of the last ones, and point the views of the partitions at them."""
-        self.arrays, codes = arrays, arrays.codes
-        row_width, has_copy = codes.shape[-1], arrays.by_column is not None
-        fields = {
-            "first_row": self.first_row,
-            "n_rows": self.n_rows,
-            "n_outputs": len(arrays.margins),
-            "n_codes": codes.size,
-            "row_width": row_width,
-            "row_stride": 1 if has_copy else row_width,
-            "column_stride": self.n_rows if has_copy else 1,
-            "by_column": codes.ctypes.data,
-        }
-        for name in (
-            "codes",
-            "by_column",
-            "gradients",
-            "weights",
-            "order",
-            "row_starts",
-            "column_starts",
-            "column_rows",
-        ):
-            if (array := getattr(arrays, name)) is not None:
-                fields[name] = array.ctypes.data
+    def _describe(self, **fields: int) -> None:
         for name, value in fields.items():
             self._sampled.view[name] = self._others.view[name] = value
+
+    def attach(self, arrays: ShardArrays) -> None:
+        """Take these arrays in place of ones of the same shapes, and point the views of the partitions at them."""
+        self.arrays = arrays
+        addresses = {name: array.ctypes.data for name in ADDRESSES if (array := getattr(arrays, name)) is not None}
+        self._describe(**{"by_column": addresses.get("codes", 0)} | addresses)
 
     def detach(self) -> ShardArrays:
         """Give up the arrays. Nothing may use the shard until it has others."""
@@ -140,11 +175,12 @@ class RowState:
     def block(self) -> Block:
         """Return the rows as they came, without their state."""
         arrays = self.arrays
-        codes: np.ndarray | SparseCodes = arrays.codes
+        codes: np.ndarray | SparseCodes
         if self.is_sparse:
             codes = SparseCodes(arrays.row_starts, arrays.codes)
-        elif self.bundling:
-            codes = unbundle_codes(arrays.codes, self.bundling)
+        else:
+            codes = transposed(arrays.by_column) if arrays.codes is None else arrays.codes
+            codes = unbundle_codes(codes, self.bundling) if self.bundling else codes
         return Block(self.first_row, codes, arrays.labels, arrays.weights, arrays.base_margin, arrays.query_starts)
 
     @property
@@ -157,11 +193,13 @@ class RowState:
 
     def bundle(self, bundling: Bundling) -> None:
         """Replace the dense codes of the columns with those of their bundles."""
-        joint = bundle_codes(self.dense_by_column(), bundling)
-        by_column = None if self.arrays.by_column is None else joint
-        self.attach(self.arrays._replace(codes=transposed(joint), by_column=by_column))
-        self.n_bytes = self.arrays.n_bytes
-        self.bundling, self.code_format = bundling, self.code_format._replace(digits=bundling.digits)
+        arrays, joint = self.arrays, bundle_codes(self.dense_by_column(), bundling)
+        self._reshape(_in_forms(arrays, None, joint, arrays.codes is not None, arrays.by_column is not None), bundling)
+
+    @property
+    def order_version(self) -> tuple[int, ...]:
+        """It changes whenever the row order does, while that follows a round's trees."""
+        return self.partitioned_round, self._sampled.view["n_applied"], self._others.view["n_applied"]
 
     def start_partitions(self, number: int, sampling: RowSampling | None = None) -> None:
         """Put the rows in the roots of round `number`. With `sampling`, the trees learn from only some of them."""
@@ -185,6 +223,9 @@ class RowState:
         self, number: int, splits: Splits, leaves: np.ndarray, values: np.ndarray, margins: np.ndarray
     ) -> None:
         """Add ``values[i]`` to the `margins` of the rows that the splits of round `number` take to ``leaves[i]``."""
+        if self.arrays.order is None:
+            order = scratch_floats("order", margins.size // 2 + 1)
+            self._describe(order=order.ctypes.data)
         if self.partitioned_round != number:  # The trees were not grown here, or their partitions have been reused.
             self.start_partitions(-1)
         code_type, digits, absent_codes = self.code_format
@@ -194,24 +235,3 @@ class RowState:
                 partition.address, splits, code_type, digits, absent_codes, PartitionScratch.of_thread(self.n_rows)
             )
             add_to_leaves(partition.address, leaves, values, margins)
-
-
-def _arrays_of(block: Block, data_set: int, layout: ShardLayout, is_tight: bool) -> ShardArrays:
-    given = {name: as_writable_contiguous(array) for name, array in block.to_arrays().items()}
-    shape = layout.n_outputs, block.n_rows
-    arrays = ShardArrays(
-        codes=given["codes" if "codes" in given else "bins"],
-        labels=given["labels"],
-        margins=np.zeros(shape) + given["base_margin"] if "base_margin" in given else np.zeros(shape),
-        order=np.zeros(layout.n_outputs * block.n_rows, np.uint32),
-        optimizer_state=np.zeros((layout.n_optimizer_arrays, *shape)),
-        gradients=np.zeros((*shape, 2), np.float32) if data_set == TRAINING_SET else None,
-        weights=given.get("weights"),
-        base_margin=given.get("base_margin"),
-        query_starts=given.get("query_starts"),
-        row_starts=given.get("starts"),
-    )
-    if arrays.row_starts is not None:
-        csc = sparse_by_column(SparseCodes(arrays.row_starts, arrays.codes), layout.bins, layout.column_of_bin)
-        return arrays._replace(by_column=csc.codes, column_starts=csc.starts, column_rows=csc.rows)
-    return arrays if is_tight else arrays._replace(by_column=transposed(arrays.codes))

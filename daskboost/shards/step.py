@@ -1,14 +1,19 @@
 """A step is one request from the driver to the shards. Its context is what it sees where it runs."""
 
+import copy
 import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from daskboost.runtime.threads import run_in_threads
-from daskboost.shards.journal import Journal
-from daskboost.shards.row_state import TRAINING_SET
+from daskboost.shards.journal import Journal, RoundStart, up_to_draw
+from daskboost.shards.paging import NARROW_ORDER_ROWS
+from daskboost.shards.row_state import TRAINING_SET, ShardArrays
+from daskboost.shards.sampling import draw_from
 from daskboost.shards.shard import Shard
 from daskboost.shards.store import Buffers, RowRange, ShardStore, row_range_of, voter_of
 
@@ -21,6 +26,7 @@ class Rank(NamedTuple):
 
 
 Frames = Sequence[memoryview]  # Of bytes.
+Needs = Callable[[Shard], Collection[str] | None]
 
 
 class Peers(Protocol):
@@ -56,65 +62,117 @@ class StepContext:
     ) -> None:
         self.config, self.journal, self.n_threads, self.rank = store.config, journal, n_threads, rank
         self.peers = peers
-        self.n_rows = sum(row_range.n_rows for row_range in row_ranges)
-        self.shards = [store.shards[row_range] for row_range in row_ranges]
-        self._store, self._row_ranges, self._buffers = store, row_ranges, buffers
+        self._store, self._buffers = store, buffers
+        self._take([store.shards[row_range] for row_range in row_ranges])
+
+    def _take(self, shards: list[Shard]) -> None:
+        self.shards, self.n_rows = shards, sum(shard.n_rows for shard in shards)
+
+    def _with(self, shards: list[Shard]) -> "StepContext":
+        context = copy.copy(self)
+        context._take(shards)
+        return context
 
     @property
     def in_memory(self) -> list[Shard]:
         """The shards, if all of them can be used without `map`, and else none."""
-        pages = self._store.pages
-        return [] if pages and any(row_range in pages for row_range in self._row_ranges) else self.shards
+        return [] if self._store.pager.n_paged and any(shard.paged for shard in self.shards) else self.shards
 
-    def map(self, function: Callable[[Shard, int], Any]) -> list[Any]:
-        """Call ``function(shard, thread)`` on each shard, paged in for the call. Calls at once differ in `thread`."""
+    def map(self, function: Callable[[Shard, int], Any], needs: Needs | None = None) -> list[Any]:
+        """Call ``function(shard, thread)`` on each shard, paged in for the call, and return the results in any order.
+
+        Calls at once differ in `thread`. `needs` may name the only arrays of a shard that the call will touch.
+        """
         if self.in_memory and min(self.n_threads, len(self.shards)) <= 1:
             return [function(shard, 0) for shard in self.shards]
-        return self._map(lambda group, thread: function(group[0], thread), [[shard] for shard in self.shards])
+        groups = [[shard] for shard in self._in_file_order()]
+        return self._map(lambda group, thread: function(group[0], thread), groups, needs)
 
-    def map_groups(self, function: Callable[[list[Shard], int], Any]) -> list[Any]:
+    def map_groups(self, function: Callable[[list[Shard], int], Any], needs: Needs) -> list[Any]:
         """Do as `map` does, but with as many shards in each call as a thread may have paged in."""
+        most_bytes = self._store.budget.shard_bytes(self._store.n_threads)
+        most_bytes = min(most_bytes, sum(shard.n_bytes for shard in self.shards) // (2 * self.n_threads))
         groups: list[list[Shard]] = []
         room = 0
-        for shard in self.shards:
+        for shard in self._in_file_order():
             if shard.n_bytes > room:
                 groups.append([])
-                room = self._store.budget.shard_bytes(self._store.n_threads)
+                room = most_bytes
             groups[-1].append(shard)
             room -= shard.n_bytes
-        return self._map(function, groups)
+        return self._map(function, groups, needs)
 
-    def _map(self, function: Callable[[list[Shard], int], Any], groups: list[list[Shard]]) -> list[Any]:
-        n_threads, in_memory = min(self.n_threads, len(groups)), self.in_memory
+    def _in_file_order(self) -> list[Shard]:
+        """What the system reads ahead of one shard then belongs to the next."""
+        return self.shards if self.in_memory else sorted(self.shards, key=lambda s: s.paged.serial if s.paged else 0)
+
+    def _map(self, function: Callable[[list[Shard], int], Any], groups: list[list[Shard]], needs: Needs | None) -> list:
+        n_threads, pager = min(self.n_threads, len(groups)), self._store.pager
         idle = list(reversed(range(n_threads)))
 
-        def call(position: int) -> Any:
+        def call(group: list[Shard]) -> Any:
             thread = idle.pop()
             try:
-                if in_memory:
-                    return function(groups[position], thread)
-                for shard in groups[(position + n_threads) % len(groups)]:
-                    self._read_ahead(shard)
                 with ExitStack() as paged_in:
-                    for shard in groups[position]:
-                        paged_in.enter_context(self._store.paged_in(shard))
-                    return function(groups[position], thread)
+                    for shard in group:
+                        names = needs and needs(shard)
+                        paged_in.enter_context(pager.paged_in(shard, names, shard.is_behind(self.journal)))
+                    return function(group, thread)
             finally:
                 idle.append(thread)
 
-        return run_in_threads(call, range(len(groups)), n_threads)
-
-    def _read_ahead(self, shard: Shard) -> None:
-        if page := self._store.pages.get(row_range_of(shard)):
-            self._store.scratch.read_ahead(page)
+        return run_in_threads(call, groups, n_threads)
 
     def by_voter(self) -> list["StepContext"]:
         """Return a context for each voter that has rows here."""
-        voters = itertools.groupby(self._row_ranges, lambda row_range: voter_of(row_range, self._store.voter_edges))
-        return [
-            StepContext(self._store, list(row_ranges), self.journal, self._buffers, self.n_threads, self.rank)
-            for _, row_ranges in voters
+        return [self._with(list(shards)) for _, shards in itertools.groupby(self.shards, self._voter_of)]
+
+    def _voter_of(self, shard: Shard) -> int:
+        return voter_of(row_range_of(shard), self._store.voter_edges)
+
+    def of_round(self, start: RoundStart | None) -> "StepContext":
+        """Return the context of the rows that a round learns from. A sample is drawn when it is first needed."""
+        if start is None or start.drawn_in is None or not self.shards[0].config.sample_gradients:
+            return self
+        sample = [
+            shard
+            for voter in (self.by_voter() if self._store.voter_edges else [self])
+            for shard in self._store.sample_of(voter.shards, start.drawn_in, partial(voter._draw, start))
         ]
+        return self._with(sample)
+
+    def _draw(self, start: RoundStart) -> list[Shard]:
+        """Catch the shards up, draw from them and join what is drawn, all in one pass."""
+        store, (journal, drawing) = self._store, up_to_draw(self.journal, start)
+        most_bytes, n_threads = store.budget.shard_bytes(store.n_threads) // 2, min(self.n_threads, len(self.shards))
+        n_expected = self.n_rows * self.config.subsample
+        most_rows = 1.02 * n_expected / (n_threads * math.ceil(n_expected / (n_threads * NARROW_ORDER_ROWS)))
+        waiting: list[list[ShardArrays]] = [[] for _ in range(n_threads)]
+        sources: dict[int, Shard] = {}
+        sample: list[Shard] = []
+
+        def join(thread: int) -> None:
+            if pieces := waiting[thread]:
+                waiting[thread] = []
+                sample.append(store.join_sample(pieces, sources[thread]))
+
+        def draw(shard: Shard, thread: int) -> None:
+            shard.go_back_to(drawing.number)
+            piece, pieces = draw_from(shard, journal, drawing), waiting[thread]
+            n_rows = sum(len(some.labels) for some in [piece, *pieces])
+            if n_rows > min(most_rows, NARROW_ORDER_ROWS) or n_rows * piece.n_bytes > most_bytes * len(piece.labels):
+                join(thread)
+            waiting[thread].append(piece)
+            sources[thread] = shard
+
+        try:
+            self.map(draw)
+            run_in_threads(join, range(n_threads), n_threads)
+        except BaseException:
+            for shard in sample:
+                store.pager.release(shard)
+            raise
+        return sample
 
     def buffer(self, name: Any, make: Callable[[], Any]) -> Any:
         """Return the scratch object that an earlier step left under this name, or else ``make()``."""
@@ -129,7 +187,7 @@ class StepContext:
         It is forgotten after an error, or when a shard leaves the store.
         """
         store = self._store
-        voter = voter_of(self._row_ranges[0], store.voter_edges)
+        voter = self._voter_of(self.shards[0])
         shards, cache = store.caches.pop(voter, (None, None))
         if shards != self.shards:
             training = [row_range for row_range in list(store.shards) if row_range.data_set == TRAINING_SET]

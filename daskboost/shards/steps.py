@@ -17,6 +17,7 @@ from daskboost.shards.dispersion import Moments
 from daskboost.shards.journal import FinishedRound, Journal, RoundStart
 from daskboost.shards.margin_updates import ConjugateUpdate
 from daskboost.shards.partition import CodeFormat, PartitionScratch, Splits, prepare_rows
+from daskboost.shards.sampling import inverse_chances, n_stand_ins
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step, StepContext
 
@@ -38,6 +39,15 @@ class ShardStep(Step):
         return functools.reduce(self.combine, results)
 
 
+class RoundStep(ShardStep):
+    """A step on the rows that the round of `start` learns from, which may be a sample."""
+
+    start: RoundStart | None
+
+    def run(self, context: StepContext) -> Any:
+        return super().run(context.of_round(self.start))
+
+
 class CatchUp(ShardStep):
     """Replay the journal now, rather than in the next step that needs it."""
 
@@ -57,7 +67,7 @@ class LowestCodes(ShardStep):
 
 
 @dataclass
-class ReduceRows(ShardStep):
+class ReduceRows(RoundStep):
     """What objectives and metrics ask through `Reduce`: of the finished rounds, or as `start` will see the rows."""
 
     per_block: Callable[[Rows], Any]
@@ -76,12 +86,13 @@ class GradientStats(NamedTuple):
     largest_gradient: float  # in magnitude
     largest_hessian: float  # in magnitude
     least_hessian: float  # among rows with weight; some negative number if any is negative
+    n_rows: int  # that the round's sums can have
     moments: Moments = Moments()
     unexplained: float = 1.0  # The booster adds this: the gradients' variance, as a share of that before any tree.
 
 
 @dataclass
-class TakeGradients(ShardStep):
+class TakeGradients(RoundStep):
     """Finish the last round, and differentiate the loss for this one."""
 
     carries_functions = False
@@ -93,15 +104,20 @@ class TakeGradients(ShardStep):
         bits = np.empty(3, np.int32)
         _find_extremes(shard.arrays.gradients.view(np.int32), shard.weights, bits)
         gradient, hessian, least_hessian = bits.view(np.float32).tolist()
+        is_sample = shard.arrays.row_ids is not None
+        stats = GradientStats(gradient, hessian, least_hessian, shard.n_rows - (is_sample and n_stand_ins(shard)))
         if not self.stride:
-            return GradientStats(gradient, hessian, least_hessian)
-        key = stream(shard.config.seed, NOISE_SAMPLE, self.start.number)
-        moments = Moments.of(shard.arrays.gradients, shard.first_row, self.stride, key)
-        return GradientStats(gradient, hessian, least_hessian, moments)
+            return stats
+        key, gradients = stream(shard.config.seed, NOISE_SAMPLE, self.start.number), shard.arrays.gradients
+        if is_sample:
+            moments = Moments.of_sample(gradients, shard.arrays.row_ids, inverse_chances(shard), self.stride, key)
+            return stats._replace(moments=moments)
+        return stats._replace(moments=Moments.of(gradients, shard.first_row, self.stride, key))
 
     def combine(self, a: GradientStats, b: GradientStats) -> GradientStats:
-        largest = [x if x > y or x != x else y for x, y in zip(a[:2], b[:2], strict=True)]
-        return GradientStats(largest[0], largest[1], min(a.least_hessian, b.least_hessian), a.moments.plus(b.moments))
+        gradient, hessian = (x if x > y or x != x else y for x, y in zip(a[:2], b[:2], strict=True))
+        least_hessian = min(a.least_hessian, b.least_hessian)
+        return GradientStats(gradient, hessian, least_hessian, a.n_rows + b.n_rows, a.moments.plus(b.moments))
 
 
 @kernel
@@ -156,7 +172,7 @@ class TrialLosses(ShardStep):
 
 
 @dataclass
-class SquaredGradients(ShardStep):
+class SquaredGradients(RoundStep):
     """Each node's sum of squared gradients, in units of 1 / `factor`."""
 
     start: RoundStart

@@ -5,7 +5,7 @@ import copy
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ import numpy as np
 
 from daskboost.data.block import Block
 from daskboost.model.report import WorkerReport
-from daskboost.runtime.memory import Budget, stays_in_file_cache
-from daskboost.runtime.spilling import Page
-from daskboost.shards.paging import ScratchFile
+from daskboost.runtime.memory import Budget
+from daskboost.shards.block_routing import BlockRoutings
+from daskboost.shards.paging import Demand, Pager
 from daskboost.shards.row_state import TRAINING_SET, ShardArrays
+from daskboost.shards.sampling import SAMPLED_ROW_BYTES, join_pieces
 from daskboost.shards.shard import FitConfig, Shard
 
 Buffers = dict[Any, Any]
@@ -54,7 +55,7 @@ def row_range_of(shard: Shard) -> RowRange:
 
 
 class ShardStore:
-    """Shards in RAM while the budget lasts, and in a scratch file after that.
+    """Shards and the samples that are drawn from them, in RAM while the budget lasts, and paged after that.
 
     `add` and `drop` may be called from any thread. Steps that overlap in time must not share shards or buffers.
     """
@@ -66,21 +67,18 @@ class ShardStore:
         n_threads: int,
         cache_dir: str | os.PathLike | None,
         voter_edges: Sequence[int],
-        expected_bytes: int,
+        expected_rows: int,
     ) -> None:
+        """`expected_rows` is about how many it will hold, an evaluation row counting as the part that it costs."""
         self.config, self.budget, self.n_threads, self.voter_edges = config, budget, n_threads, voter_edges
         self.shards: dict[RowRange, Shard] = {}
-        self.pages: dict[RowRange, Page] = {}
-        self._cache_dir = cache_dir
-        # A second copy of the codes saves up to a third of the time, unless it pushes rows out of RAM or onto the disk.
-        is_paged_anyway = expected_bytes > 2 * budget.row_bytes
-        self._is_tight = (
-            not stays_in_file_cache(expected_bytes) if is_paged_anyway else expected_bytes > budget.row_bytes
-        )
-        self._held: dict[RowRange, int] = {}
-        self._held_bytes = 0
+        self.pager = Pager(budget, cache_dir)
+        self._rows = Demand(expected_rows)
+        self._sampled_rows = Demand(round(expected_rows * config.subsample) if config.sample_gradients else 0)
+        self._samples: dict[tuple[Shard, ...], tuple[int | None, list[Shard]]] = {}  # By the shards drawn from.
+        self._routings = BlockRoutings(config.layout, config.n_outputs) if config.sample_gradients == "own" else None
+        self._claimed: set[RowRange] = set()  # Those of `shards`, and those that are being added.
         self._lock = threading.Lock()
-        self._scratch: ScratchFile | None = None
         self._idle_buffers: list[Buffers] = []
         self.caches: dict[int | None, Any] = {}  # By voter; see `StepContext.cached`.
         self._is_closed = False
@@ -91,85 +89,87 @@ class ShardStore:
         return [self._add_shard(piece, data_set) for piece in pieces if piece.n_rows]
 
     def _add_shard(self, block: Block, data_set: int) -> RowRange:
-        row_range = RowRange(data_set, block.first_row, block.first_row + block.n_rows)
-        size = self.config.shard_layout.shard_bytes(block, data_set, self._is_tight)
+        row_range, config = RowRange(data_set, block.first_row, block.first_row + block.n_rows), self.config
         with self._lock:
-            if row_range in self._held or self._is_closed:
+            if row_range in self._claimed or self._is_closed:
                 return row_range
-            fits = self._has_room(size)
-            if not fits and self._scratch is None:
-                self._scratch = ScratchFile(self._cache_dir)
-            self._held[row_range] = size if fits else 0
-            self._held_bytes += self._held[row_range]
+            self._claimed.add(row_range)
         try:
-            shard = Shard(block, data_set, self.config, self._is_tight)
-            if not fits:
-                self.pages[row_range] = self.scratch.write(shard.detach().present())
+            grows_trees = config.grows_trees_on(data_set)
+            keeps_gradients = data_set == TRAINING_SET and config.sample_gradients != "own"
+            code_bytes = block.codes.nbytes if isinstance(block.codes, np.ndarray) else 2 * block.codes.bins.nbytes
+            state_bytes = config.shard_layout.state_bytes_per_row(grows_trees=True)
+            has_room = self.pager.has_room(self._rows, (block.nbytes + code_bytes) / block.n_rows + state_bytes)
+            arrays = config.shard_layout.arrays_of(block, grows_trees, keeps_gradients, has_room)
+            if data_set == TRAINING_SET:  # Samples are read far more often, so they have the first claim on RAM.
+                sampled_bytes = 2 * code_bytes / block.n_rows + state_bytes + SAMPLED_ROW_BYTES
+                self._rows.reserved_bytes = round(self._sampled_rows.n_expected * sampled_bytes)
+            shard = Shard(arrays, block.first_row, data_set, config, self._routings)
+            self.pager.place(shard, self._rows)
         except BaseException:
-            self.drop(row_range)
+            self._claimed.discard(row_range)
             raise
         self.shards[row_range] = shard
         self.caches.clear()  # Another voter's arrival changes each one's share of the budget.
         return row_range
 
-    @property
-    def scratch(self) -> ScratchFile:
-        assert self._scratch is not None
-        return self._scratch
-
     def drop(self, row_range: RowRange) -> None:
         with self._lock:
-            self.shards.pop(row_range, None)
+            self._claimed.discard(row_range)
+            shard = self.shards.pop(row_range, None)
             self.caches.clear()
-            self._held_bytes -= self._held.pop(row_range, 0)
-            if row_range in self.pages:
-                self.scratch.release(self.pages.pop(row_range))
+        if shard:
+            self._drop_samples([shard], unless_drawn_in=None)
+            self.pager.release(shard)
+        if self._routings:
+            self._routings.forget()
 
     def block(self, row_range: RowRange) -> Block:
         """Return a shard's rows without their state."""
-        with self.paged_in(self.shards[row_range]) as shard:
-            return copy.deepcopy(shard.block()) if row_range in self.pages else shard.block()  # Pages are reused.
+        with self.pager.paged_in(shard := self.shards[row_range]):
+            return copy.deepcopy(shard.block()) if shard.paged else shard.block()  # Pages are reused.
 
-    @contextmanager
-    def paged_in(self, shard: Shard) -> Iterator[Shard]:
-        """Give a shard its arrays for a while. If it replaces some, they must be no larger than the old ones."""
-        row_range = row_range_of(shard)
-        if page := self.pages.get(row_range):
-            shard.attach(ShardArrays(**self.scratch.map(page)))
-        before = shard.arrays
-        try:
-            yield shard
-        finally:
-            if shard.arrays is not before:
-                self._shrink(shard, before)
-            if row_range in self.pages:
-                shard.detach()
+    def sample_of(self, shards: Sequence[Shard], number: int | None, draw: Callable[[], list[Shard]]) -> list[Shard]:
+        """Return the sample that round `number` drew from these very shards. If it is not here, call `draw`."""
+        key = tuple(shards)
+        if key not in self._samples or self._samples[key][0] != number:
+            self._drop_samples(shards, unless_drawn_in=number)
+            sample = draw()
+            with self._lock:
+                self._samples[key] = number, sample
+        return self._samples[key][1]
 
-    def _shrink(self, shard: Shard, before: ShardArrays) -> None:
-        """Take note that a shard has bundled its columns, which may leave room for it in RAM."""
-        row_range, arrays = row_range_of(shard), shard.arrays.present()
-        size, page = shard.n_bytes, self.pages.get(row_range)
+    def join_sample(self, pieces: list[ShardArrays], source: Shard) -> Shard:
+        """Return one shard of a sample, given the rows that have been drawn from `source` and shards like it."""
+        arrays, config = join_pieces(pieces), self.config.for_samples
+        row_bytes = (arrays.n_bytes + (0 if source.is_sparse else arrays.by_column.nbytes)) / len(arrays.labels)
+        has_room = self.pager.has_room(self._sampled_rows, row_bytes + 12 * config.n_outputs)
+        arrays = config.shard_layout.with_state(arrays, grows_trees=True, keeps_gradients=True, has_room=has_room)
+        shard = Shard(arrays, source.first_row, TRAINING_SET, config, source=source)
+        self.pager.place(shard, self._sampled_rows)
+        return shard
+
+    def _drop_samples(self, shards: Sequence[Shard], unless_drawn_in: int | None) -> None:
+        """Drop the samples of any of these shards. Another step may be using those of others."""
         with self._lock:
-            self._held_bytes -= self._held[row_range]
-            fits = page is None or self._has_room(size)
-            self._held[row_range] = size if fits else 0
-            self._held_bytes += self._held[row_range]
-        if page and fits:
-            shard.attach(ShardArrays(**{name: array.copy() for name, array in arrays.items()}))
-            self.scratch.release(self.pages.pop(row_range))
-        elif page:
-            for name, old in before.present().items():
-                if (new := arrays[name]) is not old:
-                    old.reshape(-1)[: new.size] = new.reshape(-1)
-                    page.arrays[name] = page.arrays[name][0], new.shape, new.dtype
+            own = set(shards)
+            old = [key for key, (n, _) in self._samples.items() if n != unless_drawn_in and not own.isdisjoint(key)]
+            dropped = [shard for key in old for shard in self._samples.pop(key)[1]]
+            if dropped:
+                self.caches.pop(voter_of(row_range_of(shards[0]), self.voter_edges), None)
+        for shard in dropped:
+            self.pager.release(shard)
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether the rows that trees are grown on are paged, or will be."""
+        if self.config.sample_gradients:
+            return self._rows.reserved_bytes > 1.5 * self.budget.row_bytes  # That counts their codes twice.
+        return any(shard.paged for shard in list(self.shards.values()))
 
     def report(self) -> WorkerReport:
         n_rows = sum(row_range.n_rows for row_range in list(self.shards) if row_range.data_set == TRAINING_SET)
-        paged = sum(shard.n_bytes for row_range, shard in list(self.shards.items()) if row_range in self.pages)
-        return WorkerReport(n_rows, self.n_threads, self.budget.total, paged)
-
-    def _has_room(self, size: int) -> bool:
-        return self._held_bytes + size <= self.budget.row_bytes and self.budget.process_has_room(size)
+        return WorkerReport(n_rows, self.n_threads, self.budget.total, self.pager.paged_bytes)
 
     @contextmanager
     def lent_buffers(self) -> Iterator[Buffers]:
@@ -185,6 +185,5 @@ class ShardStore:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self.shards, self.pages, self._idle_buffers, self.caches = {}, {}, [], {}
-            if self._scratch is not None:
-                self._scratch.close()
+            self.shards, self._samples, self._idle_buffers, self.caches = {}, {}, [], {}
+        self.pager.close()

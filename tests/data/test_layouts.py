@@ -173,6 +173,7 @@ def test_the_source_is_read_twice_and_progress_counts_every_row():
     assert sum(progress) == N
 
 
+@pytest.mark.usefixtures("reads_twice")
 def test_a_source_that_changes_is_refused():
     noise = da.zeros((1000, 2), chunks=300).map_blocks(lambda chunk: np.random.default_rng().random(chunk.shape))
     with pytest.raises(ValueError, match="changed between two readings"):

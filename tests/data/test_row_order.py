@@ -272,6 +272,7 @@ def test_lazy_predictions_line_up_with_a_parquet_frame_and_with_its_columns(tmp_
         np.testing.assert_array_equal(frame.assign(predicted=predicted).compute()["predicted"], expected)
 
 
+@pytest.mark.usefixtures("reads_twice")
 def test_the_exact_method_refuses_a_source_that_changes():
     noise = da.zeros((200, 2), chunks=70).map_blocks(lambda chunk: np.random.default_rng().random(chunk.shape))
     steady = da.from_array(table[FEATURES].to_numpy()[:200], chunks=90)

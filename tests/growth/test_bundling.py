@@ -10,8 +10,8 @@ from daskboost.data.block import BinLayout
 from daskboost.histograms.bundling import Bundling, bundle_codes, unbundle, unbundle_codes
 from daskboost.histograms.fixed_point import NARROW, WIDE, FixedPoint
 from daskboost.runtime.jit import kernel
+from daskboost.runtime.spilling import SpillFile
 from daskboost.shards.row_state import RowState
-from daskboost.shards.store import ShardStore
 from daskboost.shards.transposing import transposed
 from tests.reference import PLAIN
 from tests.runners.runner_support import cluster_of, in_round, rows_by_worker
@@ -89,10 +89,11 @@ def flags(n_rows=40_000):
 
 def test_paged_shards_return_to_memory_once_bundling_has_made_room(monkeypatch):
     (X, y), options = flags(), PLAIN | {"n_estimators": 2, "max_depth": 3}
-    expected, pages, close = daskboost.train(X, y, **options).to_bytes(), [], ShardStore.close
-    monkeypatch.setattr(ShardStore, "close", lambda store: pages.append((store.scratch, store.pages)) or close(store))
-    assert daskboost.train(X, y, **options, memory_limit="8MB").to_bytes() == expected
-    assert [len(left) for _, left in pages] == [0]  # There is a scratch file only if some shard was paged.
+    expected, written, write = daskboost.train(X, y, **options).to_bytes(), [], SpillFile.write
+    monkeypatch.setattr(SpillFile, "write", lambda file, arrays: written.append(file) or write(file, arrays))
+    model = daskboost.train(X, y, **options, memory_limit="8MB")
+    assert model.to_bytes() == expected
+    assert written and not model.report.bytes_paged
 
 
 def test_bundled_shards_move_to_a_worker_that_joins():

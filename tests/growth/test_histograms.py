@@ -35,17 +35,18 @@ def test_histograms_match_bincount(form, columns, dtype, n_shards):
     gradients[:5000] = -1.0, 0.25
     gradients = gradients.astype(np.float32)[None]
     scale = choose_scale(
-        GradientStats(1.0, 0.25, gradients[0, :, 1].min().item()), n_claimed, denominator, bounded, 0.0
+        GradientStats(1.0, 0.25, gradients[0, :, 1].min().item(), n_claimed), denominator, bounded, 0.0
     )
     ranges, places = np.array([[0, 4095], [4095, 11_950], [11_950, n], [n, n]]), np.cumsum([0, *sizes[columns]])
     lanes = len(scale.lanes)
     out = np.zeros((4, (places[-1] + 1) * lanes), np.int64)
 
     layout = BinLayout(np.cumsum([0, *sizes]), np.zeros(41, bool), np.ones(41, int))
-    shard = RowState(Block(0, codes, np.zeros(n), None, None, None), 0, ShardLayout(layout, 1, 0), is_tight=True)
+    block, shard_layout = Block(0, codes, np.zeros(n), None, None, None), ShardLayout(layout, 1, 0)
+    shard = RowState(shard_layout.arrays_of(block, True, True, has_room=False), 0, 0, shard_layout)
     shard.arrays.gradients[:] = gradients
     if scale.packed_gradient_shift:
-        pack(shard.arrays.gradients.reshape(1, -1).view(np.int64), 0, scale)
+        pack(shard.arrays.gradients.reshape(1, -1).view(np.int64), 0, np.empty(0, np.uint32), scale)
     shard.start_partitions(0)
     shard.partition.reserve(Splits(np.zeros(2, SPLIT), None))
     shard.partition.ranges[:4] = ranges

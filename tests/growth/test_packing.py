@@ -123,7 +123,7 @@ def test_merging_takes_exported_and_unexported_results_alike(is_sparse, monkeypa
         return exported(step, total)
 
     monkeypatch.setattr(ThreadRunner, "run", run)
-    monkeypatch.setattr(ThreadRunner, "in_memory_shards", lambda runner: [])
+    monkeypatch.setattr(ThreadRunner, "in_memory_shards", lambda runner, start: [])
     monkeypatch.setattr(FitContext, "useful_slots", lambda *_: 3)
     assert daskboost.train(X, y, n_estimators=3, n_jobs=3).to_bytes() == expected
     assert min(merged) > 1

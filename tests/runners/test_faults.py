@@ -40,6 +40,7 @@ pytestmark = pytest.mark.usefixtures("lockstep")
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.usefixtures("reads_twice")
 def test_workers_killed_while_binning_mid_tree_and_in_the_last_round(client, rows, expected, runner, tmp_path):
     X, y = chunked(rows, 1500)
     X = while_binning(X, partial(die_once, tmp_path / "binning"))
@@ -67,6 +68,16 @@ def test_only_lost_shards_are_rebuilt_and_paged_ones_too(client):
     assert model == fit_here(*data)
     [(survivor, shards)] = seen["before"].items()
     assert len(shards.items() & seen["after"][survivor].items()) >= len(shards) - 2  # The new worker may take some.
+
+
+@pytest.mark.usefixtures("lockstep")
+@pytest.mark.parametrize(("runner", "drives"), [("resident", False), ("graph", True)])
+def test_a_worker_is_killed_while_rounds_share_a_sample(client, rows, runner, drives):
+    # The metric has taken the survivor's rows past the draw, so they have to go back for it.
+    options = {"sampling_method": "gradient_based", "subsample": 0.3, "subsample_freq": 3, "eval_metric": "logloss"}
+    callbacks = in_round(4, lambda: kill_a_worker(client, drives))
+    model = fit(*chunked(rows, 3000), client=client, runner=runner, **options, callbacks=callbacks)
+    assert model == fit_here(*rows, **options)
 
 
 def test_data_in_memory_outlives_every_worker(client, rows, expected):
@@ -163,6 +174,7 @@ def test_a_source_that_cannot_give_the_lost_rows_again(rows, tmp_path, damage, c
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.usefixtures("reads_twice")
 def test_an_error_on_a_worker_reaches_the_caller_and_leaves_nothing(client, rows, runner):
     X, y = chunked(rows, 3000)
     disturb(client, 3, fail)
@@ -186,6 +198,7 @@ def ctrl_c():
 @pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("stage", ["binning", "step"])
+@pytest.mark.usefixtures("reads_twice")
 def test_ctrl_c_leaves_nothing(client, rows, runner, stage, tmp_path):
     caller = os.getpid()
 

@@ -3,15 +3,29 @@
 import os
 import subprocess
 import sys
+from collections import Counter
+from contextlib import nullcontext
 
 import dask.array as da
 import numpy as np
 import psutil
 import pytest
 import zarr
-from runner_support import RUNNERS, chunked, cluster_of, fit, fit_here, in_round, limit_file_size, make_rows
+from runner_support import (
+    RUNNERS,
+    chunked,
+    cluster_of,
+    fit,
+    fit_here,
+    in_round,
+    is_clean,
+    limit_file_size,
+    make_rows,
+    wait_until,
+)
 
 from daskboost.runtime.errors import TrainingInterrupted
+from daskboost.runtime.spilling import SpillFile
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -30,7 +44,7 @@ def test_the_budget_does_not_change_the_model(rows, expected, runner, memory_lim
 
 @on_linux
 @pytest.mark.parametrize("ending", [None, ZeroDivisionError, KeyboardInterrupt])
-def test_there_is_one_private_scratch_file_and_it_always_goes(rows, tmp_path, ending):
+def test_scratch_files_are_private_and_always_go(rows, tmp_path, ending):
     files = []
 
     def look():
@@ -42,11 +56,48 @@ def test_there_is_one_private_scratch_file_and_it_always_goes(rows, tmp_path, en
         fit(*rows, memory_limit="300kB", cache_dir=tmp_path, callbacks=in_round(1, look))
     except (ZeroDivisionError, KeyboardInterrupt):
         assert not scratch_files(tmp_path)  # Even while the traceback is alive.
-    [file] = files
-    assert file.st_size > 200_000
-    assert file.st_mode & 0o077 == 0
+    assert sum(file.st_size for file in files) > 200_000
+    assert {file.st_mode & 0o077 for file in files} == {0}
     assert not scratch_files(tmp_path)
     assert not os.listdir(tmp_path)
+
+
+def test_row_state_stays_in_ram_before_codes_and_a_tree_reads_those_once_for_each_level(monkeypatch):
+    X, y = make_rows(40_000, 60)
+    mapped, map_page = Counter(), SpillFile.map
+    monkeypatch.setattr(
+        SpillFile,
+        "map",
+        lambda file, page: mapped.update(dict.fromkeys(page.arrays, page.size)) or map_page(file, page),
+    )
+
+    def bytes_mapped(n_estimators, **options):
+        mapped.clear()
+        fit(X, y, memory_limit="2400kB", n_jobs=1, n_estimators=n_estimators, max_bin=16, **options)
+        return mapped.copy()
+
+    for options, most_passes in ({}, 1 + 4), ({"grow_policy": "lossguide", "max_leaves": 12, "max_depth": 5}, 1 + 6):
+        one_tree = bytes_mapped(3, **options) - bytes_mapped(2, **options)
+        assert set(one_tree) == {"codes"}
+        assert 3 * X.size < one_tree["codes"] < 1.1 * most_passes * X.size
+    shared = {"sampling_method": "gradient_based", "subsample": 0.05, "subsample_freq": 5}
+    five_trees = bytes_mapped(10, **shared) - bytes_mapped(5, **shared)
+    assert 0.5 * X.size < five_trees["by_column"] < 1.1 * X.size
+
+
+@pytest.mark.parametrize("is_on_cluster", [False, True])
+@pytest.mark.parametrize(("memory_limit", "n_readings"), [(None, 1), ("120kB", 2)])
+def test_a_source_that_fits_the_budget_is_read_once(rows, expected, is_on_cluster, memory_limit, n_readings, tmp_path):
+    def read(chunk):
+        with open(tmp_path / "log", "a") as log:
+            log.write("." * len(chunk))
+        return chunk + 0
+
+    X, y = chunked(rows, 3000)
+    with cluster_of(1, processes=False) if is_on_cluster else nullcontext() as client:
+        assert fit(X.map_blocks(read, meta=X._meta), y, client=client, memory_limit=memory_limit) == expected
+        wait_until(lambda: not client or is_clean(client))
+    assert (tmp_path / "log").stat().st_size == n_readings * len(X)
 
 
 def test_what_fits_is_not_paged(rows, tmp_path):

@@ -87,6 +87,7 @@ def test_a_fit_leaves_a_frozen_worker_and_other_peoples_tasks_alone(client, wher
 
 
 @pytest.mark.parametrize("phase", ["inspecting", "binning"])
+@pytest.mark.usefixtures("reads_twice")
 def test_a_task_that_is_stuck_on_a_frozen_worker_runs_elsewhere(where, rows, expected, phase, tmp_path, caplog):
     X, y = chunked(rows, 3000)
     if phase == "inspecting":

@@ -143,6 +143,10 @@ def _sketch_lazy(
     ranges = list(itertools.pairwise(edges.tolist()))
     inner = [start + even_edges(stop - start, _CHECKSUMS_PER_TASK) for start, stop in ranges]
     checksum_edges = snap(np.unique(np.concatenate([source.edges["X"], *inner])), source.query_starts)
+    if executor.client and executor.kept and executor.kept.has_room_for(source.raw_bytes):
+        with executor.monitor() as monitor:
+            if not monitor.watch.silent:  # It might be given some.
+                executor.kept.hold_on(executor.client, source.graph)
     spec_key = new_name("spec")
     graph = source.graph | {spec_key: DataNode(spec_key, spec)}
     tasks = []

@@ -14,6 +14,7 @@ from dask.optimization import cull
 from dask.task_spec import List, Task, TaskRef
 
 from daskboost.data.inputs.chunks import Graph, new_name
+from daskboost.data.inputs.keeping import KeptChunks
 from daskboost.options import Options
 from daskboost.runtime.dask_internals import all_clients, current_worker
 from daskboost.runtime.threads import resolve_threads
@@ -32,6 +33,7 @@ class Executor(NamedTuple):
     n_threads: int
     worker_timeout: float
     pool: Any = None  # of threads, in place of the one that Dask keeps
+    kept: KeptChunks | None = None
 
     @classmethod
     def of(cls, options: Options, client: Any) -> Self:
@@ -48,9 +50,16 @@ class Executor(NamedTuple):
         """Return the result of one key. `on_progress` is given the rows of each of the `milestones` that is reached."""
         pending = dict(milestones) if milestones and on_progress else {}
         report = on_progress or _nothing
-        graph = cull(graph, [key])[0]
+        graph = cull(self.kept.in_place_in(graph) if self.kept else graph, [key])[0]
+
+        def after_task(done: Any, result: Any, *_: Any) -> None:
+            if self.kept:
+                self.kept.offer(done, result)
+            if done in pending:
+                report(pending[done])
+
         if self.client is None:
-            callbacks = [(None, None, None, lambda done, *_: done in pending and report(pending[done]), None)]
+            callbacks = [(None, None, None, after_task, None)]
             return dask.threaded.get(graph, key, num_workers=self.n_threads, pool=self.pool, callbacks=callbacks)
         from daskboost.runtime import rerouting
 

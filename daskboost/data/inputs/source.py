@@ -116,6 +116,9 @@ class Source:
         if "X" in chunks and not is_frame(chunks["X"].meta):
             check_matrix(chunks["X"].shape, chunks["X"].meta.dtype)
         throttle = throttle_for(executor, graph, chunks["X"]) if chunks else Throttle()
+        if executor.kept:
+            keys = [key for lazy in chunks.values() for row in lazy.keys for key in row]
+            executor.kept.want(keys, throttle.spare_bytes)
         example, profiles, runs = _inspect(executor, graph, throttle, chunks, in_memory, held)
         lengths = {name: rows.shape[0] for name, rows in held.items()}
         lengths |= {name: sum(lazy.lengths or ()) for name, lazy in chunks.items()}
@@ -136,6 +139,12 @@ class Source:
         if not self.is_lazy:
             return count_stored_values(self.example) / self.n_rows
         return min(self.example.shape[1], _GUESSED_SPARSE_ROW if is_sparse(self.example) else math.inf)
+
+    @property
+    def raw_bytes(self) -> float:
+        """About what all chunks take. A frame's text, and a sparse matrix's indices, are allowed for."""
+        is_plain = isinstance(self.example, np.ndarray) and self.example.dtype.kind in NUMERIC_KINDS
+        return self.n_rows * (self.entries_per_row * (self.example.itemsize if is_plain else 16) + 8 * len(self.chunks))
 
     def take(self, start: int, stop: int) -> Any:
         """Return these rows as `RawRows`, or a task that gives them if the source is lazy."""

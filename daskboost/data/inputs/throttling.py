@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import dask.core
 import numpy as np
+import psutil
 from dask.optimization import cull
 from dask.sizeof import sizeof
 from dask.task_spec import Task, TaskRef
@@ -43,15 +44,17 @@ def throttle_for(executor: Executor, graph: Graph, X: Chunks) -> "Throttle":
     if X.lengths and isinstance(X.meta, np.ndarray) and not math.isnan(row_size := math.prod(X.shape[1:])):
         n_bytes = max(max(X.lengths) * row_size * X.meta.itemsize, _JOINED_BYTES)
     if executor.client is None:
-        rooms = [free_bytes() / executor.n_threads]
+        rooms = [(free_bytes(), executor.n_threads)]
     else:
+        workers = executor.client.scheduler_info(n_workers=-1)["workers"].values()
+        limits = [worker["memory_limit"] or psutil.virtual_memory().total for worker in workers]
         rooms = [
-            free_bytes_under(worker["memory_limit"], worker["metrics"]["memory"]) / worker["nthreads"]
-            if worker["memory_limit"]
-            else math.inf
-            for worker in executor.client.scheduler_info(n_workers=-1)["workers"].values()
+            (free_bytes_under(limit, worker["metrics"]["memory"]), worker["nthreads"])
+            for limit, worker in zip(limits, workers, strict=True)
         ]
-    return Throttle(n_bytes, n_copies) if min(rooms, default=0) < n_copies * n_bytes else Throttle()
+    if min((room / n_threads for room, n_threads in rooms), default=0) < n_copies * n_bytes:
+        return Throttle(n_bytes, n_copies)
+    return Throttle(spare_bytes=sum(room for room, _ in rooms))
 
 
 class Throttle(NamedTuple):
@@ -59,6 +62,7 @@ class Throttle(NamedTuple):
 
     expected_bytes: int = 0  # Of one task's chunks, until a process has seen some. 0: no task need wait.
     n_copies: int = 1
+    spare_bytes: int = 0  # What the processes that read have free between them, if none is short.
 
     def apply(self, graph: Graph, tasks: list[Task]) -> list[Task]:
         """Return tasks with the same results. Each has taken in the tasks of `graph` that it alone needs."""

@@ -17,6 +17,7 @@ from daskboost.histograms.pool import PoolLimits
 from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
 from daskboost.runners.context import FitContext
+from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step
 
 _CACHED_BYTES = 8 * 2**20  # A result of this size is still in the processor's cache when it is searched.
@@ -33,6 +34,9 @@ class Parallelism(ABC):
     def search(self, current: RoundContext) -> None:
         """Give the frontier's siblings their best splits, and roots their sums. It may go on and finish the trees."""
 
+    def take_sample(self, shards: list[Shard]) -> None:  # noqa: B027
+        """Take note that the shards in the driver's memory are now these."""
+
     def _limits(self, prefers_small_batches: bool) -> EngineLimits:
         """Where no network lies between rows and search, small batches stay in the cache and cost few more passes."""
         runner, policy, data = self.runner, self.frontier.policy, self.context.training_set
@@ -43,21 +47,31 @@ class Parallelism(ABC):
         if prefers_small_batches:
             batch_bytes = min(batch_bytes, max(_CACHED_BYTES, data.binned_bytes // 4))
         pool = PoolLimits(self.context.budget.pool_bytes, most_slots, policy.max_depth)
-        return EngineLimits(data.n_rows, data.n_entries / data.n_rows, pool, batch_bytes, runner.request_bytes)
+        return EngineLimits(
+            self.context.n_learning_rows, data.n_entries / data.n_rows, pool, batch_bytes, runner.request_bytes
+        )
 
 
 class DataParallel(Parallelism):
     """If all rows are in the driver's memory there is nothing to reduce, and a round stays in the kernel."""
 
     def __init__(
-        self, context: FitContext, runner: Runner, options: ResolvedOptions, frontier: Frontier, pauses: bool
+        self,
+        context: FitContext,
+        runner: Runner,
+        options: ResolvedOptions,
+        frontier: Frontier,
+        pauses: bool,
+        shards: list[Shard],
     ) -> None:
-        """With `pauses`, `search` leaves each expansion to the caller."""
+        """With `pauses`, `search` leaves each expansion to the caller. `shards` are empty unless all are in memory."""
         super().__init__(context, runner, options, frontier)
         self._stop = EXPAND if pauses else DONE
-        shards = runner.in_memory_shards()
         limits = self._limits(prefers_small_batches=runner.is_local and not shards)
         self._engine = TreeEngine(context.config, options, frontier, context.journal, shards, limits, context.n_threads)
+
+    def take_sample(self, shards: list[Shard]) -> None:
+        self._engine.replace_shards(shards)
 
     def search(self, current: RoundContext) -> None:
         if not self.frontier.n_splits:

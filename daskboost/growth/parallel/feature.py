@@ -41,6 +41,7 @@ class SearchOwnColumns(Step):
 
     def run(self, context: StepContext) -> _Searched:
         request, siblings = self.request, self.request.frontier.siblings
+        context = context.of_round(request.start)
         with worker_finder(context, request.config) as finder:
             if finder.is_current(context, request.start):
                 columns = finder.engine.round.columns

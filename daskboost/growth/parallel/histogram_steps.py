@@ -1,6 +1,7 @@
 """The steps in which a process builds a batch's histograms for another to search, and how those are reduced."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +32,9 @@ class HistogramRequest(NamedTuple):
     scale: FixedPoint
     tasks: np.ndarray  # TASK. Only the built nodes and their numbers of rows are read.
     total_rows: int
+
+    def needs(self, shard: Shard) -> Collection[str] | None:
+        return shard.arrays_to_sum(self.start, sums_weights=self.scale.weight_factor > 0)
 
     def batch(self, stage: int, stop: int, most_items: int, n_threads: int) -> Batch:
         batch = Batch.of(self.tasks.copy(), most_items, n_threads)
@@ -106,6 +110,7 @@ class BuildDense(DenseHistogramStep):
     def run(self, context: StepContext, out: np.ndarray | None = None) -> np.ndarray:
         """`out`, int64 (n_nodes, n_bins * lanes), takes the place of the context's buffer for the result."""
         request, layout, scale = self.request, context.config.layout, self.request.scale
+        context = context.of_round(request.start)
         n_threads = threads_for(context.n_rows * len(layout.absent_codes), context.n_threads)
         share = RowShare(len(context.shards), context.n_rows, request.total_rows)
         if not context.in_memory:
@@ -132,7 +137,7 @@ class BuildDense(DenseHistogramStep):
             run_stages(batch, scale, own, group, request.splits)
 
         # Each thread pages in a few shards at a time. No node is small, so exporting reads no rows.
-        context.map_groups(add_to_own_part)
+        context.map_groups(add_to_own_part, request.needs)
         batch = request.batch(EXPORT, DONE, most_items, n_threads)
         batch.tasks["part_index"] = np.arange(len(batch.tasks))
         run_stages(batch, scale, buffers, context.shards[:1], request.splits)
@@ -148,6 +153,7 @@ class BuildSparse(Step):
     bin_range: Run
 
     def run(self, context: StepContext) -> SparseHistograms:
+        context = context.of_round(self.request.start)
         if context.in_memory:
             init_all_roots(context.shards, context.journal, self.request.start, context.n_threads)
             n_threads = threads_for(sum(shard.arrays.codes.size for shard in context.shards), context.n_threads)
@@ -168,7 +174,7 @@ class BuildSparse(Step):
             stack.append(part if n_added[thread] % 2 else copy.deepcopy(_trimmed(part)))
             n_added[thread] += 1
 
-        context.map(add)
+        context.map(add, self.request.needs)
         return self._add([part for stack in stacks for part in stack], context.n_threads)
 
     def _build(self, context: StepContext, shards: list[Shard], n_threads: int, name: Any) -> list[SparseHistograms]:

@@ -158,7 +158,7 @@ class Nominate(Step):
     request: SearchRequest
 
     def run(self, context: StepContext) -> np.ndarray:
-        return self.merge([self._of_voter(voter) for voter in context.by_voter()])
+        return self.merge([self._of_voter(voter.of_round(self.request.start)) for voter in context.by_voter()])
 
     def _of_voter(self, voter: StepContext) -> np.ndarray:
         request, nominations, goes_on = self.request, [], True
@@ -218,7 +218,7 @@ class SumElected(DenseHistogramStep):
         n_bins = sum(ColumnSelection.of(layout.offsets, columns).n_bins for columns in self.columns)
         histograms = np.zeros((1, 1, n_bins * self.n_lanes), np.int64)
         every = self.divide(histograms, layout)
-        for voter in context.by_voter():
+        for voter in (whole.of_round(self.request.start) for whole in context.by_voter()):
             with worker_finder(voter, self.config) as finder:
                 is_current = finder.is_current(voter, self.request.start)
                 missing = [wanted for wanted in every if not (is_current and _add_cached(finder.engine, wanted))]

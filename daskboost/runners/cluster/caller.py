@@ -47,7 +47,7 @@ class ClusterCaller(RemoteRunner):
             n_jobs=options.n_jobs,
             cache_dir=absolute_folder(options.cache_dir),
             voter_edges=context.voter_edges,
-            expected_bytes=context.held_bytes // (1 if has_all_rows else max(1, len(monitor.workers))),
+            expected_rows=context.expected_rows // (1 if has_all_rows else max(1, len(monitor.workers))),
         )
         self._options, self._monitor, self._workers = options, monitor, WorkerGroup(monitor, settings)
         self._joined: dict[str, Inventory] = {}

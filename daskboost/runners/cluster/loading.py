@@ -28,12 +28,12 @@ class ShardLoader:
         self, context: FitContext, workers: WorkerGroup, inventories: dict[str, Inventory], on_progress: OnProgress
     ) -> None:
         self._context, self._workers, self._on_progress = context, workers, on_progress
-        n_threads = sum(held.n_threads for held in inventories.values())
-        shard_bytes = min(held.budget.shard_bytes(held.n_threads) for held in inventories.values())
+        threads = [held.n_threads for held in inventories.values()]
+        budgets = [held.budget for held in inventories.values()]
         self.parts = {  # How to load each range of rows.
             RowRange(data_set, part.first_row, part.first_row + part.n_rows): part.load
             for data_set, dataset in enumerate(context.datasets)
-            for part in context.parts(dataset, context.useful_slots(dataset, n_threads), shard_bytes)
+            for part in context.parts(dataset, threads, budgets)
         }
         self._unreported = set(self.parts)
 

@@ -25,6 +25,7 @@ from daskboost.runners.cluster.transport import PROBE_BYTES, Payload, Reply, Req
 from daskboost.runners.context import FitContext
 from daskboost.runners.costs import seconds_in_one_process, seconds_on_workers, suits_one_process
 from daskboost.runtime.errors import WorkerLost
+from daskboost.shards.journal import RoundStart
 from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.shard import Shard
 from daskboost.shards.step import Step, StepContext
@@ -174,7 +175,7 @@ class ClusterRunner(Runner):
         self.request_bytes = min(
             held.budget.request_bytes(held.n_threads * n_copies + FAN_IN + 2) for held in inventories
         )
-        self.is_paged = any(held.report.bytes_paged for held in inventories)
+        self.is_paged = any(held.is_paged for held in inventories)
         self.peer_limits = None
         if connects and len(self._owners_by_set[TRAINING_SET]) > 1:
             self.peer_limits = PeerLimits(
@@ -191,11 +192,12 @@ class ResidentRunner(ClusterRunner):
         super().__init__(context, settings, session, mailbox)
         self._children = ChildConnections(session.rpc, WorkerSession.answer)
 
-    def in_memory_shards(self) -> list[Shard]:
+    def in_memory_shards(self, start: RoundStart) -> list[Shard]:
         if not self.is_local:
             return []
         own = [row_range for row_range in self.owned[self.address] if row_range.data_set == TRAINING_SET]
-        return StepContext(self.session.store, own, [], {}, 1).in_memory
+        store = self.session.store
+        return StepContext(store, own, self.context.journal, {}, store.n_threads).of_round(start).in_memory
 
     def _exchange(self, request: Request, addresses: list[str]) -> Reply:
         check = partial(self.mailbox.check, addresses)

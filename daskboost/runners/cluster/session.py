@@ -45,7 +45,7 @@ class SessionSettings(NamedTuple):
     n_jobs: int | None
     cache_dir: str | os.PathLike | None
     voter_edges: list[int]
-    expected_bytes: int
+    expected_rows: int
 
 
 class Inventory(NamedTuple):
@@ -55,6 +55,7 @@ class Inventory(NamedTuple):
     budget: Budget
     n_threads: int
     report: WorkerReport
+    is_paged: bool  # Whether the rows that trees are grown on are.
 
 
 class Assignment(NamedTuple):
@@ -76,7 +77,7 @@ class WorkerSession:
         budget = Budget.of(settings.memory_limit, worker)
         cache_dir = settings.cache_dir or default_folder(worker.local_directory)
         self.store = ShardStore(
-            settings.config, budget, n_threads, cache_dir, settings.voter_edges, settings.expected_bytes
+            settings.config, budget, n_threads, cache_dir, settings.voter_edges, settings.expected_rows
         )
         self.worker = worker
         self.rpc = WorkerRPC(fit_id, worker)
@@ -120,7 +121,7 @@ class WorkerSession:
     def inventory(self) -> Inventory:
         store, traffic = self.store, self.rpc.traffic
         report = store.report()._replace(bytes_sent=traffic.sent, bytes_received=traffic.received)
-        return Inventory(list(store.shards), store.budget, store.n_threads, report)
+        return Inventory(list(store.shards), store.budget, store.n_threads, report, store.is_paged)
 
     def interrupt(self, serial: Serial) -> Inventory:
         """End any earlier step that still waits for another worker, and so holds its shards."""
