@@ -43,8 +43,8 @@ _MOST_SAMPLED_COLUMNS = 1000  # With more, drawing them would cost more than the
 _LEAST_SHRUNK_ROWS = 100  # In fewer, no split stands out from noise.
 _LEAST_TAIL_ROWS = 15  # of a leaf, beyond its quantile. With fewer it covers too few new rows.
 _WIDEST_EXACT_HUBER = 100  # In slopes. Over labels that span more, the exact hessian is all but 0 for many rows.
-_LEAST_SAMPLED_ROWS, _SAMPLE_PER_ROOT = 2_000_000, 250
-_SAMPLE_PER_ROUND, _MOST_SHARING = 125_000, 10
+_LEAST_SAMPLE, _SAMPLE_PER_ROOT, _SAMPLE_PER_LEVEL, _MOST_DEFAULT_SHARE = 500_000, 150, 4000, 0.25
+_SAMPLE_PER_ROUND, _MOST_SHARING = 50_000, 10
 _TYPICAL_WEIGHTS = 0.999  # Weights are clipped at this quantile, so that a few rows cannot set the defaults.
 
 
@@ -62,7 +62,7 @@ def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Opti
     are_repeats = n_rows < _LEAST_SHRUNK_ROWS or summary.min_weight == summary.max_weight
     row_weight = _weight_nearest_one(data) if are_repeats else None
     defaults |= _tree_defaults(options, data, objective, n_rows, row_weight) | _category_defaults(options)
-    defaults |= _sampling_defaults(options, objective, n_rows)
+    defaults |= _sampling_defaults(options, data, objective)
     directions = monotone_directions(options.monotone_constraints, data.schema)
     return replace(
         _filled(options, defaults),
@@ -137,13 +137,16 @@ def _is_automatic(options: Options) -> bool:
     return options.tree_method == "hist" and options.gain == "newton" and not is_shaped
 
 
-def _sampling_defaults(options: Options, objective: Objective, n_rows: int) -> dict[str, Any]:
-    """The sample grows as the root of the rows. Rounds share it only if it is too large to be learnt by heart."""
+def _sampling_defaults(options: Options, data: Dataset, objective: Objective) -> dict[str, Any]:
+    """The loss that a sample costs goes by its size, and not by its share of the rows."""
+    n_rows, n_levels = data.summary.n_weighted_rows, sum(len(levels or ()) for levels in data.schema.levels)
+    share = max(_LEAST_SAMPLE, _SAMPLE_PER_ROOT * math.sqrt(n_rows), _SAMPLE_PER_LEVEL * n_levels) / n_rows
     may_share = can_learn_alone(options, objective)
     is_left_to_us = not _any_given(options, "subsample", "sampling_method") and _is_automatic(options) and may_share
-    if not (options.sampling_method == "gradient_based" or (is_left_to_us and n_rows >= _LEAST_SAMPLED_ROWS)):
+    if not (options.sampling_method == "gradient_based" or (is_left_to_us and share <= _MOST_DEFAULT_SHARE)):
         return _EVERY_ROW
-    subsample = options.subsample or min(float(f"{_SAMPLE_PER_ROOT / math.sqrt(n_rows):.2g}"), 0.5)
+    subsample = options.subsample or min(float(f"{share:.2g}"), 0.5)
+    # Rounds would learn a small sample by heart.
     n_sharing = min(round(subsample * n_rows / _SAMPLE_PER_ROUND), _MOST_SHARING) if may_share and subsample < 1 else 1
     return {"subsample": subsample, "sampling_method": "gradient_based", "subsample_freq": max(n_sharing, 1)}
 

@@ -94,9 +94,8 @@ class Sampler:
         """The journal must still be empty."""
         self._runner, self._options, self._config = runner, options, runner.context.config
         layout, n_rows = self._config.layout, runner.context.training_set.summary.n_weighted_rows
-        import os
 
-        if self._config.is_gradient_based and len(watched_columns(layout)) and not os.environ.get("NORARE"):
+        if self._config.is_gradient_based and len(watched_columns(layout)):
             rare: RareBins | None = rare_bins(runner.run(CountBins()), n_rows, layout)
             runner.context.journal.extend([rare] if rare else [])
 

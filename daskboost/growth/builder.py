@@ -49,8 +49,11 @@ def split_params_of(options: ResolvedOptions) -> SplitParams:
 
 
 def split_params_of_round(params: SplitParams, stats: GradientStats) -> SplitParams:
-    """The more of the labels the model explains, the likelier it is that a weak split is real."""
+    """The more of the labels the model explains, the likelier it is that a weak split is real.
+
+    The noise that sampling adds is no reason to shrink a step: the next sample corrects it, while the rows' own stays.
+    """
     if not (params.split_shrinkage or stats.moments.terms):
         return params
-    shrinkage = params.split_shrinkage * math.sqrt(stats.unexplained)
+    shrinkage = params.split_shrinkage * math.sqrt(stats.unexplained) * stats.moments.own_share
     return params._replace(split_shrinkage=shrinkage, dispersion=stats.moments.dispersion)

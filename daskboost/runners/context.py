@@ -31,7 +31,8 @@ class FitContext:
     def of(cls, datasets: Sequence[Dataset], config: FitConfig, options: Options, n_workers: int = 1) -> Self:
         """Return the context of a fit that this process drives."""
         n_voters = (options.n_voters or n_workers) if options.parallelism == "voting" else 1
-        return cls(datasets, config, Budget.of(options.memory_limit), resolve_threads(options.n_jobs), n_voters)
+        budget = Budget.of(options.memory_limit, favours_rows=bool(config.sample_gradients))
+        return cls(datasets, config, budget, resolve_threads(options.n_jobs), n_voters)
 
     @property
     def training_set(self) -> Dataset:

@@ -28,28 +28,29 @@ class Budget(NamedTuple):
 
     total: int
     ceiling: int | None  # The size of the whole process past which no more rows stay in RAM. None: no such check.
+    favours_rows: bool = False  # Paging a sample would cost far more than the histograms that give way to it.
 
     @classmethod
-    def of(cls, memory_limit: int | str | None, worker: Any = None) -> "Budget":
+    def of(cls, memory_limit: int | str | None, worker: Any = None, favours_rows: bool = False) -> "Budget":
         """Return the stated limit, or else half of what the worker, job, container or machine has free.
 
         The other half is for raw chunks on their way to be binned, and for other fits.
         """
         if memory_limit is not None:
-            return cls(parse_bytes(memory_limit), None)
+            return cls(parse_bytes(memory_limit), None, favours_rows)
         used = _process_bytes()
         limit = _process_limit(worker or current_worker(), used)
-        return cls(max(_LEAST_BUDGET, free_bytes_under(limit, used) // 2), int(_USABLE_SHARE * limit))
+        return cls(max(_LEAST_BUDGET, free_bytes_under(limit, used) // 2), int(_USABLE_SHARE * limit), favours_rows)
 
     @property
     def row_bytes(self) -> int:
         """The bytes for shards that stay in RAM."""
-        return 3 * self.total // 8
+        return (3 + self.favours_rows) * self.total // 8
 
     @property
     def pool_bytes(self) -> int:
         """The bytes for the histograms that this process caches."""
-        return self.total // 4
+        return (2 - self.favours_rows) * self.total // 8
 
     def shard_bytes(self, n_threads: int) -> int:
         """Return the largest shard, given that each thread has one paged in."""

@@ -70,13 +70,13 @@ class Moments(NamedTuple):
         return ratio(self._centred(self.squares), max(self.terms, ONE))
 
     @property
+    def own_share(self) -> float:
+        """The share of the noise in a sum that the rows would have anyway. A weighted sample adds the rest."""
+        return ratio(self.squares, self.noise) if self.noise > self.squares else 1.0
+
+    @property
     def dispersion(self) -> float:
         """The gradients' variance for each unit of hessian, or 0 if that is unknown."""
-        import os
-
-        if self.noise != self.squares and self.hessians > 0:
-            power = float(os.environ.get("DPOW", 0.5))
-            return ratio(self._centred(self.squares), self.hessians) * ratio(self.noise, self.squares) ** power
         return ratio(self._centred(self.noise), self.hessians) if self.hessians > 0 else 0.0
 
 

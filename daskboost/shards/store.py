@@ -22,6 +22,8 @@ from daskboost.shards.shard import FitConfig, Shard
 
 Buffers = dict[Any, Any]
 
+_SAMPLE_SLACK = 1.08  # A sample's size is a little uncertain.
+
 
 class RowRange(NamedTuple):
     """The rows of one shard, which are also its name."""
@@ -74,7 +76,9 @@ class ShardStore:
         self.shards: dict[RowRange, Shard] = {}
         self.pager = Pager(budget, cache_dir)
         self._rows = Demand(expected_rows)
-        self._sampled_rows = Demand(round(expected_rows * config.subsample) if config.sample_gradients else 0)
+        self._sampled_rows = Demand(
+            round(_SAMPLE_SLACK * expected_rows * config.subsample) if config.sample_gradients else 0
+        )
         self._samples: dict[tuple[Shard, ...], tuple[int | None, list[Shard]]] = {}  # By the shards drawn from.
         self._routings = BlockRoutings(config.layout, config.n_outputs) if config.sample_gradients == "own" else None
         self._claimed: set[RowRange] = set()  # Those of `shards`, and those that are being added.

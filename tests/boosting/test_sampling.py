@@ -96,9 +96,7 @@ LOSSES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("options", "labels_of"), LOSSES, ids=lambda value: str(value)[:40] if isinstance(value, dict) else ""
-)
+@pytest.mark.parametrize(("options", "labels_of"), LOSSES)
 def test_every_loss_learns_what_it_does_from_all_rows_under_any_budget(options, labels_of):
     X, signal, _ = table(8000)
     y, options = labels_of(signal), options | {"n_estimators": 12, "max_leaves": 24, "verbose": False}
@@ -134,23 +132,28 @@ def test_a_checkpoint_resumes_within_a_shared_sample(tmp_path):
 
 
 def test_large_data_is_sampled_by_default():
-    X = np.random.default_rng(0).integers(2, size=(4_000_000, 1), dtype=np.uint8)
+    X = np.random.default_rng(0).integers(2, size=(2_000_000, 1), dtype=np.uint8)
 
     def used(n_rows, **options):
         model = daskboost.train(X[:n_rows], X[:n_rows, 0], n_estimators=1, **options)
         return model.options["sampling_method"], model.options["subsample"], round(roots(model, "count")[0] / n_rows, 2)
 
-    assert used(4_000_000) == ("gradient_based", 0.25, 0.25)
-    assert used(4_000_000, subsample=1) == used(4_000_000, max_depth=2) == used(1_000_000) == ("uniform", 1, 1)
+    assert used(2_000_000) == ("gradient_based", 0.25, 0.25)
+    assert used(2_000_000, subsample=1) == used(2_000_000, max_depth=2) == used(1_900_000) == ("uniform", 1, 1)
 
 
 class TestWhatIsRareDoesNotSuffer:
-    """The default rule is scaled down to a tenth of these rows, and held against all of them."""
+    """The default rule is scaled down to take a fifth of these rows, and held against all of them."""
 
     @pytest.fixture(autouse=True)
     def samples_sooner(self, monkeypatch):
-        monkeypatch.setattr(defaults, "_LEAST_SAMPLED_ROWS", 0)
-        monkeypatch.setattr(defaults, "_SAMPLE_PER_ROOT", 0.2 * 300_000**0.5)
+        for name, value in (
+            ("_LEAST_SAMPLE", 60_000),
+            ("_SAMPLE_PER_ROOT", 0),
+            ("_SAMPLE_PER_LEVEL", 400),
+            ("_SAMPLE_PER_ROUND", 6000),
+        ):
+            monkeypatch.setattr(defaults, name, value)
 
     @staticmethod
     def fits(X, y, **options):

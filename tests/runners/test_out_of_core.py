@@ -108,7 +108,7 @@ def test_what_fits_is_not_paged(rows, tmp_path):
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_a_disk_that_takes_no_more_is_named(client, rows, tmp_path, runner):
     fit(*rows, client=client, runner=runner, n_estimators=1)  # Compiled code is cached in files too.
-    previous = client.run(limit_file_size, 50_000)
+    previous = client.run(limit_file_size, 10_000)
     try:
         with pytest.raises(TrainingInterrupted, match=f"could not be paged to '{tmp_path}'.*cache_dir"):
             fit(*chunked(rows, 3000), client=client, runner=runner, memory_limit="300kB", cache_dir=tmp_path)

@@ -74,7 +74,7 @@ class WorkerSession:
 
     def __init__(self, worker: Any, fit_id: str, settings: SessionSettings) -> None:
         n_threads = settings.n_jobs if settings.n_jobs and settings.n_jobs > 0 else worker_threads(worker)
-        budget = Budget.of(settings.memory_limit, worker)
+        budget = Budget.of(settings.memory_limit, worker, favours_rows=bool(settings.config.sample_gradients))
         cache_dir = settings.cache_dir or default_folder(worker.local_directory)
         self.store = ShardStore(
             settings.config, budget, n_threads, cache_dir, settings.voter_edges, settings.expected_rows
