@@ -9,7 +9,6 @@ import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -205,9 +204,7 @@ def for_each_block(parts: Sequence[Part], function: Callable[[Block], Any], exec
     """Return the results of `function` on every block, in row order. Each block is freed once it has been seen."""
     if isinstance(parts[0].load, Delayed):
         tasks = [Task(None, _each, function, TaskRef(part.load.key)) for part in parts]
-        # After an error Dask leaves its other tasks running. Closing the pool waits, so none writes after a clean-up.
-        with ThreadPoolExecutor(executor.n_threads, "daskboost") as pool:
-            results = executor._replace(pool=pool).compute_all(_merged_graph(parts), "persist", tasks)
+        results = executor.compute_all(_merged_graph(parts), "persist", tasks)
     else:
         results = run_in_threads(lambda part: _each(function, part.load()), parts, executor.n_threads)
     return [result for of_part in results for result in of_part]

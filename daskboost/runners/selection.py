@@ -13,6 +13,7 @@ from daskboost.runners.context import FitContext
 from daskboost.runners.costs import seconds_in_one_process, seconds_on_workers, suits_one_process
 from daskboost.runners.graph import LocalGraphRunner
 from daskboost.runners.threads import ThreadRunner
+from daskboost.runtime.arenas import give_back_freed_memory
 from daskboost.runtime.dask_internals import current_worker
 from daskboost.shards.shard import FitConfig
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from daskboost.runtime.monitor import ClusterMonitor
 
 _PERFECT_LINK = Link(0.0, math.inf)
+_ENTRIES_WORTH_TRIMMING = 2**24
 
 
 def open_runner(
@@ -37,6 +39,8 @@ def open_runner(
             runner.load(on_progress or (lambda n_rows: None))
         finally:
             datasets[0].release_chunks()
+        if client is None and context.is_lazy and context.training_set.n_entries > _ENTRIES_WORTH_TRIMMING:
+            give_back_freed_memory(context.n_threads)
         on_error.pop_all()
     return runner
 

@@ -10,6 +10,7 @@ from daskboost.data.block import Block
 from daskboost.options import Options
 from daskboost.runners.base import OnProgress, Runner
 from daskboost.runners.context import FitContext
+from daskboost.runtime.arenas import reading_threads
 from daskboost.runtime.errors import TrainingInterrupted
 from daskboost.runtime.spilling import ScratchError
 from daskboost.runtime.threads import run_in_threads
@@ -82,7 +83,8 @@ class ThreadRunner(Runner):
             return
         # Dask works depth first, so each raw chunk is binned, kept and released before more are read.
         keep_later = dask.delayed(keep, name="daskboost-keep")
-        dask.compute([keep_later(load) for load in loads], scheduler="threads", num_workers=self.store.n_threads)
+        with reading_threads(self.store.n_threads) as pool:
+            dask.compute([keep_later(load) for load in loads], scheduler="threads", pool=pool)
 
     def run(self, step: Step) -> Any:
         return step.run(self._step_contexts[step.data_set])

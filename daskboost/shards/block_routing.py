@@ -118,12 +118,24 @@ class BlockRouting:
     def add_to(self, by_column: np.ndarray, margins: np.ndarray) -> None:
         """Add the rounds to the margins of rows whose codes are (n_bundles, n_rows)."""
         scratch = scratch_floats("routing", (len(self._features) + 1) * BLOCK_ROWS // 8).view(np.uint8)
-        _add_trees(by_column, self._arrays, scratch[BLOCK_ROWS:], scratch[:BLOCK_ROWS], margins)
+        _add_trees(
+            by_column,
+            self._arrays,
+            self._arrays.tables if self._tables else None,
+            scratch[BLOCK_ROWS:],
+            scratch[:BLOCK_ROWS],
+            margins,
+        )
 
 
 @kernel
-def _add_trees(by_column: np.ndarray, routing: _Arrays, block: np.ndarray, leaves: np.ndarray, out: np.ndarray) -> None:
-    """`block`, uint8 (n_features * BLOCK_ROWS,), and `leaves`, uint8 (BLOCK_ROWS,), are scratch."""
+def _add_trees(
+    by_column: np.ndarray, routing: _Arrays, masks: Any, block: np.ndarray, leaves: np.ndarray, out: np.ndarray
+) -> None:
+    """`block`, uint8 (n_features * BLOCK_ROWS,), and `leaves`, uint8 (BLOCK_ROWS,), are scratch.
+
+    `masks` is None if no test has one, which compiles them away.
+    """
     for first in range(0, out.shape[1], BLOCK_ROWS):
         for position, feature in enumerate(routing.features):
             codes, target = by_column[feature.bundle, first : first + BLOCK_ROWS], block[position * BLOCK_ROWS :]
@@ -136,7 +148,7 @@ def _add_trees(by_column: np.ndarray, routing: _Arrays, block: np.ndarray, leave
                 for i in range(len(codes)):
                     target[i] = table[uint64(codes[i])]
         for tree in routing.trees:
-            route_block(block, routing.tests[tree.first_test : tree.stop_test], routing.tables, leaves)
+            route_block(block, routing.tests[tree.first_test : tree.stop_test], masks, leaves)
             margins, values = out[tree.output, first : first + BLOCK_ROWS], routing.values[tree.first_leaf :]
             for i in range(len(margins)):
                 margins[i] += values[uint64(leaves[i])]

@@ -16,6 +16,7 @@ from dask.task_spec import List, Task, TaskRef
 from daskboost.data.inputs.chunks import Graph, new_name
 from daskboost.data.inputs.keeping import KeptChunks
 from daskboost.options import Options
+from daskboost.runtime.arenas import reading_threads
 from daskboost.runtime.dask_internals import all_clients, current_worker
 from daskboost.runtime.threads import resolve_threads
 from daskboost.runtime.worker_watch import watching
@@ -32,7 +33,6 @@ class Executor(NamedTuple):
     client: Any  # None: threads in this process
     n_threads: int
     worker_timeout: float
-    pool: Any = None  # of threads, in place of the one that Dask keeps
     kept: KeptChunks | None = None
 
     @classmethod
@@ -60,7 +60,8 @@ class Executor(NamedTuple):
 
         if self.client is None:
             callbacks = [(None, None, None, after_task, None)]
-            return dask.threaded.get(graph, key, num_workers=self.n_threads, pool=self.pool, callbacks=callbacks)
+            with reading_threads(self.n_threads) as pool:
+                return dask.threaded.get(graph, key, pool=pool, callbacks=callbacks)
         from daskboost.runtime import rerouting
 
         # Holding a milestone's own future would keep its result in memory.

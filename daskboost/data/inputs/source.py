@@ -23,6 +23,7 @@ from daskboost.data.containers import (
 )
 from daskboost.data.inputs.chunks import KEEP_TOGETHER, Chunks, Graph, is_lazy, open_chunks, overlaps
 from daskboost.data.inputs.execution import Executor
+from daskboost.data.inputs.local_zarr import with_local_readers
 from daskboost.data.inputs.map_rows import as_rows, check_lengths, fetch_beside, inspect_chunks
 from daskboost.data.inputs.targets import (
     EncodedLabels,
@@ -111,6 +112,7 @@ class Source:
         if not is_lazy(X):  # X is in memory, so the other arguments are brought there too.
             given = fetch_beside(executor, given)
         graph, chunks = open_chunks({name: value for name, value in given.items() if is_lazy(value)})
+        graph = graph if executor.client else with_local_readers(graph)
         in_memory = {name: value for name, value in given.items() if name not in chunks}
         held = {name: as_rows(value, name) for name, value in in_memory.items()}
         if "X" in chunks and not is_frame(chunks["X"].meta):
