@@ -30,6 +30,7 @@ from daskboost.options import Options
 from daskboost.runners.base import RemoteRunner
 from daskboost.runners.selection import open_runner
 from daskboost.runtime.errors import TrainingInterrupted
+from daskboost.runtime.spilling import ScratchError
 from daskboost.shards.shard import FitConfig
 
 logger = logging.getLogger("daskboost")
@@ -151,7 +152,10 @@ def _boost(booster: Booster, checkpoint: Checkpoint | None, display: Display) ->
     """Add the rounds that remain. Returns the best one, if anything asks for it."""
 
     def boost() -> Record:
-        record = booster.boost()
+        try:
+            record = booster.boost()
+        except ScratchError as error:  # A sample is paged when it is drawn.
+            raise TrainingInterrupted(str(error)) from error
         if checkpoint:
             checkpoint.save(booster, only_if_due=True)
         return record

@@ -28,7 +28,7 @@ from daskboost.shards.steps import CatchUp, GradientStats, LowestCodes, SquaredG
 from daskboost.splitting.records import SplitCriteria
 
 # A wrong guess wastes a pass over a node's rows. A right one saves a step, which costs more on disk.
-_IN_MEMORY_SPECULATION, _PAGED_SPECULATION = 0.15, 0.6
+_IN_MEMORY_SPECULATION, _PAGED_SPECULATION = 0.15, 1.0
 _WORTH_BUNDLING = 9  # With this many rows for each joint bin, the updates that are saved are worth twice its cost.
 
 

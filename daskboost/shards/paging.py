@@ -25,7 +25,7 @@ NARROW_ORDER_ROWS = 2**16  # The row order of a paged shard of no more rows take
 _FIRST_IN_RAM = "order", "gradients", "margins", "optimizer_state", "labels", "weights", "rarities", "row_ids"
 _PRIORITY = *_FIRST_IN_RAM, *(name for name in ShardArrays._fields if name not in _FIRST_IN_RAM)
 _WIDE_TYPES = {"order": np.uint32, "labels": np.float64, "weights": np.float64, "inverse_chances": np.float64}
-_MOST_QUIET_VISITS = 64
+_MOST_QUIET_PASSES = 2
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Pager:
         self._lock, self._serials = threading.Lock(), itertools.count(1)
         self._files: dict[str, SpillFile] = {}
         self._placements: dict[Shard, _Placement] = {}
-        self._ram_bytes = self._blocks_read = self._n_quiet_visits = 0
+        self._ram_bytes = self._blocks_read = self._n_quiet_passes = 0
         self.n_paged = self.paged_bytes = 0
         self._is_closed = False
 
@@ -139,7 +139,7 @@ class Pager:
         paged: PagedArrays | None = shard.paged
         if paged:
             pages = {name: page for name, page in paged.pages.items() if names is None or name in names}
-            if pages and (names or reads_all) and self._reads_reach_the_disk():
+            if (names or reads_all) and self._n_quiet_passes < _MOST_QUIET_PASSES:
                 for name, page in pages.items():
                     self._files[name].fetch(page)
             stored = {name: array for name, array in paged.in_ram.items() if names is None or name in names}
@@ -151,7 +151,10 @@ class Pager:
             yield
         finally:
             if paged and before.order is not stored.get("order") and shard.order_version != order_version:
-                stored["order"][:] = before.order
+                if shard.partitioned_round < len(shard.finished_rounds):  # Its order is seldom wanted again.
+                    shard.partitioned_round = -1
+                else:
+                    stored["order"][:] = before.order
             if shard.arrays is not before:
                 self._place_again(shard, before)
             elif paged:
@@ -167,12 +170,12 @@ class Pager:
         self._release_pages({name: page for name, page in pages.items() if name not in same})
         self.place(shard, self._placements[shard].demand, same)
 
-    def _reads_reach_the_disk(self) -> bool:
-        """Asking for a page ahead costs a tenth of a round even if the file cache has it."""
-        n_blocks = blocks_read()
-        self._n_quiet_visits = self._n_quiet_visits + 1 if n_blocks == self._blocks_read else 0
-        self._blocks_read = n_blocks
-        return self._n_quiet_visits < _MOST_QUIET_VISITS
+    def begin_pass(self) -> None:
+        """Asking for pages ahead costs a tenth of a round even if they are cached, so it stops if the disk is idle."""
+        if self.n_paged:
+            n_blocks = blocks_read()
+            self._n_quiet_passes = self._n_quiet_passes + 1 if n_blocks == self._blocks_read else 0
+            self._blocks_read = n_blocks
 
     def close(self) -> None:
         with self._lock:

@@ -109,6 +109,7 @@ class StepContext:
     def _map(self, function: Callable[[list[Shard], int], Any], groups: list[list[Shard]], needs: Needs | None) -> list:
         n_threads, pager = min(self.n_threads, len(groups)), self._store.pager
         idle = list(reversed(range(n_threads)))
+        pager.begin_pass()
 
         def call(group: list[Shard]) -> Any:
             thread = idle.pop()
