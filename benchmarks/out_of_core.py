@@ -16,6 +16,7 @@ import dask.array as da
 import numpy as np
 import psutil
 import zarr
+from numba.core import event
 
 from benchmarks import curves
 
@@ -104,8 +105,11 @@ def evict(path):
 def keep_cold(scratch):
     """Write out and drop the cached pages of every scratch file, named or not, again and again."""
     while True:
-        nameless = [link for link in Path("/proc/self/fd").iterdir() if os.path.realpath(link).startswith(scratch)]
-        for path in [*nameless, *Path(scratch).iterdir()]:
+        for link in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError):  # It has just been closed.
+                if os.readlink(link).startswith(scratch) and os.readlink(link).endswith("(deleted)"):
+                    evict(link)
+        for path in Path(scratch).iterdir():
             evict(path)
         time.sleep(_EVICTION_SECONDS)
 
@@ -126,7 +130,7 @@ def measure(fit, job):
     if job.is_cold:
         for path in job.store.rglob("*") if job.store else ():
             evict(path)
-        threading.Thread(target=keep_cold, args=[job.scratch], daemon=True).start()
+        (evictor := threading.Thread(target=keep_cold, args=[job.scratch], daemon=True)).start()
     rounds = []
 
     def fit_and_note(on_round):
@@ -134,10 +138,15 @@ def measure(fit, job):
             on_round()
             rounds.append((time.perf_counter(), disk_bytes(), peak_megabytes()))
 
-        return fit(job, lambda: features(HELD_OUT_CHUNK), note)
+        with event.install_recorder("numba:compile") as compilations:
+            predict = fit(job, lambda: features(HELD_OUT_CHUNK), note)
+        if compilations.buffer:
+            print("The next row includes compiling kernels. Run it again.")
+        return predict
 
     y_test = labels(features(HELD_OUT_CHUNK))
     curve = curves.curve_of(fit_and_note, lambda predictions: -np.log(np.abs(1 - y_test - predictions)).mean())
+    assert not job.is_cold or evictor.is_alive()
     (seconds, n_bytes, _), total = np.diff(rounds, axis=0).mean(axis=0), curve.seconds[-1]
     cells = [f"{job.n_rows / 1e6:g}M", "cold" if job.is_cold else "warm", f"{total:.1f}"]
     cells += [f"{total - seconds * len(rounds):.1f}", f"{seconds:.3f}", f"{seconds / job.n_rows * 1e9:.1f}"]

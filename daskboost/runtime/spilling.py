@@ -75,13 +75,13 @@ class SpillFile:
             places[name] = size, array.shape, array.dtype
             size += _round_up(array.nbytes, _ALIGNMENT)
         page = Page(*self._allocate(_round_up(size + 1, mmap.ALLOCATIONGRANULARITY)), places)
-        try:
-            self._write_at(page.start + page.size - 1, memoryview(b"\0"))
-            for name, array in arrays.items():
-                self._write_at(page.start + places[name][0], array.reshape(-1).view(np.uint8).data)
-        except OSError as error:
-            raise self._explained(error) from error
+        self._write_at(page.start + page.size - 1, memoryview(b"\0"))
+        self.overwrite(page, arrays)
         return page
+
+    def overwrite(self, page: Page, arrays: dict[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            self._write_at(page.start + page.arrays[name][0], array.reshape(-1).view(np.uint8).data)
 
     def map(self, page: Page) -> dict[str, np.ndarray]:
         """Map the page's arrays, writable in place. They count as this process's memory until the last is dropped."""
@@ -118,10 +118,13 @@ class SpillFile:
             return self._end - size, size
 
     def _write_at(self, position: int, data: memoryview) -> None:
-        with self._lock:
-            self._file.seek(position)
-            while data:
-                data = data[self._file.write(data) :]
+        try:
+            with self._lock:
+                self._file.seek(position)
+                while data:
+                    data = data[self._file.write(data) :]
+        except OSError as error:
+            raise self._explained(error) from error
 
     def _explained(self, error: OSError) -> ScratchError:
         return ScratchError(

@@ -134,19 +134,17 @@ class Pager:
         self._release_pages(paged.pages if paged else {})
 
     @contextmanager
-    def paged_in(self, shard: Shard, names: Collection[str] | None = None, reads_all: bool = False) -> Iterator[None]:
-        """Give a shard its arrays for a while, or only the named ones. It may replace some, or gain one."""
+    def paged_in(self, shard: Shard, names: Collection[str] | None = None, is_behind: bool = False) -> Iterator[None]:
+        """Give a shard its arrays for a while, or only the named ones. It may replace some, or gain one.
+
+        A shard that `is_behind` the journal will read nearly all of them, but has no more use for its gradients.
+        """
         paged: PagedArrays | None = shard.paged
         if paged:
-            pages = {name: page for name, page in paged.pages.items() if names is None or name in names}
-            if (names or reads_all) and self._n_quiet_passes < _MOST_QUIET_PASSES:
-                for name, page in pages.items():
-                    self._files[name].fetch(page)
-            stored = {name: array for name, array in paged.in_ram.items() if names is None or name in names}
-            stored |= {name: self._files[name].map(page)[name] for name, page in pages.items()}
+            stored = self._open(paged, names, is_behind)
             wide = {name: stored[name].astype(_WIDE_TYPES[name], copy=False) for name in _WIDE_TYPES.keys() & stored}
             shard.attach(ShardArrays(**stored | wide))
-        before, order_version = shard.arrays, shard.order_version
+        before, order_version, differentiated_round = shard.arrays, shard.order_version, shard.differentiated_round
         try:
             yield
         finally:
@@ -155,10 +153,23 @@ class Pager:
                     shard.partitioned_round = -1
                 else:
                     stored["order"][:] = before.order
+            if paged and is_behind and "gradients" in paged.pages and shard.differentiated_round > differentiated_round:
+                self._files["gradients"].overwrite(paged.pages["gradients"], {"gradients": before.gradients})
             if shard.arrays is not before:
                 self._place_again(shard, before)
             elif paged:
                 shard.detach()
+
+    def _open(self, paged: PagedArrays, names: Collection[str] | None, is_behind: bool) -> dict[str, np.ndarray]:
+        """Return the arrays in the types that they are stored in."""
+        stored = {name: array for name, array in paged.in_ram.items() if names is None or name in names}
+        pages = {name: page for name, page in paged.pages.items() if names is None or name in names}
+        if is_behind and "gradients" in pages:  # Writing to a mapping would read the old ones first.
+            stored["gradients"] = np.empty(*pages.pop("gradients").arrays["gradients"][1:])
+        if (names or is_behind) and self._n_quiet_passes < _MOST_QUIET_PASSES:
+            for name, page in pages.items():
+                self._files[name].fetch(page)
+        return stored | {name: self._files[name].map(page)[name] for name, page in pages.items()}
 
     def _place_again(self, shard: Shard, before: ShardArrays) -> None:
         """Bundling makes a shard smaller, which may leave room for it in RAM."""

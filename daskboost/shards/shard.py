@@ -85,7 +85,7 @@ class Shard(RowState):
         self._n_replayed: int = source._n_replayed if source else 0
         self.finished_rounds: list[FinishedRound] = source.finished_rounds.copy() if source else []
         self._opened_round = -1
-        self._differentiated_round: int = source._differentiated_round if source else -1
+        self.differentiated_round: int = source.differentiated_round if source else -1
 
     def rows(self, start: RoundStart | None = None) -> Rows:
         """Return what a loss sees: the present margins, as the round of `start` is to see them."""
@@ -138,7 +138,7 @@ class Shard(RowState):
         """Return the names of the arrays that histograms of this round still need, or None if it may be any."""
         if self.partitioned_round == start.number and self.partition.view["n_applied"] and not sums_weights:
             return _FOR_SUMS
-        return _FOR_ROOTS if self._differentiated_round == start.number else None
+        return _FOR_ROOTS if self.differentiated_round == start.number else None
 
     def init_roots(self, journal: Journal, start: RoundStart) -> None:
         """Put the rows that this round learns from in the roots of its trees."""
@@ -170,10 +170,10 @@ class Shard(RowState):
             self._opened_round = start.number
 
     def _differentiate(self, start: RoundStart) -> None:
-        if self._differentiated_round < start.number:
+        if self.differentiated_round < start.number:
             self.config.objective.gradients(self.rows(start), start.loss_constant, self.arrays.gradients)
             self.config.margin_update.redirect(self, start)
-            self._differentiated_round = start.number
+            self.differentiated_round = start.number
 
 
 def init_all_roots(shards: Sequence[Shard], journal: Journal, start: RoundStart, n_threads: int) -> None:

@@ -68,6 +68,11 @@ class Chunks:
         references = [TaskRef(key) for key in self.keys[index]]
         return references[0] if len(references) == 1 else Task(None, concatenate, List(*references), 1)
 
+    @property
+    def n_bytes(self) -> float:
+        """The size of all chunks of a dense array, and otherwise NaN."""
+        return math.prod(self.shape) * self.meta.itemsize if isinstance(self.meta, np.ndarray) else math.nan
+
     def edges(self) -> np.ndarray:
         assert self.lengths is not None
         return starts_of(self.lengths)

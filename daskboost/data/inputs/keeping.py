@@ -33,7 +33,7 @@ class KeptChunks:
         if key in self._wanted:
             self._wanted.remove(key)
             self._seen_bytes += (n_bytes := sizeof(chunk))
-            if _LEAST_KEPT_SHARE * self._seen_bytes > self._room:
+            if self.is_pointless_for(self._seen_bytes):
                 self.release()
             elif self._kept_bytes + n_bytes <= self._room:
                 self._nodes[key], self._kept_bytes = DataNode(key, chunk), self._kept_bytes + n_bytes
@@ -41,6 +41,9 @@ class KeptChunks:
     def in_place_in(self, graph: Graph) -> Graph:
         """Return a graph in which the chunks that this process has kept take the place of their tasks."""
         return graph | self._nodes if self._nodes else graph
+
+    def is_pointless_for(self, n_bytes: float) -> bool:
+        return _LEAST_KEPT_SHARE * n_bytes > self._room
 
     def has_room_for(self, n_bytes: float) -> bool:
         return n_bytes <= self._room

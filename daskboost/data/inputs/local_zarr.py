@@ -56,6 +56,7 @@ def with_local_readers(graph: Graph) -> Graph:
     readers = {}
     for key, node in graph.items():
         value = node.value if isinstance(node, DataNode) else node
+        # This is how `from_array` names the array that its tasks slice.
         if isinstance(key, str) and key.startswith("original-") and _is_on_local_disk(value):
             readers[key] = DataNode(key, _Reader(value))
     return graph | readers

@@ -52,21 +52,21 @@ def throttle_for(executor: Executor, graph: Graph, X: Chunks) -> "Throttle":
             (free_bytes_under(limit, worker["metrics"]["memory"]), worker["nthreads"])
             for limit, worker in zip(limits, workers, strict=True)
         ]
-    if min((room / n_threads for room, n_threads in rooms), default=0) < n_copies * n_bytes:
-        return Throttle(n_bytes, n_copies)
-    return Throttle(spare_bytes=sum(room for room, _ in rooms))
+    is_short = min((room / n_threads for room, n_threads in rooms), default=0) < n_copies * n_bytes
+    return Throttle(is_short, n_bytes, n_copies, 0 if is_short else sum(room for room, _ in rooms))
 
 
 class Throttle(NamedTuple):
     """Makes tasks wait for memory."""
 
-    expected_bytes: int = 0  # Of one task's chunks, until a process has seen some. 0: no task need wait.
+    is_on: bool = False
+    expected_bytes: int = 0  # Of one task's chunks, until a process has seen some.
     n_copies: int = 1
     spare_bytes: int = 0  # What the processes that read have free between them, if none is short.
 
     def apply(self, graph: Graph, tasks: list[Task]) -> list[Task]:
         """Return tasks with the same results. Each has taken in the tasks of `graph` that it alone needs."""
-        if not self.expected_bytes:
+        if not self.is_on:
             return tasks
         nodes = as_tasks(graph)
         needed = [cull(nodes, [key for key in task.dependencies if key in nodes])[0] for task in tasks]
