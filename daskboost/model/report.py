@@ -19,7 +19,7 @@ class WorkerReport(NamedTuple):
     rows: int  # Of the training set.
     threads: int
     budget: int
-    bytes_paged: int  # The shards that lie in its scratch file.
+    bytes_paged: int  # What lies in its scratch files.
     bytes_sent: int = 0  # Steps, results, shards and finished rounds, but not what Dask moves to read the data.
     bytes_received: int = 0
 

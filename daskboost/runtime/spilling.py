@@ -1,4 +1,4 @@
-"""A scratch file for arrays that do not fit in memory. A Dataset's blocks and a fit's shards both go to one."""
+"""A scratch file for arrays that do not fit in memory. A Dataset's blocks and a fit's shards go to such files."""
 
 import math
 import mmap

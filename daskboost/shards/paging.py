@@ -54,17 +54,13 @@ class Pager:
     """Any thread may use it, on shards that no other is using."""
 
     def __init__(self, budget: Budget, cache_dir: PathLike | None) -> None:
-        self._budget, self._cache_dir = budget, cache_dir
+        self._budget, self.row_bytes, self._cache_dir = budget, budget.row_bytes, cache_dir
         self._lock, self._serials = threading.Lock(), itertools.count(1)
         self._files: dict[str, SpillFile] = {}
         self._placements: dict[Shard, _Placement] = {}
         self._ram_bytes = self._blocks_read = self._n_quiet_passes = 0
         self.n_paged = self.paged_bytes = 0
         self._is_closed = False
-
-    def has_room(self, demand: Demand, row_bytes: float) -> bool:
-        """Return whether all the expected rows would stay in RAM at this size."""
-        return demand.n_expected * row_bytes <= self._budget.row_bytes - demand.reserved_bytes
 
     def place(self, shard: Shard, demand: Demand, stored: dict[str, Page] | None = None) -> None:
         """Leave a shard its arrays if there is room, and else take them. Some may be `stored` in the files already."""
@@ -93,7 +89,7 @@ class Pager:
             self._unclaim(shard)
             demand.n_placed += shard.n_rows
             to_come = max(demand.n_expected - demand.n_placed, 0) / shard.n_rows
-            room = self._budget.row_bytes - demand.reserved_bytes - self._ram_bytes
+            room = self.row_bytes - demand.reserved_bytes - self._ram_bytes
             totals = [0, *itertools.accumulate(sizes)]
             n_kept = sum(
                 total + to_come * (total if is_whole else less) <= room for less, total in itertools.pairwise(totals)

@@ -20,7 +20,6 @@ from daskboost.shards.journal import Journal, RoundStart
 from daskboost.shards.row_state import ShardArrays
 from daskboost.shards.shard import Shard
 
-SAMPLED_ROW_BYTES = 8 + 8 + 4  # A label, a weight and an index.
 LEAST_CHANCE = 1 / 16  # Of the average. A row's gradient may grow while its sample is still in use.
 SCORE_BITS, LEAST_SCORE_EXPONENT, N_SCORE_BUCKETS = 4, -96, 2048  # Each power of two has 2**SCORE_BITS buckets.
 WEIGHT_UNIT = 256

@@ -2,18 +2,14 @@
 
 import copy
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from daskboost.runtime.threads import run_in_threads
-from daskboost.shards.journal import Journal, RoundStart, up_to_draw
-from daskboost.shards.paging import NARROW_ORDER_ROWS
-from daskboost.shards.row_state import TRAINING_SET, ShardArrays
-from daskboost.shards.sampling import draw_from
+from daskboost.shards.journal import Journal, RoundStart
+from daskboost.shards.row_state import TRAINING_SET
 from daskboost.shards.shard import Shard
 from daskboost.shards.store import Buffers, RowRange, ShardStore, row_range_of, voter_of
 
@@ -135,45 +131,9 @@ class StepContext:
         """Return the context of the rows that a round learns from. A sample is drawn when it is first needed."""
         if start is None or start.drawn_in is None or not self.shards[0].config.sample_gradients:
             return self
-        sample = [
-            shard
-            for voter in (self.by_voter() if self._store.voter_edges else [self])
-            for shard in self._store.sample_of(voter.shards, start.drawn_in, partial(voter._draw, start))
-        ]
-        return self._with(sample)
-
-    def _draw(self, start: RoundStart) -> list[Shard]:
-        """Catch the shards up, draw from them and join what is drawn, all in one pass."""
-        store, (journal, drawing) = self._store, up_to_draw(self.journal, start)
-        most_bytes, n_threads = store.budget.shard_bytes(store.n_threads) // 2, min(self.n_threads, len(self.shards))
-        n_expected = self.n_rows * self.config.subsample
-        most_rows = 1.02 * n_expected / (n_threads * math.ceil(n_expected / (n_threads * NARROW_ORDER_ROWS)))
-        waiting: list[list[ShardArrays]] = [[] for _ in range(n_threads)]
-        sources: dict[int, Shard] = {}
-        sample: list[Shard] = []
-
-        def join(thread: int) -> None:
-            if pieces := waiting[thread]:
-                waiting[thread] = []
-                sample.append(store.join_sample(pieces, sources[thread]))
-
-        def draw(shard: Shard, thread: int) -> None:
-            shard.go_back_to(drawing.number)
-            piece, pieces = draw_from(shard, journal, drawing), waiting[thread]
-            n_rows = sum(len(some.labels) for some in [piece, *pieces])
-            if n_rows > min(most_rows, NARROW_ORDER_ROWS) or n_rows * piece.n_bytes > most_bytes * len(piece.labels):
-                join(thread)
-            waiting[thread].append(piece)
-            sources[thread] = shard
-
-        try:
-            self.map(draw)
-            run_in_threads(join, range(n_threads), n_threads)
-        except BaseException:
-            for shard in sample:
-                store.pager.release(shard)
-            raise
-        return sample
+        samples, voters = self._store.samples, self.by_voter() if self._store.voter_edges else [self]
+        drawn = (samples.of(voter.shards, self.journal, start, voter.map, self.n_threads) for voter in voters)
+        return self._with(list(itertools.chain(*drawn)))
 
     def buffer(self, name: Any, make: Callable[[], Any]) -> Any:
         """Return the scratch object that an earlier step left under this name, or else ``make()``."""
@@ -191,6 +151,7 @@ class StepContext:
         voter = self._voter_of(self.shards[0])
         shards, cache = store.caches.pop(voter, (None, None))
         if shards != self.shards:
+            del shards, cache  # The old sample and pool go before the new ones come.
             training = [row_range for row_range in list(store.shards) if row_range.data_set == TRAINING_SET]
             cache = make(store.budget.pool_bytes // len({voter_of(some, store.voter_edges) for some in training}))
         yield cache

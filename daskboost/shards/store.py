@@ -5,7 +5,7 @@ import copy
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,13 +16,11 @@ from daskboost.model.report import WorkerReport
 from daskboost.runtime.memory import Budget
 from daskboost.shards.block_routing import BlockRoutings
 from daskboost.shards.paging import Demand, Pager
-from daskboost.shards.row_state import TRAINING_SET, ShardArrays
-from daskboost.shards.sampling import SAMPLED_ROW_BYTES, join_pieces
+from daskboost.shards.row_state import TRAINING_SET
+from daskboost.shards.samples import Samples
 from daskboost.shards.shard import FitConfig, Shard
 
 Buffers = dict[Any, Any]
-
-_SAMPLE_SLACK = 1.08  # A sample's size is a little uncertain.
 
 
 class RowRange(NamedTuple):
@@ -76,10 +74,7 @@ class ShardStore:
         self.shards: dict[RowRange, Shard] = {}
         self.pager = Pager(budget, cache_dir)
         self._rows = Demand(expected_rows)
-        self._sampled_rows = Demand(
-            round(_SAMPLE_SLACK * expected_rows * config.subsample) if config.sample_gradients else 0
-        )
-        self._samples: dict[tuple[Shard, ...], tuple[int | None, list[Shard]]] = {}  # By the shards drawn from.
+        self.samples = Samples(config, self.pager, expected_rows, budget.shard_bytes(n_threads))
         self._routings = BlockRoutings(config.layout, config.n_outputs) if config.sample_gradients == "own" else None
         self._claimed: set[RowRange] = set()  # Those of `shards`, and those that are being added.
         self._lock = threading.Lock()
@@ -101,13 +96,13 @@ class ShardStore:
         try:
             grows_trees = config.grows_trees_on(data_set)
             keeps_gradients = data_set == TRAINING_SET and config.sample_gradients != "own"
-            code_bytes = block.codes.nbytes if isinstance(block.codes, np.ndarray) else 2 * block.codes.bins.nbytes
-            state_bytes = config.shard_layout.state_bytes_per_row(grows_trees=True)
-            has_room = self.pager.has_room(self._rows, (block.nbytes + code_bytes) / block.n_rows + state_bytes)
+            codes = block.codes if isinstance(block.codes, np.ndarray) else block.codes.bins
+            code_bytes, state_bytes = codes.nbytes / block.n_rows, config.shard_layout.state_bytes_per_row(True)
+            row_bytes = block.nbytes / block.n_rows + code_bytes + state_bytes
+            has_room = self._rows.n_expected * row_bytes <= self.pager.row_bytes
             arrays = config.shard_layout.arrays_of(block, grows_trees, keeps_gradients, has_room)
             if data_set == TRAINING_SET:  # Samples are read far more often, so they have the first claim on RAM.
-                sampled_bytes = 2 * code_bytes / block.n_rows + state_bytes + SAMPLED_ROW_BYTES
-                self._rows.reserved_bytes = round(self._sampled_rows.n_expected * sampled_bytes)
+                self._rows.reserved_bytes = self.samples.expected_bytes((2.5 if config.is_sparse else 2) * code_bytes)
             shard = Shard(arrays, block.first_row, data_set, config, self._routings)
             self.pager.place(shard, self._rows)
         except BaseException:
@@ -123,7 +118,7 @@ class ShardStore:
             shard = self.shards.pop(row_range, None)
             self.caches.clear()
         if shard:
-            self._drop_samples([shard], unless_drawn_in=None)
+            self.samples.drop([shard])
             self.pager.release(shard)
         if self._routings:
             self._routings.forget()
@@ -132,37 +127,6 @@ class ShardStore:
         """Return a shard's rows without their state."""
         with self.pager.paged_in(shard := self.shards[row_range]):
             return copy.deepcopy(shard.block()) if shard.paged else shard.block()  # Pages are reused.
-
-    def sample_of(self, shards: Sequence[Shard], number: int | None, draw: Callable[[], list[Shard]]) -> list[Shard]:
-        """Return the sample that round `number` drew from these very shards. If it is not here, call `draw`."""
-        key = tuple(shards)
-        if key not in self._samples or self._samples[key][0] != number:
-            self._drop_samples(shards, unless_drawn_in=number)
-            sample = draw()
-            with self._lock:
-                self._samples[key] = number, sample
-        return self._samples[key][1]
-
-    def join_sample(self, pieces: list[ShardArrays], source: Shard) -> Shard:
-        """Return one shard of a sample, given the rows that have been drawn from `source` and shards like it."""
-        arrays, config = join_pieces(pieces), self.config.for_samples
-        row_bytes = (arrays.n_bytes + (0 if source.is_sparse else arrays.by_column.nbytes)) / len(arrays.labels)
-        has_room = self.pager.has_room(self._sampled_rows, row_bytes + 12 * config.n_outputs)
-        arrays = config.shard_layout.with_state(arrays, grows_trees=True, keeps_gradients=True, has_room=has_room)
-        shard = Shard(arrays, source.first_row, TRAINING_SET, config, source=source)
-        self.pager.place(shard, self._sampled_rows)
-        return shard
-
-    def _drop_samples(self, shards: Sequence[Shard], unless_drawn_in: int | None) -> None:
-        """Drop the samples of any of these shards. Another step may be using those of others."""
-        with self._lock:
-            own = set(shards)
-            old = [key for key, (n, _) in self._samples.items() if n != unless_drawn_in and not own.isdisjoint(key)]
-            dropped = [shard for key in old for shard in self._samples.pop(key)[1]]
-            if dropped:
-                self.caches.pop(voter_of(row_range_of(shards[0]), self.voter_edges), None)
-        for shard in dropped:
-            self.pager.release(shard)
 
     @property
     def is_paged(self) -> bool:
@@ -189,5 +153,6 @@ class ShardStore:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self.shards, self._samples, self._idle_buffers, self.caches = {}, {}, [], {}
+            self.shards, self._idle_buffers, self.caches = {}, [], {}
+        self.samples.close()
         self.pager.close()
