@@ -99,6 +99,7 @@ def test_bad_input_leaves_an_earlier_store_as_it_was(store):
     assert_same(Dataset.open(store), streamed(X, y))
 
 
+@pytest.mark.usefixtures("reads_twice")
 def test_a_half_written_store_is_refused_and_can_be_replaced(tmp_path):
     reads = []
 

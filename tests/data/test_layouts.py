@@ -165,6 +165,7 @@ def counting(array, reads):
     return da.from_array(array, chunks=(10_000, -1)).map_blocks(lambda c: reads.append(1) or c, meta=array[:0])
 
 
+@pytest.mark.usefixtures("reads_twice")
 def test_the_source_is_read_twice_and_progress_counts_every_row():
     reads, progress = [], []
     data = counting(np.column_stack([X, y]), reads)

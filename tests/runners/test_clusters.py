@@ -147,7 +147,7 @@ def test_auto_goes_by_the_measured_link(client):
 
 def test_the_report_says_what_the_fit_did_and_is_no_part_of_the_model(client, rows, expected, caplog):
     with caplog.at_level(logging.INFO, "daskboost"):
-        model = daskboost.train(*chunked(rows, 3000), client=client, runner="resident", memory_limit="500kB", **OPTIONS)
+        model = daskboost.train(*chunked(rows, 3000), client=client, runner="resident", memory_limit="300kB", **OPTIONS)
     report = model.report
     assert caplog.messages == [f"Trained 6 rounds with {report}."]
     assert (report.runner, report.recoveries, list(report.seconds)) == (
@@ -157,7 +157,7 @@ def test_the_report_says_what_the_fit_did_and_is_no_part_of_the_model(client, ro
     )
     assert report.workers.keys() == client.nthreads().keys() > {report.driver}
     for worker in report.workers.values():
-        assert (worker.rows, worker.threads, worker.budget) == (6000, 1, 500_000)
+        assert (worker.rows, worker.threads, worker.budget) == (6000, 1, 300_000)
         assert 0 < worker.bytes_paged < 6000 * 60
         assert min(worker.bytes_sent, worker.bytes_received) > 6 * 3 * 256  # Half of each root's histogram.
     assert model.to_bytes() == expected
@@ -269,6 +269,7 @@ def test_a_binned_dataset_trains_twice(client, rows, expected, runner):
     assert fit(data, client=client, runner=runner) == fit(data, client=client, runner=runner) == expected
 
 
+@pytest.mark.usefixtures("reads_twice")
 def test_inputs_shared_between_parts_are_not_computed_for_each(client, tmp_path):
     def make(block):
         with open(tmp_path / "calls", "a") as calls:
