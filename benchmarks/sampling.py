@@ -18,7 +18,7 @@ N_LEAVES, LEARNING_RATE = 63, 0.2  # Those of daskboost's defaults, which the pe
 TABLES = {
     "flights_3m": partial(real, name="flights_3m", objective=BINARY),
     "Mixed columns, 4M × 28": partial(dense, n_rows=4_000_000, n_columns=28),
-    "Regression, 3M × 20": partial(dense, n_rows=3_000_000, n_columns=20, objective="reg:squarederror"),
+    "Regression, 5M × 20": partial(dense, n_rows=5_000_000, n_columns=20, objective="reg:squarederror"),
     "Normal columns, 6M × 12": partial(untuned, n_rows=6_000_000, n_columns=12, kind="normal", n_test=400_000),
     "Flags, 3M × 60": partial(untuned, n_rows=3_000_000, n_columns=60, kind="flags", n_test=400_000),
     "Three classes, 2M × 10": partial(
@@ -89,10 +89,12 @@ def compare_with_peers(source, settings):
         curves.plot(found, "{:,} × {} in memory".format(*problem.X.shape), settings.plot)
 
 
-def compare_with_every_row(source):
+def compare_with_every_row(source, words):
     print("| Table | `subsample` | Loss | With every row | Change | Seconds | With every row |")
     print("| --- " + "| ---: " * 6 + "|")
     for name, make in TABLES.items():
+        if not any(word in name for word in words):
+            continue
         problem, results = make(source), []
         for options in {}, {"subsample": 1}:
             options |= {"objective": problem.objective}
@@ -108,6 +110,7 @@ def compare_with_every_row(source):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["loss", "peers"])
+    parser.add_argument("tables", nargs="*", default=[""], help="for the loss: parts of the tables' names")
     parser.add_argument("--plot", type=Path, help="a file for the chart of loss against time")
     parser.add_argument("--peer-rounds", type=int, default=110, help="daskboost takes 100")
     parser.add_argument("--seed", type=int, default=1, help="the default rule was chosen on seed 0")
@@ -116,7 +119,7 @@ def main():
     settings = parser.parse_args()
     source = Source(settings.seed, settings.scale, settings.data)
     if settings.part == "loss":
-        compare_with_every_row(source)
+        compare_with_every_row(source, settings.tables)
     else:
         compare_with_peers(source, settings)
 

@@ -141,6 +141,7 @@ def _sampling_defaults(options: Options, data: Dataset, objective: Objective) ->
     """The loss that a sample costs goes by its size, and not by its share of the rows."""
     n_rows, n_levels = data.summary.n_weighted_rows, sum(len(levels or ()) for levels in data.schema.levels)
     share = max(_LEAST_SAMPLE, _SAMPLE_PER_ROOT * math.sqrt(n_rows), _SAMPLE_PER_LEVEL * n_levels) / n_rows
+    share *= 1 if objective.link in (Link.LOGIT, Link.SOFTMAX) else 2  # Regression lost about twice as much.
     may_share = can_learn_alone(options, objective)
     is_left_to_us = not _any_given(options, "subsample", "sampling_method") and _is_automatic(options) and may_share
     if not (options.sampling_method == "gradient_based" or (is_left_to_us and share <= _MOST_DEFAULT_SHARE)):

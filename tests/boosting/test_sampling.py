@@ -6,7 +6,7 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 
 import daskboost
-from daskboost.boosting import defaults, sampling
+from daskboost.boosting import sampling
 
 WEIGHTED = {"sampling_method": "gradient_based"}
 BINARY = {"objective": "binary:logistic"}
@@ -135,31 +135,21 @@ def test_large_data_is_sampled_by_default():
     X = np.random.default_rng(0).integers(2, size=(2_000_000, 1), dtype=np.uint8)
 
     def used(n_rows, **options):
-        model = daskboost.train(X[:n_rows], X[:n_rows, 0], n_estimators=1, **options)
+        model = daskboost.train(X[:n_rows], X[:n_rows, 0], n_estimators=1, **BINARY | options)
         return model.options["sampling_method"], model.options["subsample"], round(roots(model, "count")[0] / n_rows, 2)
 
     assert used(2_000_000) == ("gradient_based", 0.25, 0.25)
     assert used(2_000_000, subsample=1) == used(2_000_000, max_depth=2) == used(1_900_000) == ("uniform", 1, 1)
+    assert used(2_000_000, objective="reg:squarederror") == ("uniform", 1, 1)
 
 
 class TestWhatIsRareDoesNotSuffer:
-    """The default rule is scaled down to take a fifth of these rows, and held against all of them."""
-
-    @pytest.fixture(autouse=True)
-    def samples_sooner(self, monkeypatch):
-        for name, value in (
-            ("_LEAST_SAMPLE", 60_000),
-            ("_SAMPLE_PER_ROOT", 0),
-            ("_SAMPLE_PER_LEVEL", 400),
-            ("_SAMPLE_PER_ROUND", 6000),
-        ):
-            monkeypatch.setattr(defaults, name, value)
+    """Sampling as large data gets it by default, on a fifth of these rows, is held against all of them."""
 
     @staticmethod
     def fits(X, y, **options):
-        models = [daskboost.train(X, y, n_estimators=30, **options, **rows) for rows in ({}, {"subsample": 1})]
-        assert models[0].options["subsample"] == 0.2
-        return models
+        sampled = WEIGHTED | {"subsample": 0.2, "subsample_freq": 10}
+        return [daskboost.train(X, y, n_estimators=30, **options, **rows) for rows in (sampled, {"subsample": 1})]
 
     def test_a_rare_class(self):
         (X, signal, rng), (X_new, signal_new, _) = table(300_000), table(100_000, seed=1)

@@ -122,7 +122,8 @@ class Source:
             keys = [key for lazy in chunks.values() for row in lazy.keys for key in row]
             executor.kept.want(keys, throttle.spare_bytes)
             if "X" in chunks and not executor.client and executor.kept.is_pointless_for(chunks["X"].n_bytes):
-                throttle = throttle._replace(is_on=True)  # No chunk then waits in memory for its turn.
+                # No chunk then waits in memory for its turn.
+                throttle = throttle._replace(most_readers=throttle.most_readers or 1)
         example, profiles, runs = _inspect(executor, graph, throttle, chunks, in_memory, held)
         lengths = {name: rows.shape[0] for name, rows in held.items()}
         lengths |= {name: sum(lazy.lengths or ()) for name, lazy in chunks.items()}

@@ -53,27 +53,27 @@ def throttle_for(executor: Executor, graph: Graph, X: Chunks) -> "Throttle":
             for limit, worker in zip(limits, workers, strict=True)
         ]
     is_short = min((room / n_threads for room, n_threads in rooms), default=0) < n_copies * n_bytes
-    return Throttle(is_short, n_bytes, n_copies, 0 if is_short else sum(room for room, _ in rooms))
+    return Throttle(_MOST_READERS * is_short, n_bytes, n_copies, 0 if is_short else sum(room for room, _ in rooms))
 
 
 class Throttle(NamedTuple):
     """Makes tasks wait for memory."""
 
-    is_on: bool = False
+    most_readers: int = 0  # A task computes the chunks that no more than this many need. 0: no task need wait.
     expected_bytes: int = 0  # Of one task's chunks, until a process has seen some.
     n_copies: int = 1
     spare_bytes: int = 0  # What the processes that read have free between them, if none is short.
 
     def apply(self, graph: Graph, tasks: list[Task]) -> list[Task]:
         """Return tasks with the same results. Each has taken in the tasks of `graph` that it alone needs."""
-        if not self.is_on:
+        if not self.most_readers:
             return tasks
         nodes = as_tasks(graph)
         needed = [cull(nodes, [key for key in task.dependencies if key in nodes])[0] for task in tasks]
         n_readers = Counter(key for subgraph in needed for key in subgraph)
         name, throttled = uuid.uuid4().hex, []
         for task, subgraph in zip(tasks, needed, strict=True):
-            own = {key: node for key, node in subgraph.items() if n_readers[key] <= _MOST_READERS}
+            own = {key: node for key, node in subgraph.items() if n_readers[key] <= self.most_readers}
             inputs = list(set(task.dependencies).union(*(node.dependencies for node in own.values())).difference(own))
             # The scheduler has to see the tasks of a peer-to-peer shuffle.
             if own and len(inputs) <= _MOST_INPUTS and not any(map(is_shuffle_barrier, subgraph)):
