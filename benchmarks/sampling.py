@@ -83,7 +83,8 @@ def compare_with_peers(source, settings):
         is_ours = name.startswith("daskboost")
         fit(small if is_ours else small.head(50_000), lambda: None, n_estimators=12)
         fit_all = partial(fit, problem, n_estimators=100 if is_ours else settings.peer_rounds)
-        found[name] = curves.curve_of(fit_all, problem.loss)
+        found[name] = curve = curves.curve_of(fit_all, problem.loss)
+        print(f"{name}: {curve.seconds[-1]:.1f} s, loss {curve.losses[-1]:.4f}", flush=True)
     curves.print_table(found)
     if settings.plot:
         curves.plot(found, "{:,} × {} in memory".format(*problem.X.shape), settings.plot)
