@@ -8,6 +8,7 @@ from pathlib import Path
 
 import hessboost
 import lightgbm
+import numpy as np
 import xgboost
 
 import daskboost
@@ -108,9 +109,27 @@ def compare_with_every_row(source, words):
         print(f"| {name} | {used['subsample']} | {cells} |", flush=True)
 
 
+def time_uniform_samples(source):
+    problem = untuned(source, 4_000_000, 28, "normal")
+    data = daskboost.Dataset(problem.X, problem.y)
+
+    def seconds(**options):
+        ends = []
+        daskboost.train(data, objective=BINARY, **options, callbacks=[lambda _: ends.append(time.perf_counter())])
+        return np.diff(ends[1:]).mean()
+
+    whole = seconds(subsample=1, n_estimators=12)
+    print(
+        "| `subsample` | Time of a tree, over that with every row | With `subsample_freq=10` |\n| --- | ---: | ---: |"
+    )
+    for n in 4, 8, 32:
+        shares = [seconds(subsample=1 / n, subsample_freq=k, n_estimators=22) / whole for k in (1, 10)]
+        print(f"| 1/{n} | {shares[0]:.2f} | {shares[1]:.2f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["loss", "peers"])
+    parser.add_argument("part", choices=["loss", "peers", "uniform"])
     parser.add_argument("tables", nargs="*", default=[""], help="for the loss: parts of the tables' names")
     parser.add_argument("--plot", type=Path, help="a file for the chart of loss against time")
     parser.add_argument("--peer-rounds", type=int, default=110, help="daskboost takes 100")
@@ -121,6 +140,8 @@ def main():
     source = Source(settings.seed, settings.scale, settings.data)
     if settings.part == "loss":
         compare_with_every_row(source, settings.tables)
+    elif settings.part == "uniform":
+        time_uniform_samples(source)
     else:
         compare_with_peers(source, settings)
 

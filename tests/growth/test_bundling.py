@@ -96,6 +96,7 @@ def test_paged_shards_return_to_memory_once_bundling_has_made_room(monkeypatch):
     assert written and not model.report.bytes_paged
 
 
+@pytest.mark.usefixtures("lockstep")
 def test_bundled_shards_move_to_a_worker_that_joins():
     (X, y), options = flags(), PLAIN | {"n_estimators": 4, "max_depth": 3}
     with cluster_of(1, processes=False) as client:

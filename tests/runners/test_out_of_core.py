@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+import threading
 from collections import Counter
 from contextlib import nullcontext
 
 import dask.array as da
+import numcodecs
 import numpy as np
 import psutil
 import pytest
@@ -98,6 +100,20 @@ def test_a_source_that_fits_the_budget_is_read_once(rows, expected, is_on_cluste
         assert fit(X.map_blocks(read, meta=X._meta), y, client=client, memory_limit=memory_limit) == expected
         wait_until(lambda: not client or is_clean(client))
     assert (tmp_path / "log").stat().st_size == n_readings * len(X)
+
+
+@pytest.mark.parametrize("wrap", [da.from_zarr, zarr.open_array])
+def test_a_local_zarr_store_is_decompressed_on_the_fits_own_threads(rows, expected, tmp_path, monkeypatch, wrap):
+    zarr.create_array(tmp_path / "X", data=rows[0], chunks=(3000, 3))
+    threads, decode = set(), numcodecs.Zstd.decode
+
+    def noting_decode(*arguments):
+        threads.add(threading.current_thread().name.partition("_")[0])
+        return decode(*arguments)
+
+    monkeypatch.setattr(numcodecs.Zstd, "decode", noting_decode)
+    assert fit(wrap(str(tmp_path / "X")), rows[1]) == expected
+    assert threads == {"daskboost"}
 
 
 def test_what_fits_is_not_paged(rows, tmp_path):
