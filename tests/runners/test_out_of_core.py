@@ -112,6 +112,7 @@ def test_a_local_zarr_store_is_decompressed_on_the_fits_own_threads(rows, expect
         return decode(*arguments)
 
     monkeypatch.setattr(numcodecs.Zstd, "decode", noting_decode)
+    monkeypatch.setattr("daskboost.data.inputs.chunks._BAND_BYTES", (1, 2**27))  # Several, as a large store has.
     assert fit(wrap(str(tmp_path / "X")), rows[1]) == expected
     assert threads == {"daskboost"}
 
