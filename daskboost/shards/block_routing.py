@@ -1,6 +1,6 @@
 """Catching margins up on several rounds at once, by testing every split on a block of rows as prediction does.
 
-A tree of 63 leaves then costs about 1.5 ns a row, where partitions cost 7. So the rows outside a sample cost little.
+A tree of 63 leaves then costs about 3 ns a row, so the rows outside a sample cost little.
 """
 
 import itertools
