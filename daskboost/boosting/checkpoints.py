@@ -178,8 +178,8 @@ class Checkpoint:
             raise self._refusal("is damaged: its rounds do not match its trees")
         for number, (finished, chosen) in enumerate(zip(model.rounds, rounds, strict=True)):
             start = RoundStart(**chosen["start"])
-            start = start._replace(dropped=tuple((earlier, factor) for earlier, factor in start.dropped))
-            start = start._replace(chance_factors=tuple(start.chance_factors))
+            dropped = tuple((earlier, factor) for earlier, factor in start.dropped)
+            start = start._replace(dropped=dropped, chance_factors=tuple(start.chance_factors))
             measured = {name: {key: v[number] for key, v in values.items()} for name, values in model.history.items()}
             self.records.append(Record(finished, start, chosen["step_size"], measured))
         self._n_saved = len(self.records)

@@ -13,7 +13,7 @@ from daskboost.losses.objectives import LambdaMart, Objective
 from daskboost.losses.sums import ONE, add_totals, exact_sum, ratio
 from daskboost.options import Options, ResolvedOptions
 from daskboost.runners.base import Runner
-from daskboost.shards.journal import Journal, RareBins, RoundStart
+from daskboost.shards.journal import Journal, RoundStart
 from daskboost.shards.rarity import count_bins, rare_bins, watched_columns
 from daskboost.shards.sampling import (
     LEAST_CHANCE,
@@ -94,10 +94,9 @@ class Sampler:
         """The journal must still be empty."""
         self._runner, self._options, self._config = runner, options, runner.context.config
         layout, n_rows = self._config.layout, runner.context.training_set.summary.n_weighted_rows
-
-        if self._config.is_gradient_based and len(watched_columns(layout)):
-            rare: RareBins | None = rare_bins(runner.run(CountBins()), n_rows, layout)
-            runner.context.journal.extend([rare] if rare else [])
+        may_have_rare = self._config.is_gradient_based and len(watched_columns(layout))
+        if may_have_rare and (rare := rare_bins(runner.run(CountBins()), n_rows, layout)):
+            runner.context.journal.append(rare)
 
     def carry_over(self, start: RoundStart, last: RoundStart | None) -> RoundStart:
         """Return `start` with the last round's sample, if that can tell what the round needs to know before a draw."""

@@ -147,9 +147,8 @@ class Grower:
     def _criteria(self, stats: GradientStats) -> SplitCriteria:
         params, summary = split_params_of_round(self._params, stats), self._data.summary
         is_weighted = self._context.config.is_gradient_based
-        row_weight = (
-            1 / self._options.subsample if is_weighted else 1.0
-        )  # The noise of a weighted sample grows as this.
+        # A weighted sample's noise grows with its rows' average weight, and so may its rounding.
+        row_weight = 1 / self._options.subsample if is_weighted else 1.0
         most_weight = summary.max_weight * (1.001 * row_weight / LEAST_CHANCE if is_weighted else 1.0)
         scale = choose_scale(
             stats,
