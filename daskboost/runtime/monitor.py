@@ -218,7 +218,7 @@ def _explained(error: BaseException) -> BaseException:
     if isinstance(error, CancelledError):
         explained = TrainingInterrupted(
             f"Dask cannot compute the rows again ({error}). Scattered data is lost with its worker: "
-            "read the data from storage instead, or scatter it with broadcast=True."
+            "read the data from storage instead."
         )
     elif isinstance(error, KilledWorker):
         explained = TrainingInterrupted(f"Workers keep dying, perhaps of chunks too large for their memory: {error}")

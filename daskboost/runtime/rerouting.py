@@ -112,7 +112,7 @@ def _submit(monitor: ClusterMonitor, graph: dict[Any, Any], keys: list[Any]) -> 
             raise TrainingInterrupted(
                 f"The rows depend on scattered data or a shuffle that a silent worker holds up "
                 f"({', '.join(sorted(silent))}), and Dask's worker-ttl has not removed that worker. Revive or restart "
-                "it. Data that is read from storage, or scattered with broadcast=True, depends on no single worker."
+                "it. Data that is read from storage depends on no single worker."
             )
         time.sleep(1)
     return _Submission(monitor.client.get(graph, keys, sync=False))

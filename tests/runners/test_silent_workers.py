@@ -39,7 +39,9 @@ TIMEOUT = 1.5  # Three heartbeats: no less is ever taken for silence.
 
 @pytest.fixture(scope="module")
 def two_processes():
-    with dask.config.set({"distributed.scheduler.worker-ttl": None}), cluster_of(2) as client:
+    # The active memory manager drops, at a time of its own, the second copy of data that a test has broadcast.
+    settings = {"distributed.scheduler.worker-ttl": None, "distributed.scheduler.active-memory-manager.start": False}
+    with dask.config.set(settings), cluster_of(2) as client:
         yield client
 
 
@@ -130,7 +132,7 @@ def test_the_only_copy_of_scattered_data_is_waited_for_only_under_worker_ttl(cli
     scattered = client.scatter(rows[0], workers=[min(client.nthreads())])
     X, scheduler = da.from_delayed(scattered, rows[0].shape, rows[0].dtype), client.cluster.scheduler
     with silent_worker(client) as (address, thaw):
-        with pytest.raises(daskboost.TrainingInterrupted, match=f"{address}.*broadcast=True"):
+        with pytest.raises(daskboost.TrainingInterrupted, match=f"{address}.*read from storage"):
             fit(X, rows[1], **where)
         scheduler.worker_ttl = 300
         threading.Timer(1.5, thaw).start()
