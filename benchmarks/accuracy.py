@@ -1,4 +1,4 @@
-"""Held-out loss with only the objective given and 100 rounds, beside XGBoost, LightGBM and CatBoost.
+"""Held-out loss with no tuning, beside CatBoost and ChimeraBoost at their defaults and a tuned LightGBM.
 
 Run as ``python -m benchmarks.accuracy [NAME ...]``. The peers' results are stored, and computed only once.
 """
@@ -7,45 +7,69 @@ import argparse
 import importlib.metadata
 import json
 import time
+from functools import partial
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, median
+
+import numpy as np
 
 import daskboost
-from benchmarks.accuracy_data import CHECKING, POISSON, SQUARED, TUNING, TWEEDIE, splits
+from benchmarks.accuracy_data import POISSON, SQUARED, TUNING, TWEEDIE, UNSEEN, splits
 from benchmarks.problems import BINARY, MULTICLASS, REAL_DATA
 
-_ROUNDS = 100
 _STORED = Path(__file__).with_name("results-accuracy.json")
+_TRIALS = 30
 
 
-def fit_daskboost(problem):
-    options = {"objective": problem.objective, "n_estimators": _ROUNDS, "n_jobs": 1, "verbose": False}
-    return daskboost.train(problem.X, problem.y, **options).predict
-
-
-def fit_xgboost(problem):
-    import xgboost
-
-    classes = {"num_class": problem.n_classes} if problem.objective == MULTICLASS else {}
-    data = xgboost.QuantileDMatrix(problem.X, problem.y, enable_categorical=True, nthread=1)
-    return xgboost.train({"objective": problem.objective, "nthread": 1} | classes, data, _ROUNDS).inplace_predict
+def fit_daskboost(problem, **options):
+    return daskboost.train(problem.X, problem.y, objective=problem.objective, n_jobs=1, **options).predict
 
 
 def fit_lightgbm(problem):
+    """Optuna searches with early stopping on a fifth of the rows. The best trial is then fitted to all of them."""
     import lightgbm
+    import optuna
 
     names = {BINARY: "binary", MULTICLASS: "multiclass", SQUARED: "l2", POISSON: "poisson", TWEEDIE: "tweedie"}
-    classes = {"num_class": problem.n_classes} if problem.objective == MULTICLASS else {}
-    parameters = {"objective": names[problem.objective], "n_jobs": 1, "verbose": -1} | classes
-    return lightgbm.train(parameters, lightgbm.Dataset(problem.X, problem.y), _ROUNDS).predict
+    fixed = {"objective": names[problem.objective], "n_jobs": 1, "verbose": -1, "feature_pre_filter": False}
+    fixed |= {"bagging_freq": 1} | ({"num_class": problem.n_classes} if problem.objective == MULTICLASS else {})
+    data = lightgbm.Dataset(problem.X, problem.y, params=fixed, free_raw_data=False).construct()
+    rows = np.split(np.random.default_rng(0).permutation(len(problem.y)), [len(problem.y) // 5])
+    valid, training = (data.subset(np.sort(part).tolist()) for part in rows)
+
+    def loss_of(trial):
+        tried = {
+            "learning_rate": trial.suggest_float("learning_rate", 0.02, 0.2, log=True),
+            "num_leaves": trial.suggest_int("num_leaves", 4, 256, log=True),
+            "min_data_in_leaf": trial.suggest_int("min_data_in_leaf", 2, 100, log=True),
+            "feature_fraction": trial.suggest_float("feature_fraction", 0.4, 1),
+            "bagging_fraction": trial.suggest_float("bagging_fraction", 0.5, 1),
+            "lambda_l2": trial.suggest_float("lambda_l2", 1e-3, 100, log=True),
+            "cat_smooth": trial.suggest_float("cat_smooth", 1, 100, log=True),
+        }
+        stopping = lightgbm.early_stopping(50, verbose=False)
+        model = lightgbm.train(fixed | tried, training, 2000, [valid], callbacks=[stopping])
+        trial.set_user_attr("rounds", model.best_iteration)
+        return next(iter(model.best_score["valid_0"].values()))
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
+    study.optimize(loss_of, _TRIALS)
+    return lightgbm.train(fixed | study.best_params, data, study.best_trial.user_attrs["rounds"]).predict
+
+
+def with_codes(X):
+    """Return the frame with its levels as numbers, since CatBoost refuses missing ones, and their columns."""
+    columns = list(X.select_dtypes("category"))
+    return X.assign(**{name: X[name].cat.codes for name in columns}), columns
 
 
 def fit_catboost(problem):
     import catboost
 
-    def pool(X, y=None):  # It refuses missing categories.
-        columns = list(X.select_dtypes("category"))
-        return catboost.Pool(X.assign(**{name: X[name].cat.codes for name in columns}), y, cat_features=columns)
+    def pool(X, y=None):
+        coded, columns = with_codes(X)
+        return catboost.Pool(coded, y, cat_features=columns)
 
     loss, output = {
         BINARY: ("Logloss", "Probability"),
@@ -54,13 +78,10 @@ def fit_catboost(problem):
         POISSON: ("Poisson", "Exponent"),
         TWEEDIE: ("Tweedie:variance_power=1.5", "Exponent"),
     }[problem.objective]
-    data = pool(problem.X, problem.y)
-    start = 1.0
-    if output == "Exponent":  # It cannot start these from the mean by itself, and 100 trees would not get there.
-        start = problem.y.mean()
-        data = pool(problem.X, problem.y / start)
+    start = problem.y.mean() if output == "Exponent" else 1.0  # It cannot start these from the mean by itself.
     quiet = {"logging_level": "Silent", "allow_writing_files": False}
-    model = catboost.CatBoost({"loss_function": loss, "iterations": _ROUNDS, "thread_count": 1} | quiet).fit(data)
+    model = catboost.CatBoost({"loss_function": loss, "thread_count": 1} | quiet)
+    model.fit(pool(problem.X, problem.y / start))
 
     def predict(X):
         predictions = start * model.predict(pool(X), output)
@@ -69,7 +90,21 @@ def fit_catboost(problem):
     return predict
 
 
-PEERS = {"XGBoost": fit_xgboost, "LightGBM": fit_lightgbm, "CatBoost": fit_catboost}
+def fit_chimeraboost(problem):
+    import chimeraboost
+
+    coded, columns = with_codes(problem.X)
+    settings = {"thread_count": 1, "random_state": 0, "cat_features": columns or None}
+    if problem.objective in (BINARY, MULTICLASS):
+        classifier = chimeraboost.ChimeraBoostClassifier(**settings).fit(coded, problem.y)
+        outputs = 1 if problem.objective == BINARY else slice(None)
+        return lambda X: classifier.predict_proba(with_codes(X)[0])[:, outputs]
+    loss = {SQUARED: "RMSE", POISSON: "Poisson", TWEEDIE: "Tweedie"}[problem.objective]
+    regressor = chimeraboost.ChimeraBoostRegressor(loss=loss, **settings).fit(coded, problem.y)
+    return lambda X: regressor.predict(with_codes(X)[0])
+
+
+PEERS = {"CatBoost": fit_catboost, "ChimeraBoost": fit_chimeraboost, "LightGBM": fit_lightgbm}
 
 
 def measure(fit, problems):
@@ -84,8 +119,7 @@ def measure(fit, problems):
 
 
 def measure_peer(peer, name, problems, path):
-    package = importlib.metadata.packages_distributions()[peer.lower()][0]
-    key = f"{name} | {peer} {importlib.metadata.version(package)}"
+    key = f"{name} | {len(problems)} splits | {peer} {importlib.metadata.version(peer.lower())}"
     stored = json.loads(path.read_text()) if path.exists() else {}
     if key not in stored:
         stored[key] = measure(PEERS[peer], problems)
@@ -94,36 +128,38 @@ def measure_peer(peer, name, problems, path):
 
 
 def compare(name, table, arguments):
-    """Print one row. Returns our loss over the best peer's, and our time over LightGBM's."""
+    """Print one row. Returns the losses of 100 rounds and of "auto" over the best peer's, and the two times."""
     problems = list(splits(table, arguments.data))
     peers = {peer: measure_peer(peer, name, problems, arguments.results) for peer in PEERS}
-    fit_daskboost(problems[0].head(60_000))  # Loads the kernels.
-    loss, seconds = measure(fit_daskboost, problems)
-    ratios = loss / min(peer_loss for peer_loss, _ in peers.values()), seconds / peers["LightGBM"][1]
-    losses = [f"{value:,.0f}" if value >= 1000 else f"{value:#.4g}" for value, _ in [*peers.values(), (loss, 0)]]
-    print(f"| {name} | {len(problems[0].y):,} | {' | '.join(losses)} | {ratios[0]:.3f} | {ratios[1]:.2f} |", flush=True)
+    (fixed_loss, _), (loss, seconds) = (
+        measure(partial(fit_daskboost, n_estimators=n), problems) for n in (100, "auto")
+    )
+    losses = [peer_loss for peer_loss, _ in peers.values()]
+    ratios = fixed_loss / min(losses), loss / min(losses), seconds / peers["CatBoost"][1]
+    cells = [f"{value:,.0f}" if value >= 1000 else f"{value:#.4g}" for value in [*losses, loss]]
+    print(f"| {name} | {len(problems[0].y):,} | {' | '.join(cells)} | {ratio_cells(ratios)} |", flush=True)
     return ratios
+
+
+def ratio_cells(ratios):
+    fixed, automatic, seconds = ratios
+    return f"{automatic:.3f} | {seconds:.2f} | {fixed:.3f}"
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("names", nargs="*", help="parts of the tables' names; all tables if none is given")
+    parser.add_argument("names", nargs="*", default=[""], help="parts of the tables' names")
+    parser.add_argument("--tuning", action="store_true", help="the tables on which the rules were chosen")
     parser.add_argument("--data", type=Path, default=REAL_DATA, help="the folder of Parquet files")
     parser.add_argument("--results", type=Path, default=_STORED, help="where the peers' results are stored")
     arguments = parser.parse_args()
-    for title, tables in ("Tuning sets", TUNING), ("Checking sets", CHECKING):
-        print(f"\n| {title} | Rows | {' | '.join(PEERS)} | daskboost | Loss ÷ best peer's | Time ÷ LightGBM's |")
-        print("| --- |" + " ---: |" * 7)
-        ratios = []
-        for name, table in tables.items():
-            if not arguments.names or any(part in name for part in arguments.names):
-                try:
-                    ratios.append(compare(name, table, arguments))
-                except FileNotFoundError as error:
-                    print(f"| {name} | skipped: {error} |")
-        if ratios:
-            loss, seconds = map(geometric_mean, zip(*ratios, strict=True))
-            print(f"| **Geometric mean** | | | | | | **{loss:.3f}** | **{seconds:.2f}** |")
+    titles = "Table", "Rows", *PEERS, '`"auto"`', "Loss ÷ best peer's", "Time ÷ CatBoost's", "100 rounds ÷ best peer"
+    print(f"| {' | '.join(titles)} |\n| --- |" + " ---: |" * 8)
+    tables = (TUNING if arguments.tuning else UNSEEN).items()
+    rows = [compare(name, table, arguments) for name, table in tables if any(part in name for part in arguments.names)]
+    for title, average in ("Geometric mean", geometric_mean), ("Median", median):
+        print(f"| **{title}** | | | | | | {ratio_cells([average(column) for column in zip(*rows, strict=True)])} |")
+    print(f'"auto" has the least loss on {sum(row[1] < 1 for row in rows)} of {len(rows)} tables.')
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import pandas as pd
 from benchmarks.problems import BINARY, MULTICLASS, Problem
 
 SQUARED, POISSON, TWEEDIE = "reg:squarederror", "count:poisson", "reg:tweedie"
-_HELD_OUT_ROWS, _MOST_SPLITS = 12_000, 10  # A table is split again until this many rows have been held out in all.
+_HELD_OUT_ROWS, _LEAST_SPLITS, _MOST_SPLITS = 3000, 3, 8  # A table is split until this many rows have been held out.
 
 
 class Table(NamedTuple):
@@ -64,10 +64,6 @@ TUNING = {
     "concrete": Table("modeldata/concrete", SQUARED, "compressive_strength"),
     "Boston": Table("MASS/Boston", SQUARED, "medv"),
     "Pima": Table("MASS/Pima.te", BINARY, "type"),
-}
-
-# No rule or constant was chosen on these.
-CHECKING = {
     "insurance_amounts": Table("insurance_amounts", TWEEDIE),
     "higgs_sample": Table("higgs_sample", BINARY),
     "higgs_sample, noise column": Table("higgs_sample", BINARY, change=_with_noise_levels),
@@ -92,6 +88,33 @@ CHECKING = {
     "fgl": Table("MASS/fgl", MULTICLASS, "type"),
 }
 
+_REPAID = "loan_status balance paid_total paid_principal paid_interest paid_late_fees"
+# These were listed before any fit to them, and no rule or constant was chosen on them.
+UNSEEN = {
+    "movies": Table("ggplot2movies/movies", SQUARED, "rating", "title r1 r2 r3 r4 r5 r6 r7 r8 r9 r10"),
+    "MplsStops": Table("carData/MplsStops", BINARY, "problem", "idNum date citationIssued"),
+    "nlswork": Table("sampleSelection/nlswork", SQUARED, "ln_wage", "idcode", "ind_code occ_code"),
+    "weather": Table("nycflights13/weather", SQUARED, "pressure", "time_hour year"),
+    "HI": Table("Ecdat/HI", BINARY, "whi", "wght"),
+    "DoctorContacts": Table("Ecdat/DoctorContacts", POISSON, "mdu"),
+    "storms": Table("dplyr/storms", MULTICLASS, "status", "name category"),
+    "happiness": Table("wooldridge/happiness", MULTICLASS, "happy", "vhappy"),
+    "yrbss": Table("openintro/yrbss", SQUARED, "weight"),
+    "deliveries": Table("modeldata/deliveries", SQUARED, "time_to_delivery"),
+    "loans_full_schema": Table(
+        "openintro/loans_full_schema", SQUARED, "interest_rate", f"emp_title grade sub_grade installment {_REPAID}"
+    ),
+    "taxi": Table("modeldata/taxi", BINARY, "tip"),
+    "k401ksubs": Table("wooldridge/k401ksubs", BINARY, "e401k", "p401k"),
+    "Computers": Table("Ecdat/Computers", SQUARED, "price"),
+    "stackoverflow": Table("modeldata/stackoverflow", SQUARED, "Salary"),
+    "email": Table("openintro/email", BINARY, "spam", "time"),
+    "Kershaw": Table("Stat2Data/Kershaw", BINARY, "Swing", "Outcome Class Result Time ABEvent"),
+    "SaratogaHouses": Table("mosaicData/SaratogaHouses", SQUARED, "price"),
+    "Fishing": Table("Ecdat/Fishing", MULTICLASS, "mode", "price catch"),
+    "OJ": Table("ISLR/OJ", BINARY, "Purchase"),
+}
+
 
 @functools.lru_cache(maxsize=1)
 def _read(table: Table, folder: Path):
@@ -111,9 +134,9 @@ def _read(table: Table, folder: Path):
 
 
 def splits(table: Table, folder: Path):
-    """Shuffled 80/20 splits: one of a large table, more of a small one. Raises FileNotFoundError if it is absent."""
+    """Shuffled 80/20 splits: more of a small table than of a large one. Raises FileNotFoundError if it is absent."""
     X, y = _read(table, folder)
     n_held_out = len(y) // 5
-    for seed in range(min(math.ceil(_HELD_OUT_ROWS / n_held_out), _MOST_SPLITS)):
+    for seed in range(min(max(math.ceil(_HELD_OUT_ROWS / n_held_out), _LEAST_SPLITS), _MOST_SPLITS)):
         held_out, training = np.split(np.random.default_rng(seed).permutation(len(y)), [n_held_out])
         yield Problem(table.objective, X.iloc[training], y[training], X.iloc[held_out], y[held_out])

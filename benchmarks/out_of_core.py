@@ -23,7 +23,7 @@ from benchmarks import curves
 N_COLUMNS, CHUNK_ROWS = 28, 250_000
 HELD_OUT_CHUNK = 2**30
 _EVICTION_SECONDS = 0.01
-_DEPTH6 = {"max_depth": 6, "learning_rate": 0.1}
+_DEPTH6 = {"defaults": "plain"}
 
 
 def features(chunk):

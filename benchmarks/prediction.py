@@ -56,7 +56,9 @@ def fit(name, folder):
     make_problem, options = MODELS[name]
     problem = make_problem(Source())
     reading = {"missing": 0} if name == "sparse" else {}
-    model = daskboost.train(problem.X, problem.y, objective=problem.objective, **COMMON, **options, **reading)
+    model = daskboost.train(
+        problem.X, problem.y, objective=problem.objective, defaults="plain", **COMMON | options | reading
+    )
     model.to_xgboost(folder / "peer.json", like=problem.X if model.schema.categorical else None)
     return model, xgboost.Booster(model_file=folder / "peer.json"), problem.X_test
 
@@ -100,7 +102,7 @@ def time_lazy_prediction(model, booster, X):
 def time_files(folder):
     problem = dense(Source(), 2_000, 28, "reg:squarederror")
     options = {"n_estimators": _FILE_TREES, "learning_rate": 0.001, "max_bin": 16, "min_child_samples": 1}
-    model = daskboost.train(problem.X, problem.y, **COMMON | TREES["depth6"] | options)
+    model = daskboost.train(problem.X, problem.y, defaults="plain", **COMMON | TREES["depth6"] | options)
     model.to_xgboost(folder / "peer.json")
     booster = xgboost.Booster(model_file=folder / "peer.json")
     parameters = options | {"max_depth": 6, "num_leaves": 64, "verbose": -1}

@@ -11,7 +11,7 @@ from benchmarks.problems import Source, dense, untuned
 from benchmarks.training import chunked, local_cluster
 from benchmarks.workloads import COMMON, TREES
 
-_OPTIONS = COMMON | TREES["depth6"] | {"n_estimators": 30, "min_child_samples": 0, "verbose": False}
+_OPTIONS = COMMON | TREES["depth6"] | {"n_estimators": 30, "defaults": "plain", "verbose": False}
 _PAGING_LIMIT = "64MB"  # It keeps 24 MB of shards in RAM, which is under a seventh of either table's.
 _REPEATS = 5
 

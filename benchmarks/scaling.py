@@ -9,7 +9,7 @@ from benchmarks.problems import Source, dense
 from benchmarks.training import chunked, local_cluster
 from benchmarks.workloads import COMMON, TREES
 
-_OPTIONS = COMMON | TREES["depth6"] | {"n_estimators": 20, "min_child_samples": 0, "verbose": False}
+_OPTIONS = COMMON | TREES["depth6"] | {"n_estimators": 20, "defaults": "plain", "verbose": False}
 _REPEATS = 3
 
 

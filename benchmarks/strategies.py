@@ -14,6 +14,7 @@ from benchmarks.problems import Source, dense
 LEARNING = {
     "objective": "binary:logistic",
     "learning_rate": 0.3,
+    "defaults": "plain",
     "grow_policy": "depthwise",
     "max_depth": 5,
     "max_leaves": 0,

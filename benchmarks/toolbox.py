@@ -16,6 +16,7 @@ from benchmarks.problems import BINARY, MULTICLASS, REAL_DATA, Source, real
 
 DATA = {"california_housing": "reg:squarederror", "adult": BINARY, "higgs_sample": BINARY, "letter": MULTICLASS}
 TREES = {
+    "defaults": "plain",
     "grow_policy": "lossguide",
     "max_depth": 0,
     "min_child_weight": 0.001,

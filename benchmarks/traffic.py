@@ -43,7 +43,14 @@ def predicted(n_workers, settings):
 
 def counted(client, runner, data, settings):
     """What each worker sends and receives for one tree. Two fits differ by some trees, and not by what comes before."""
-    options = {"objective": BINARY, "max_depth": settings.depth, "client": client, "runner": runner, "verbose": False}
+    options = {
+        "objective": BINARY,
+        "defaults": "plain",
+        "max_depth": settings.depth,
+        "client": client,
+        "runner": runner,
+        "verbose": False,
+    }
     traffic = []
     for n_trees in 1, 1 + settings.trees:
         report = daskboost.train(data, n_estimators=n_trees, **options).report

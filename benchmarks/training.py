@@ -75,7 +75,7 @@ def _scorer(problem, result, **notes):
 
 
 def fit_daskboost(workload, problem, threads, estimator=False, **changes):
-    options = workload.options | {"objective": problem.objective, "min_child_samples": 0, "verbose": False} | changes
+    options = workload.options | {"objective": problem.objective, "defaults": "plain", "verbose": False} | changes
     if not workload.cluster:
         options["n_jobs"] = threads
     if problem.objective == RANKING:

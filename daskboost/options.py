@@ -13,6 +13,7 @@ from dask.utils import parse_bytes
 
 # A smaller number was meant as megabytes or gigabytes, and would page the rows one by one.
 LEAST_MEMORY_LIMIT = 100_000
+AUTO = "auto"  # As `n_estimators`, until a search has chosen a number.
 
 
 class Range(NamedTuple):
@@ -136,7 +137,15 @@ class Options:
     normalize_lambdas: bool = option(OBJECTIVE, False, FLAG,
         "Scale each query's gradients to the logarithm of their total.", RANKING)
 
-    n_estimators: int = option(TREES, 100, integer(1), "The number of rounds; each adds one tree per output.")
+    n_estimators: Any = option(TREES, 100,
+        Range("an integer ≥ 1, or 'auto'", lambda value: integer(1).accepts(value) or one_of(AUTO).accepts(value)),
+        "The number of rounds; each adds one tree per output. "
+        "'auto' [chooses it](defaults.md#the-best-model-in-one-call) and the learning rate on held-out rows.")
+    defaults: Any = option(TREES, None, one_of("auto", "plain"),
+        "Choose the options that are None [from the data](defaults.md), or take XGBoost's. "
+        "None: 'auto', but 'plain' for the exact method and for gain='first_order'.",
+        Needs("tree_method='hist' and gain='newton'",
+              lambda options: options.defaults != "auto" or options.allows_automatic_defaults))
     learning_rate: Any = option(TREES, None, POSITIVE,
         "The factor on each tree's leaves. None: see [defaults](defaults.md).", FIXED_STEP)
     tree_method: str = option(TREES, "hist", one_of("hist", "exact"),
@@ -188,6 +197,9 @@ class Options:
     colsample_bynode: Any = option(SAMPLING, None, FRACTION,
         "The share of the level's columns that a node may use. None: see [defaults](defaults.md).",
         Needs(HIST.text, lambda options: HIST.holds(options) or options.colsample_bynode == 1))
+    max_thresholds: Any = option(SAMPLING, None, integer(0),
+        "The most thresholds that a node tries in a numeric column, drawn at random; 0 tries all, and 1 gives "
+        "extremely randomised trees. None: see [defaults](defaults.md).", HIST)
     random_state: Any = option(SAMPLING, None, integer(0, 2**63 - 1), "The seed of every random draw. None: 0.")
 
     max_bin: int = option(BINNING, 256, integer(2, 65_535),
@@ -353,6 +365,10 @@ class Options:
         return replace(self, client=None, callbacks=None, stopping_rule=None, eval_metric=None, checkpoint_dir=None)
 
     @property
+    def allows_automatic_defaults(self) -> bool:
+        return self.tree_method == "hist" and self.gain == "newton"
+
+    @property
     def searches_line(self) -> bool:
         return self.line_search or self.optimizer != "gradient"
 
@@ -367,6 +383,7 @@ class ResolvedOptions(Options):
     The options below are never None. Constraints are lists by column index, or None if there are none.
     """
 
+    n_estimators: int
     learning_rate: float
     grow_policy: str
     max_depth: int

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskboost.boosting.checkpoints import reading_options
-from daskboost.boosting.fit import fit
+from daskboost.boosting.checkpoints import Checkpoint, reading_options
+from daskboost.boosting.fit import fit, prepare
 from daskboost.boosting.progress import Display
+from daskboost.boosting.search import search
 from daskboost.boosting.stopping import check_validation
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.execution import Executor, find_client
@@ -19,7 +20,8 @@ from daskboost.growth.exact.data import load_raw_dataset
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
 from daskboost.model.model import Model, load
-from daskboost.options import Options
+from daskboost.options import AUTO, LEAST_MEMORY_LIMIT, Options
+from daskboost.runtime.memory import Budget
 
 
 class Given(NamedTuple):
@@ -93,17 +95,30 @@ def train(
     check_validation(checked, has_validation=len(sets) > 1)
     initial = _initial_model(init_model)
     client = client_for(sets, checked)
+    is_searched = checked.n_estimators == AUTO
+    if is_searched and not isinstance(X, Dataset):  # The binned rows are kept beside each fit's own.
+        checked = with_shared_memory(checked, client, 2)
     watching = Executor.of(checked, client).watching(any(given.is_lazy for given in sets))
     with watching, Display(checked.verbose, client) as display:
         with reading_options(checked) as for_reading:
             datasets = [as_dataset(sets[0], None, for_reading, client, initial, display)]
+        if is_searched:
+            datasets[0] = datasets[0].persisted(checked, client)
         for position, given in enumerate(sets[1:]):
             try:
                 datasets.append(as_dataset(given, datasets[0], checked, client, initial, display))
             except ValueError as error:
                 raise ValueError(f"In eval_set[{position}]: {error}") from error
         named = [name for name, value in options.items() if value is not None]
-        return fit(datasets, checked, named, client, initial, display)
+        checkpoint = Checkpoint(datasets, checked, initial) if checked.checkpoint_dir else None
+        if checkpoint:
+            checked = checkpoint.with_recorded_defaults(checked, named, prepare(datasets, checked, initial)[0])
+        if checked.n_estimators == AUTO:
+            checked = search(datasets, checked, client, initial, display)
+        model = fit(datasets, checked, checkpoint, client, initial, display)
+    if checkpoint and is_searched:
+        checkpoint.remove_trials()
+    return model
 
 
 def checked_options(options: dict[str, Any], X: Any = None) -> Options:
@@ -129,6 +144,13 @@ def client_for(sets: Sequence[Given], options: Options) -> Any:
     if keepers and options.client is None:
         options = replace(options, client=keepers[0])
     return find_client(options, any(given.is_lazy for given in sets))
+
+
+def with_shared_memory(options: Options, client: Any, n_shares: int) -> Options:
+    """Return the options of one of several fits. A default limit stays on a cluster, where workers check it."""
+    if options.memory_limit is None and client is not None:
+        return options
+    return replace(options, memory_limit=max(Budget.of(options.memory_limit).total // n_shares, LEAST_MEMORY_LIMIT))
 
 
 def evaluation_sets(eval_set: Sequence[Any] | None, extras: dict[str, Sequence[Any] | None]) -> list[Given]:

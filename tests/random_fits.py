@@ -17,10 +17,10 @@ import daskboost
 
 SHAPES = [
     {},
-    {"max_depth": 5},
-    {"max_depth": 9, "min_child_weight": 0.1},
-    {"max_leaves": 24},
-    {"grow_policy": "depthwise", "max_depth": 7, "max_leaves": 40},
+    {"defaults": "plain", "max_depth": 5},
+    {"defaults": "plain", "max_depth": 9, "min_child_weight": 0.1},
+    {"defaults": "plain", "max_leaves": 24},
+    {"defaults": "plain", "grow_policy": "depthwise", "max_depth": 7, "max_leaves": 40},
 ]
 EXTRAS = [
     {"subsample": 0.6},
@@ -31,13 +31,13 @@ EXTRAS = [
     {"monotone_constraints": {0: 1, 3: -1}},
     {"interaction_constraints": [[0, 1, 2, 3], [2, 4, 5]]},
     {"gain": "first_order"},
-    {"softmax_temperature": 1.0},
+    {"softmax_temperature": 1.0, "max_thresholds": 3},
     {"entropy_coefficient": 0.5, "gain_confidence_level": 0.7},
     {"feature_first_use_penalty": 1.0, "feature_reuse_penalty": 0.2},
     {"filter_zero_gradients": True},
     {"dropout_rate": 0.4},
     {"line_search": True},
-    {"max_bin": 16},
+    {"max_bin": 16, "max_thresholds": 1},
     {"parallelism": "feature"},
     {"parallelism": "voting", "n_voters": 3, "top_k": 3},
 ]

@@ -9,6 +9,7 @@ import numpy as np
 
 # Learning options whose defaults may depend on the data, fixed at XGBoost's values.
 PLAIN = {
+    "defaults": "plain",
     "learning_rate": 0.3,
     "grow_policy": "depthwise",
     "max_depth": 6,

@@ -7,24 +7,22 @@ from distributed import Client
 from sklearn.metrics import log_loss, mean_absolute_error, ndcg_score, roc_auc_score, root_mean_squared_error
 
 from daskboost import Dataset, LowProgress, cv, train
-from daskboost.cross_validation import Folds
 from daskboost.data.block import Block
+from daskboost.data.folds import Folds
 
 rng = np.random.default_rng(0)
 X = rng.integers(12, size=(1500, 4)).astype(float)  # Few values, so that any subset of the rows is binned alike.
 Y = X[:, 0] - X[:, 1] + 3 * rng.normal(size=len(X))
 WEIGHTS = rng.integers(4, size=len(X)).astype(float)
 QID = np.arange(len(X)) // 10
-SHALLOW = {"n_estimators": 4, "learning_rate": 0.3, "max_depth": 2, "min_child_samples": 1, "reg_lambda": 1}
+SHALLOW = {"n_estimators": 4, "learning_rate": 0.3, "max_depth": 2, "defaults": "plain"}
 
 
 def fold_of_each_row(labels, n_folds, n_classes=1, weights=None, query_starts=None, edges=(), seed=0):
     whole = Block(0, np.zeros((len(labels), 1), np.uint8), np.asarray(labels, float), weights, None, query_starts)
     blocks = [whole.slice(*ends) for ends in zip([0, *edges], [*edges, len(labels)], strict=True)]
-    folds = Folds.deal(lambda function: list(map(function, blocks)), n_folds, n_classes, seed)
-    masks = np.array([folds.holds_out(fold, whole) for fold in range(n_folds)])
-    assert (masks.sum(axis=0) == 1).all()
-    return masks.argmax(axis=0)
+    folds = Folds.deal(lambda function: [function(block, {}) for block in blocks], n_folds, n_classes, seed)
+    return folds.fold_of(whole, {})
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -93,7 +91,7 @@ def test_a_function_as_metric_sees_each_row_held_out_once():
 
 
 def test_stopping_and_callbacks_go_by_the_mean():
-    options, means = {"learning_rate": 0.5, "max_depth": 5, "min_child_samples": 1, "n_estimators": 30}, []
+    options, means = {"learning_rate": 0.5, "max_depth": 5, "defaults": "plain", "n_estimators": 30}, []
     whole = cv(X, Y, **options)
     best = whole["test-rmse-mean"].idxmin()
     options["callbacks"] = [lambda progress: means.append(progress.metrics["test"]["rmse"])]

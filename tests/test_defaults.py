@@ -26,10 +26,10 @@ def table(n_rows=2000, n_columns=8, noise=1.0):
         ({"learning_rate": 0.05, "reg_lambda": 7}, {"learning_rate": 0.05, "reg_lambda": 7, "split_shrinkage": 35}),
         ({"colsample_bytree": 0.8}, {"colsample_bynode": 1}),
         ({"interaction_constraints": [[0, 1]]}, {"colsample_bynode": 1}),
-        ({"max_depth": 9}, PLAIN | NEUTRAL | {"max_depth": 9, "learning_rate": 0.1}),
-        ({"max_leaves": 200}, NEUTRAL | {"grow_policy": "lossguide", "max_depth": 0}),
-        ({"max_leaves": 20, "max_depth": 5}, NEUTRAL | {"grow_policy": "depthwise"}),
-        ({"grow_policy": "lossguide"}, NEUTRAL | {"max_depth": 6, "max_leaves": 0}),
+        ({"defaults": "plain", "max_depth": 9}, PLAIN | NEUTRAL | {"max_depth": 9, "learning_rate": 0.1}),
+        ({"defaults": "plain", "max_leaves": 200}, NEUTRAL | {"grow_policy": "lossguide", "max_depth": 0}),
+        ({"defaults": "plain", "max_leaves": 20, "max_depth": 5}, NEUTRAL | {"grow_policy": "depthwise"}),
+        ({"defaults": "plain", "grow_policy": "lossguide"}, NEUTRAL | {"max_depth": 6, "max_leaves": 0}),
         ({"gain": "first_order"}, {"max_depth": 6, "colsample_bynode": 1}),
         ({"tree_method": "exact"}, PLAIN | NEUTRAL),
         ({"tree_method": "exact", "colsample_bynode": 1}, NEUTRAL),
@@ -45,12 +45,36 @@ def test_the_model_shows_the_resolved_options_and_they_give_it_again(given, reso
     np.testing.assert_array_equal(again.predict(X), model.predict(X))
 
 
+@pytest.mark.parametrize(
+    ("n_rows", "n_levels", "expected"),
+    [
+        (250_000, 2, (63, 0.2, 35, 0.5)),
+        (625_000, 2, (156, 0.23, 30, 0.75)),
+        (2_000_000, 2, (255, 0.25, 25, 1)),
+        (2_000_000, 400, (400, 0.25, 25, 1)),
+    ],
+)
+def test_the_defaults_grow_with_the_data(n_rows, n_levels, expected):
+    X = np.random.default_rng(0).integers([n_levels, *[3] * 6], size=(n_rows, 7), dtype=np.uint16)
+    options = daskboost.train(X, X[:, 1], n_estimators=1, categorical_features=[0]).options
+    names = "max_leaves", "learning_rate", "split_shrinkage", "colsample_bynode"
+    assert tuple(options[name] for name in names) == expected
+
+
+@pytest.mark.parametrize("given", [{"max_depth": 4}, {"max_leaves": 200}, {"grow_policy": "depthwise"}], ids=str)
+def test_setting_one_option_changes_that_option(given):
+    X, y = table()
+    assert (
+        daskboost.train(X, y, n_estimators=1, **given).options == daskboost.train(X, y, n_estimators=1).options | given
+    )
+
+
 @pytest.mark.parametrize("tree_method", ["hist", "exact"])
 def test_split_shrinkage_follows_its_formula(tree_method):
     rng = np.random.default_rng(0)
     X = rng.integers(2, size=(400, 2)).astype(float)
     y = X @ [2, 0.5] + rng.normal(size=len(X))
-    options = {"max_depth": 2, "reg_lambda": 0, "learning_rate": 0.5, "tree_method": tree_method}
+    options = {"defaults": "plain", "max_depth": 2, "reg_lambda": 0, "learning_rate": 0.5, "tree_method": tree_method}
     model = daskboost.train(X, y, n_estimators=2, split_shrinkage=20, **options)
 
     def add_steps(residuals, rows, shrinkage, depth, out):

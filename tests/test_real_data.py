@@ -35,7 +35,7 @@ LOSSES = {
 def predictions_of_all(objective, X, y, held_out, qid=None, **own):
     """Ours, XGBoost's and LightGBM's."""
     options = MATCHED | {"objective": objective, "n_jobs": 1}
-    ours = daskboost.train(X, y, qid=qid, n_estimators=N_ROUNDS, min_child_samples=1, **options | own)
+    ours = daskboost.train(X, y, qid=qid, n_estimators=N_ROUNDS, defaults="plain", **options | own)
     if objective == "multi:softprob":
         options["num_class"] = int(y.max()) + 1
     first = xgboost.train(options, xgboost.QuantileDMatrix(X, y, qid=qid, enable_categorical=True, nthread=1), N_ROUNDS)
@@ -99,8 +99,6 @@ def test_ndcg_is_near_the_better_peer(real_data):
     X, y = real_data("rank_sample")
     qid, X, y, losses = X["query"].to_numpy(), X.drop(columns="query").to_numpy(), y.to_numpy(), []
     lambdas = {"ndcg_truncation": 30, "distance_weight": True, "normalize_lambdas": True}  # The peers' defaults.
-    # Normalised by 10 ln(1 + 2s) / 2s, where the peers take log2(1 + s) / s, our hessians are about five times theirs.
-    lambdas |= {name: 5 * MATCHED[name] for name in ("reg_lambda", "min_child_weight")}
     for stride, fold in itertools.product([1, 4], range(4)):  # Two ways to deal the queries to four folds.
         is_held_out = qid // stride % 4 == fold
         training = X[~is_held_out], y[~is_held_out]

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields, replace
@@ -18,12 +19,13 @@ from daskboost.data.dataset import Dataset
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import Objective
 from daskboost.model.model import Model
-from daskboost.options import Options, is_default
+from daskboost.options import AUTO, Options, is_default
 from daskboost.runtime.locations import Location, PathLike, locate
 from daskboost.shards.journal import RoundStart
 
 FORMAT, VERSION = "daskboost-checkpoint", 2
 _FILE_NAME = "checkpoint.json"
+_TRIAL_NAME = re.compile(r"checkpoint-trial-\d+\.json")
 _TEXT_COLUMNS = "text_as_categories"  # An entry of the identity, in fits that began with version 1.
 _TRAINING_PER_SAVING = 10  # A save waits until training has run this many times as long as the last one took.
 
@@ -137,9 +139,13 @@ def _splits_at_cuts(model: Model, data: Dataset) -> bool:
 class Checkpoint:
     """One file in `checkpoint_dir`: the rounds so far, what the optimiser chose for each, and what they belong to."""
 
-    def __init__(self, datasets: Sequence[Dataset], options: Options, initial: Model | None) -> None:
-        """Read what is there, and refuse it if it was made from other data. `options` are as the user gave them."""
-        self._file = locate(options.checkpoint_dir) / _FILE_NAME
+    def __init__(self, datasets: Sequence[Dataset], options: Options, initial: Model | None, trial: int = 0) -> None:
+        """Read what is there, and refuse it if it was made from other data. `options` are as the user gave them.
+
+        Each `trial` of a search, counted from 1, has a file of its own.
+        """
+        self._folder = locate(options.checkpoint_dir)
+        self._file = self._folder / (f"checkpoint-trial-{trial}.json" if trial else _FILE_NAME)
         self._data, self._functions = datasets[0], _functions_in(options)
         self._given = [name for name, value in vars(options).items() if not is_default(name, value)]
         self._identity: dict[str, Any] = {
@@ -147,6 +153,7 @@ class Checkpoint:
             "cuts": _digest_of_cuts(self._data),
             "init_model": initial and hashlib.sha256(initial.to_bytes()).hexdigest(),
             "code": digest_code(self._functions),
+            "is_searched": options.n_estimators == AUTO,
         }
         self._n_saved, self._next_save = 0, 0.0
         self.records: list[Record] = []
@@ -191,6 +198,8 @@ class Checkpoint:
         """
         if not self._document:
             return options
+        if options.n_estimators == AUTO and not self._document["identity"].get("is_searched"):
+            raise self._refusal(f"has other options: n_estimators was a number and is now {AUTO!r}")
         if self._document["version"] == 1:
             return with_first_release_defaults(options, self._data, objective)
         recorded, given_then = self._document["identity"], self._document["given"]
@@ -199,6 +208,7 @@ class Checkpoint:
             return options
         self._given = sorted({*given_then, *(name for name in self._given if name not in recorded)})
         unset = [option.name for option in fields(Options) if option.name in recorded and option.name not in named]
+        unset += ["n_estimators"] * (options.n_estimators == AUTO)
         return replace(options, **{name: recorded[name] for name in unset})
 
     def check_options(self, options: Options) -> None:
@@ -213,7 +223,8 @@ class Checkpoint:
             current = orjson.loads(orjson.dumps(self._identity | (learning if self._document["version"] == 1 else {})))
             # An option that is newer than the file may only be left alone. `parallelism` is recorded if it matters.
             names = [name for name in current if name in stored or name in self._given] + ["parallelism"]
-            skipped = {"cuts", "code", *(name for name in WEIGHTED_DEFAULTS if getattr(options, name) is None)}
+            skipped = {"cuts", "code", "is_searched", "defaults"}  # What the last two led to is compared.
+            skipped |= {name for name in WEIGHTED_DEFAULTS if getattr(options, name) is None}
             if changes := [
                 f"{name} was {stored.get(name)!r} and is now {current.get(name)!r}"
                 for name in dict.fromkeys(names)
@@ -238,6 +249,11 @@ class Checkpoint:
         """Return `options` with the voters that the fit began with, however many workers there are now."""
         is_voting = self._document and options.parallelism == "voting"
         return replace(options, n_voters=self._document["n_voters"]) if is_voting else options
+
+    def remove_trials(self) -> None:
+        """Remove the files of a search, once this one records what the search chose."""
+        for name in filter(_TRIAL_NAME.fullmatch, self._folder.children()):
+            (self._folder / name).remove()
 
     def save(self, booster: Booster, only_if_due: bool = False) -> None:
         began, records = time.monotonic(), booster.records

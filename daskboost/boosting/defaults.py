@@ -18,8 +18,9 @@ from daskboost.losses.score_histogram import label_quantile
 from daskboost.losses.sums import add_totals, ratio, total_to_float, weighted_totals
 from daskboost.options import Options, ResolvedOptions
 
-# XGBoost's. They keep a fit whose trees the user has shaped free of anything that was not asked for.
+# XGBoost's. They keep a fit free of anything that was not asked for.
 _PLAIN = {
+    "defaults": "plain",
     "grow_policy": "depthwise",
     "max_depth": 6,
     "max_leaves": 0,
@@ -28,6 +29,7 @@ _PLAIN = {
     "reg_lambda": 1.0,
     "split_shrinkage": 0.0,
     "colsample_bynode": 1.0,
+    "max_thresholds": 0,
 }
 _EVERY_ROW = {"subsample": 1.0, "sampling_method": "uniform", "subsample_freq": 1}
 _SORTED_CATEGORIES = {
@@ -43,8 +45,10 @@ _MOST_SAMPLED_COLUMNS = 1000  # With more, drawing them would cost more than the
 _LEAST_SHRUNK_ROWS = 100  # In fewer, no split stands out from noise.
 _LEAST_TAIL_ROWS = 15  # of a leaf, beyond its quantile. With fewer it covers too few new rows.
 _WIDEST_EXACT_HUBER = 100  # In slopes. Over labels that span more, the exact hessian is all but 0 for many rows.
-_LEAST_SAMPLE, _SAMPLE_PER_ROOT, _SAMPLE_PER_LEVEL, _MOST_DEFAULT_SHARE = 500_000, 150, 4000, 0.25
+_LEAST_SAMPLE, _SAMPLE_PER_ROOT, _SAMPLE_PER_LEVEL, _MOST_DEFAULT_SHARE = 1_500_000, 400, 4000, 1 / 3
 _SAMPLE_PER_ROUND, _MOST_SHARING = 50_000, 10
+_SMALL_LEAVES, _ROWS_PER_LEAF, _GROWN_ROWS = 63, 4000, 1_000_000
+_MOST_SEARCHED_ROWS = 250_000  # Past this, neither small trees nor random thresholds are worth their rounds.
 _TYPICAL_WEIGHTS = 0.999  # Weights are clipped at this quantile, so that a few rows cannot set the defaults.
 
 
@@ -63,9 +67,12 @@ def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Opti
     row_weight = _weight_nearest_one(data) if are_repeats else None
     defaults |= _tree_defaults(options, data, objective, n_rows, row_weight) | _category_defaults(options)
     defaults |= _sampling_defaults(options, data, objective)
+    if _is_automatic(options):
+        is_weighted = defaults["sampling_method"] == "gradient_based"
+        defaults |= _grown_with_data(defaults, data, defaults["subsample"] if is_weighted else 1)
     directions = monotone_directions(options.monotone_constraints, data.schema)
     return replace(
-        _filled(options, defaults),
+        with_unset(options, defaults),
         **data.binning_options,
         monotone_constraints=directions.tolist() if directions.any() else None,
         interaction_constraints=interaction_groups(options.interaction_constraints, data.schema),
@@ -74,9 +81,14 @@ def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Opti
 
 def with_first_release_defaults(options: Options, data: Dataset, objective: Objective) -> Options:
     """Return `options` with the defaults that release 0.1.0 chose, whose checkpoints do not say which were given."""
+    if _any_given(options, "grow_policy", "max_depth", "max_leaves"):
+        options = with_unset(options, {"defaults": "plain"})
     defaults = _tree_defaults(options, data, objective, data.n_rows, _weight_nearest_one(data))
     defaults |= {"huber_hessian": "exact"} if isinstance(objective, PseudoHuber) else {}
-    return _filled(options, defaults | {"max_delta_step": objective.default_max_delta_step} | _EVERY_ROW)
+    defaults |= {"max_leaves": min(defaults["max_leaves"], _SMALL_LEAVES)}
+    if isinstance(objective, QuantileError) and _is_automatic(options) and data.n_rows >= _LEAST_SHRUNK_ROWS:
+        defaults |= {"min_child_samples": _rows_for_quantile(objective, data.n_rows, spares_median=False)}
+    return with_unset(options, defaults | {"max_delta_step": objective.default_max_delta_step} | _EVERY_ROW)
 
 
 def awaits_weights(options: Options) -> bool:
@@ -84,12 +96,12 @@ def awaits_weights(options: Options) -> bool:
     return any(getattr(options, name) is None for name in WEIGHTED_DEFAULTS)
 
 
-def resolve(options: Options, reduce: Reduce) -> ResolvedOptions:
+def resolve(options: Options, data: Dataset, reduce: Reduce) -> ResolvedOptions:
     """Finish what `fill_defaults` began, now that `reduce` can reach the training rows."""
-    return ResolvedOptions(**vars(_fill_from_weights(options, reduce) if awaits_weights(options) else options))
+    return ResolvedOptions(**vars(_fill_from_weights(options, data, reduce) if awaits_weights(options) else options))
 
 
-def _fill_from_weights(options: Options, reduce: Reduce) -> Options:
+def _fill_from_weights(options: Options, data: Dataset, reduce: Reduce) -> Options:
     """Fill in the defaults that unequal weights bear on, which takes a few passes over the loaded rows.
 
     Such rows hold only as much evidence as (Σ w)² / Σ w² rows would that all had the weight Σ w² / Σ w.
@@ -101,10 +113,13 @@ def _fill_from_weights(options: Options, reduce: Reduce) -> Options:
     limit = label_quantile(reduce_weights, _TYPICAL_WEIGHTS)
     squares, total = reduce_weights(partial(_relative_totals, limit), add_totals)
     n_effective = round(total_to_float(total) * ratio(total, squares))
-    return _filled(options, {"max_leaves": _leaves_for(n_effective), "reg_lambda": limit * ratio(squares, total)})
+    return with_unset(
+        options, {"max_leaves": _leaves_for(n_effective, data), "reg_lambda": limit * ratio(squares, total)}
+    )
 
 
-def _filled(options: Options, defaults: dict[str, Any]) -> Options:
+def with_unset(options: Options, defaults: dict[str, Any]) -> Options:
+    """Return `options` with these values for those that are None."""
     return replace(options, **{name: value for name, value in defaults.items() if getattr(options, name) is None})
 
 
@@ -120,8 +135,14 @@ def _relative_totals(limit: float, rows: Rows) -> tuple[int, int]:
     return weighted_totals(shares, shares)
 
 
-def _leaves_for(n_rows: int) -> int:
-    return min(max(n_rows // 16, 8), 63)
+def _leaves_for(n_rows: int, data: Dataset) -> int:
+    """Each leaf costs a cluster a histogram. Only many levels, whose groups take many splits, pay for over 255."""
+    most = min(max(_count_levels(data), 255), 1023)
+    return min(max(n_rows // 16, 8), max(n_rows // _ROWS_PER_LEAF, _SMALL_LEAVES), most)
+
+
+def _count_levels(data: Dataset) -> int:
+    return sum(len(data.schema.levels[j] or ()) for j in data.schema.categorical)
 
 
 def _any_given(options: Options, *names: str) -> bool:
@@ -133,13 +154,12 @@ def _weight_nearest_one(data: Dataset) -> float:
 
 
 def _is_automatic(options: Options) -> bool:
-    is_shaped = _any_given(options, "grow_policy", "max_depth", "max_leaves")
-    return options.tree_method == "hist" and options.gain == "newton" and not is_shaped
+    return options.allows_automatic_defaults and options.defaults != "plain"
 
 
 def _sampling_defaults(options: Options, data: Dataset, objective: Objective) -> dict[str, Any]:
     """The loss that a sample costs goes by its size, and not by its share of the rows."""
-    n_rows, n_levels = data.summary.n_weighted_rows, sum(len(levels or ()) for levels in data.schema.levels)
+    n_rows, n_levels = data.summary.n_weighted_rows, _count_levels(data)
     share = max(_LEAST_SAMPLE, _SAMPLE_PER_ROOT * math.sqrt(n_rows), _SAMPLE_PER_LEVEL * n_levels) / n_rows
     share *= 1 if objective.link in (Link.LOGIT, Link.SOFTMAX) else 2  # Regression lost about twice as much.
     may_share = can_learn_alone(options, objective)
@@ -175,9 +195,11 @@ def _automatic(
     steps_are_halved = objective.link is Link.SOFTMAX or isinstance(objective, Poisson)
     hessians_scale_with_y = isinstance(objective, Poisson | Tweedie)
     defaults = {
+        "defaults": "auto",
+        "max_thresholds": 0,
         "grow_policy": "lossguide",
         "max_depth": 0,
-        "max_leaves": row_weight and _leaves_for(n_rows),
+        "max_leaves": row_weight and _leaves_for(n_rows, data),
         "learning_rate": (0.1 if is_tiny else 0.2) * (2 if steps_are_halved else 1),
         "split_shrinkage": 0 if is_tiny else min(35, n_rows // 7),
         "min_child_samples": 1 if is_tiny else 4,
@@ -188,11 +210,44 @@ def _automatic(
     }
     if isinstance(objective, PseudoHuber):
         return defaults | {"huber_hessian": "scaled"}
-    if isinstance(objective, QuantileError) and not is_tiny:  # Its steps are short too, and a tail needs more rows.
-        tail = min(objective.quantile_alpha, 1 - objective.quantile_alpha)
-        for_tail = min(round(_LEAST_TAIL_ROWS / tail), n_rows // 20)
-        return defaults | {"learning_rate": 0.3, "min_child_samples": max(min(n_rows // 100, 40), for_tail)}
+    if isinstance(objective, QuantileError) and not is_tiny:  # Its steps are short too.
+        return defaults | {"learning_rate": 0.3, "min_child_samples": _rows_for_quantile(objective, n_rows)}
     return defaults
+
+
+def _rows_for_quantile(objective: QuantileError, n_rows: int, spares_median: bool = True) -> int:
+    """A small leaf's quantile is drawn towards its median, so a tail needs more rows."""
+    tail = min(objective.quantile_alpha, 1 - objective.quantile_alpha)
+    for_tail = round(_LEAST_TAIL_ROWS / tail * (1 - spares_median * (2 * tail) ** 2))
+    return max(min(n_rows // 100, 40), min(for_tail, n_rows // 20))
+
+
+def _grown_with_data(small: dict[str, Any], data: Dataset, weighted_share: float) -> dict[str, Any]:
+    """Return what changes in the defaults of a `small` table as the rows go from a quarter of a million to a million.
+
+    Large data is short of leaves and steps rather than of evidence. `weighted_share` is that of the rows which a
+    gradient-based sample takes, or 1.
+    """
+    n_rows = data.summary.n_weighted_rows
+    growth = min(max(n_rows / _GROWN_ROWS - 0.25, 0.0) / 0.75, 1.0)
+    if not growth:
+        return {}
+    # Rounds that share a sample share its noise, so they keep the shorter step and the shrinkage that suits its size.
+    return {
+        "learning_rate": round(small["learning_rate"] * (1 + growth / 4 * (weighted_share == 1)), 2),
+        "split_shrinkage": round((35 - 10 * growth) / weighted_share**0.75),
+        "colsample_bynode": round(max(small["colsample_bynode"], 0.5 + growth / 2), 2),
+    }
+
+
+def search_candidates(options: Options, filled: Options, data: Dataset) -> list[dict[str, Any]]:
+    """Return the sets of defaults that n_estimators="auto" tries. `filled` has the usual ones."""
+    if not _is_automatic(options) or data.summary.n_weighted_rows > _MOST_SEARCHED_ROWS:
+        return [{}]
+    large = {"max_thresholds": 4}
+    if _any_given(options, "max_leaves", "max_depth"):
+        return [large]
+    return [large, large | {"max_leaves": 8, "split_shrinkage": filled.split_shrinkage / 2, "subsample": 0.7}]
 
 
 def _suits_sampling(options: Options, data: Dataset) -> bool:

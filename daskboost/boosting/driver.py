@@ -28,7 +28,7 @@ class Driver(Booster):
     def __init__(self, runner: Runner, plan: Plan) -> None:
         super().__init__(runner, plan)
         context, initial = runner.context, plan.initial
-        self.options = resolve(plan.options, reducer(runner, TRAINING_SET))
+        self.options = resolve(plan.options, context.training_set, reducer(runner, TRAINING_SET))
         options, self._objective = replace(self.options, random_state=context.config.seed), context.config.objective
         self._optimizer = make_optimizer(options, self._objective)
         self._sampler = Sampler(runner, options)

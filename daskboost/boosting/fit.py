@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,16 +39,13 @@ logger = logging.getLogger("daskboost")
 def fit(
     datasets: Sequence[Dataset],
     options: Options,
-    named: Collection[str],
+    checkpoint: Checkpoint | None,
     client: Any,
     initial: Model | None,
     display: Display,
+    is_trial: bool = False,
 ) -> Model:
-    """Train on the first data set and evaluate on the others. `named` are the options that the user has passed."""
-    checkpoint = Checkpoint(datasets, options, initial) if options.checkpoint_dir else None
-    if checkpoint:
-        objective, _ = prepare(datasets, options, initial)
-        options = checkpoint.with_recorded_defaults(options, named, objective)
+    """Train on the first data set and evaluate on the others. A trial is part of a search, and reports nothing."""
     objective, options = prepare(datasets, options, initial)
     if checkpoint:
         checkpoint.check_options(options)
@@ -63,9 +60,12 @@ def fit(
             if checkpoint and awaits_weights(options):  # It has to record the values that the weights have given.
                 checkpoint.check_options(replace(booster.options, n_voters=options.n_voters))
             try:
-                model = _final_model(booster, _boost(booster, checkpoint, display))
+                best = _boost(booster, checkpoint, display)
+                if is_trial:
+                    return booster.model(best_round=best)
+                model = _final_model(booster, best)
             except BaseException as error:
-                if isinstance(error, TrainingInterrupted) and booster.records:
+                if isinstance(error, TrainingInterrupted) and booster.records and not is_trial:
                     error.model = model = booster.model()
                 if checkpoint:
                     with contextlib.suppress(OSError):  # The first error says more.

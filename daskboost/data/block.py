@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskboost.data.ragged import starts_of
+
 # In every column code 0 means missing. Numeric values take codes 1, 2, ... in ascending order.
 # In a categorical column code 1 is any level that the schema does not list, and level i has code i + 2.
 MISSING_CODE, UNLISTED_CODE, FIRST_LEVEL_CODE = 0, 1, 2
@@ -45,6 +47,10 @@ class Block:
     @property
     def n_rows(self) -> int:
         return len(self.labels)
+
+    @property
+    def n_entries(self) -> int:
+        return len(self.codes.bins) if isinstance(self.codes, SparseCodes) else self.codes.size
 
     @property
     def nbytes(self) -> int:
@@ -88,6 +94,25 @@ class Block:
             None if self.weights is None else self.weights[start:stop],
             None if self.base_margin is None else np.ascontiguousarray(self.base_margin[:, start:stop]),
             slice_queries(self.query_starts, start, stop),
+        )
+
+    def take(self, rows: np.ndarray) -> "Block":
+        """Return a copy of these rows, which ascend. Queries that lose all their rows are gone."""
+        codes: np.ndarray | SparseCodes
+        if isinstance(self.codes, SparseCodes):
+            lengths = np.diff(self.codes.starts).take(rows)
+            starts = starts_of(lengths)
+            entries = np.arange(starts[-1]) + np.repeat(self.codes.starts.take(rows) - starts[:-1], lengths)
+            codes = SparseCodes(starts, self.codes.bins.take(entries))
+        else:
+            codes = self.codes.take(rows, axis=0)
+        return Block(
+            self.first_row,
+            codes,
+            self.labels.take(rows),
+            None if self.weights is None else self.weights.take(rows),
+            None if self.base_margin is None else self.base_margin.take(rows, axis=1),
+            None if self.query_starts is None else np.unique(rows.searchsorted(self.query_starts)),
         )
 
 

@@ -1,12 +1,11 @@
 """`Dataset`: rows that are binned once, to be trained on many times."""
 
 import copy
-import dataclasses
 import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +19,7 @@ from daskboost.data.columns.inference import check_agreement, infer_schema
 from daskboost.data.columns.schema import Schema
 from daskboost.data.continuation import Continuation, InitialModel
 from daskboost.data.info import DatasetInfo, binning_options
-from daskboost.data.inputs.chunks import is_lazy, new_name
+from daskboost.data.inputs.chunks import Graph, is_lazy, new_name
 from daskboost.data.inputs.execution import Executor, active_client
 from daskboost.data.inputs.keeping import KeptChunks
 from daskboost.data.inputs.source import Source
@@ -36,6 +35,7 @@ from daskboost.data.providers import (
     persist_on_cluster,
 )
 from daskboost.data.ranges import part_edges
+from daskboost.data.views import Change, Ranges
 from daskboost.options import FLAG, PATH, Options, check_argument, instance, is_default
 from daskboost.runtime.memory import Budget
 
@@ -181,16 +181,23 @@ class Dataset:
 
     def _persist(self, store: Any, overwrite: bool, options: Options, executor: Executor) -> None:
         """Bin all rows once, and serve them from then on from the store, the cluster or this process."""
-        budget, queries = Budget.of(options.memory_limit), self._info.query_starts
-        n_slots = max(sum(executor.client.nthreads().values()), 1) if executor.client else executor.n_threads
-        parts = self.parts(n_slots, min(budget.total // (8 * executor.n_threads), _PERSISTED_BLOCK_BYTES))
+        parts, queries = self.parts(*_division(options, executor)), self._info.query_starts
         if store is not None:
             store.write(self._info, self.fingerprint, lambda write: for_each_block(parts, write, executor), overwrite)
             self._provider = store.read()[2]
         elif executor.client:
             self._provider = persist_on_cluster(parts, queries, executor)
         else:
-            self._provider = persist_locally(parts, queries, executor, budget.row_bytes, options.cache_dir)
+            ram_bytes = Budget.of(options.memory_limit).row_bytes
+            self._provider = persist_locally(parts, queries, executor, ram_bytes, options.cache_dir)
+
+    def persisted(self, options: Options, client: Any) -> Self:
+        """Return the same rows, binned once and kept if they are not yet, for several fits."""
+        dataset = copy.copy(self)
+        if isinstance(self._provider, StreamedBlocks):
+            dataset._persist(None, False, options, Executor.of(options, client if self.is_lazy else None))
+            self.release_chunks()
+        return dataset
 
     @property
     def n_rows(self) -> int:
@@ -266,6 +273,12 @@ class Dataset:
 
     def parts(self, n_slots: int, max_block_bytes: int) -> list[Part]:
         """Divide the rows into consecutive parts, enough to occupy `n_slots` threads or workers evenly."""
+        ranges, graph, tasks = self._divide(n_slots, max_block_bytes)
+        loads = make_loads(tasks, graph, self._provider.throttle)
+        return [Part(start, stop - start, load) for (start, stop), load in zip(ranges, loads, strict=True)]
+
+    def _divide(self, n_slots: int, max_block_bytes: int) -> tuple[list[tuple[int, int]], Graph | None, list[Task]]:
+        """Return the ranges of the parts, and a graph with the tasks that give their blocks."""
         provider = self._provider
         max_rows = int(min(max(max_block_bytes * self.n_rows // self.binned_bytes, 1), MAX_BLOCK_ROWS))
         part_rows = math.ceil(min(max_rows, provider.most_rows))
@@ -280,8 +293,23 @@ class Dataset:
                 key = new_name("changes")
                 graph, changes = graph | {key: DataNode(key, changes)}, TaskRef(key)
             tasks = [Task(None, _change_blocks, changes, task) for task in tasks]
-        loads = make_loads(tasks, graph, provider.throttle)
-        return [Part(start, stop - start, load) for (start, stop), load in zip(ranges, loads, strict=True)]
+        return ranges, graph, tasks
+
+    def ranges(self, options: Options, client: Any) -> Ranges:
+        """Return the rows as `views` takes them."""
+        executor = Executor.of(options, client if self.is_lazy else None)
+        ends, graph, tasks = self._divide(*_division(options, executor))
+        return Ranges(self._info, graph, tasks, [None] * len(ends), executor)
+
+    def views(self, ranges: Ranges, changes: Sequence[Change]) -> list[Self]:
+        """Return a Dataset for each change to this one, whose `ranges` are given."""
+        views = []
+        for info, provider, checksum in ranges.views(changes):
+            views.append(view := copy.copy(self))
+            view._info, view._provider, view._changes = info, provider, ()
+            view._find_fingerprint = functools.partial(_fingerprint_of_view, self, checksum)
+            vars(view).pop("fingerprint", None)
+        return views
 
     def release_chunks(self) -> None:
         """Free the raw chunks that were kept for the first loading. Any later one reads the source again."""
@@ -291,13 +319,10 @@ class Dataset:
     def continued(self, initial: InitialModel) -> Self:
         """Return the same rows, with the model's margins added to the base margin and its numbering of the levels."""
         continuation = Continuation.of(initial, self.schema, self.binning)
-        dataset = self._changed(continuation.apply, schema=continuation.schema, binning=continuation.new)
-        dataset._initial_outputs = initial.n_outputs
+        dataset = copy.copy(self)
+        dataset._info = self._info._replace(schema=continuation.schema, binning=continuation.new)
+        dataset._changes, dataset._initial_outputs = (*self._changes, continuation.apply), initial.n_outputs
         return dataset
-
-    def reweighted(self, function: Callable[[Block], np.ndarray]) -> Self:
-        """Return the same rows, each block with the weights ``function(block)``, which are its own or zero."""
-        return self._changed(functools.partial(_reweight, function), summary=self.summary._replace(has_weights=True))
 
     def without_rows(self) -> Self:
         """Return a small object that describes these rows, but cannot give them."""
@@ -305,10 +330,15 @@ class Dataset:
         dataset._info, dataset._initial_outputs = self._info._replace(query_starts=None), self._initial_outputs
         return dataset
 
-    def _changed(self, change: Callable[[Block], Block], **info: Any) -> Self:
-        dataset = copy.copy(self)
-        dataset._changes, dataset._info = (*self._changes, change), self._info._replace(**info)
-        return dataset
+
+def _division(options: Options, executor: Executor) -> tuple[int, int]:
+    """Return the slots and the size of block for a pass that keeps no row state."""
+    n_slots = max(sum(executor.client.nthreads().values()), 1) if executor.client else executor.n_threads
+    return n_slots, min(Budget.of(options.memory_limit).total // (8 * executor.n_threads), _PERSISTED_BLOCK_BYTES)
+
+
+def _fingerprint_of_view(parent: Dataset, checksum: int) -> int:
+    return (parent.fingerprint * 0x9E3779B97F4A7C15 + checksum) % 2**63
 
 
 def _store_at(path: Any, argument: str) -> Any:
@@ -322,7 +352,3 @@ def _change_blocks(changes: tuple[Callable[[Block], Block], ...], blocks: list[B
     for change in changes:
         blocks = list(map(change, blocks))
     return blocks
-
-
-def _reweight(function: Callable[[Block], np.ndarray], block: Block) -> Block:
-    return dataclasses.replace(block, weights=np.ascontiguousarray(function(block), np.float64))

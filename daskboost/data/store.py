@@ -121,8 +121,7 @@ class DatasetStore:
         self._check_visible()
         checksum = block.checksum
         write_arrays(self.root / "blocks" / _block_name(block.first_row, checksum), block.to_arrays())
-        n_entries = len(block.codes.bins) if isinstance(block.codes, SparseCodes) else block.codes.size
-        return BlockEntry(block.n_rows, n_entries, checksum)
+        return BlockEntry(block.n_rows, block.n_entries, checksum)
 
     def _commit(self, info: DatasetInfo, fingerprint: int, entries: list[BlockEntry]) -> None:
         """Write the cuts, and then the root's attributes, which switch the store to the new Dataset."""

@@ -22,7 +22,7 @@ from daskboost.estimators.labels import ClassCounts, ClassEncoder, class_weights
 from daskboost.estimators.scoring import accuracy, ndcg, r_squared
 from daskboost.losses.links import Link
 from daskboost.model.model import Model
-from daskboost.options import FLAG, Options, check_argument, integer, is_default, one_of
+from daskboost.options import AUTO, FLAG, Options, check_argument, integer, is_default, one_of
 from daskboost.training import checked_options, evaluation_sets, train
 
 _BINARY, _MULTICLASS = "binary:logistic", "multi:softprob"
@@ -300,7 +300,8 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         counts = self._count_classes(arguments)
         classes = counts.classes if classes is None else classes
         arguments = arguments | self._objective_for(len(classes)) | self._encoded(arguments, classes, counts)
-        needs_metric = callable(self.objective) and self.eval_metric is None and arguments["eval_set"]
+        is_measured = arguments["eval_set"] or self.n_estimators == AUTO
+        needs_metric = callable(self.objective) and self.eval_metric is None and is_measured
         if needs_metric and not began_without_metric(self.checkpoint_dir):  # As fits of release 0.1.0 did.
             arguments["eval_metric"] = "mlogloss" if arguments["num_class"] else "logloss"  # The margins are log odds.
         if not continues and self.base_score is None and len(counts.classes) < len(classes):

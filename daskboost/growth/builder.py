@@ -45,6 +45,7 @@ def split_params_of(options: ResolvedOptions) -> SplitParams:
         confidence=NormalDist().inv_cdf((1 + options.gain_confidence_level) / 2) ** 2,
         temperature=float(options.softmax_temperature),
         split_shrinkage=float(options.split_shrinkage),
+        max_thresholds=options.max_thresholds or 0,
     )
 
 

@@ -74,7 +74,8 @@ def _lambdas(
             total = _add_pairs(table, margins, spread > _WIDEST_SPREAD, by_distance and spread > 0)
         factor = 1.0
         if normalise and total > 0:
-            factor = 10 * (log(1 + total) / total if total > 1e-8 else 1.0)
+            # FastTree's shape, on the scale of LightGBM's and XGBoost's, so that their penalties mean the same here.
+            factor = 2 * (log(1 + total) / total if total > 1e-8 else 1.0)
         for i in range(count):
             store(out, weights, listed[i], table.gradients[i] * factor, table.hessians[i] * factor)
 

@@ -33,6 +33,7 @@ class SplitParams(NamedTuple):
     confidence: float  # z squared
     temperature: float
     split_shrinkage: float
+    max_thresholds: int  # 0 for all
     dispersion: float = 0.0  # this round's, if anything is shrunk by it: what a fixed split gains from noise
 
 

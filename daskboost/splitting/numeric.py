@@ -19,6 +19,7 @@ from daskboost.histograms.fixed_point import (
 )
 from daskboost.runtime.intrinsics import bits_of_float64, float64_of_bits
 from daskboost.runtime.jit import helper
+from daskboost.runtime.randomness import THRESHOLDS, mix, uniform
 from daskboost.splitting.gain import SplitParams, plain_gain, split_gain, with_entropy_bonus
 from daskboost.splitting.records import ColumnSplit, SplitCriteria, int_sums_of, newton_sums, real_sums, set_int_sums
 
@@ -40,6 +41,16 @@ def _accumulate(histogram: np.ndarray, scale: FixedPoint, space: np.ndarray) -> 
             space[2, n_bins], space[3, n_bins] = total[2], total[3]
         n_bins += uint64(has_rows(lanes, scale))
     return np.int64(n_bins)
+
+
+@helper
+def _thin(space: np.ndarray, n_bins: int, n_kept: int, offset: float) -> np.int64:
+    """Keep the running sums of `n_kept` evenly spaced thresholds, and the last, which splits off the missing values."""
+    for i in range(n_kept + 1):
+        position = uint64(min(int((i + offset) * (n_bins - 1) / n_kept), n_bins - 1))
+        for lane in range(_GAINS):
+            space[lane, i] = space[lane, position]
+    return np.int64(n_kept + 1)
 
 
 @helper
@@ -102,10 +113,13 @@ def numeric_gain(
     params, scale, hessians_are_positive = criteria.params, criteria.scale, criteria.hessians_are_positive
     direction = criteria.monotone[column]
     n_bins = _accumulate(histogram, scale, space)
+    is_splittable = 0 < params.max_thresholds < n_bins - 1  # Its descendants then draw other thresholds.
+    if is_splittable:
+        n_bins = _thin(space, n_bins, params.max_thresholds, uniform(mix(node.key, THRESHOLDS), column))
     missing, total = read_bin(histogram, MISSING_CODE, scale), int_sums_of(node)
     # While sums only grow, the thresholds that meet the minimums are one run, and need no test of their own.
     least_hessian = least_hessian_of(hessians_are_positive, params, scale)
-    best, is_splittable, best_side, best_end = 0.0, False, 0, 0
+    best, best_side, best_end = 0.0, 0, 0
     if hessians_are_positive and total[1] >> 51 >= least_hessian:
         # A lighter side could round to nothing when taken from the total. It may still be split off a lighter node.
         least_hessian, is_splittable = 1 + (total[1] >> 51), True

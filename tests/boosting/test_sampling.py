@@ -42,7 +42,14 @@ def test_sums_are_unbiased_and_vary_less_than_under_uniform_sampling():
     rng = np.random.default_rng(0)
     X, y = rng.integers(2, size=(20_000, 1)), rng.lognormal(sigma=1.5, size=20_000)
     y += 3 * X[:, 0]
-    stump = {"max_depth": 1, "n_estimators": 1, "learning_rate": 1, "reg_lambda": 0, "subsample": 0.05}
+    stump = {
+        "defaults": "plain",
+        "max_depth": 1,
+        "n_estimators": 1,
+        "learning_rate": 1,
+        "reg_lambda": 0,
+        "subsample": 0.05,
+    }
 
     def estimates(**options):
         models = [daskboost.train(X, y, **stump, **options, random_state=seed) for seed in range(60)]
@@ -132,15 +139,15 @@ def test_a_checkpoint_resumes_within_a_shared_sample(tmp_path):
 
 
 def test_large_data_is_sampled_by_default():
-    X = np.random.default_rng(0).integers(2, size=(2_000_000, 1), dtype=np.uint8)
+    X = np.random.default_rng(0).integers(2, size=(5_000_000, 1), dtype=np.uint8)
 
     def used(n_rows, **options):
         model = daskboost.train(X[:n_rows], X[:n_rows, 0], n_estimators=1, **BINARY | options)
         return model.options["sampling_method"], model.options["subsample"], round(roots(model, "count")[0] / n_rows, 2)
 
-    assert used(2_000_000) == ("gradient_based", 0.25, 0.25)
-    assert used(2_000_000, subsample=1) == used(2_000_000, max_depth=2) == used(1_900_000) == ("uniform", 1, 1)
-    assert used(2_000_000, objective="reg:squarederror") == ("uniform", 1, 1)
+    assert used(5_000_000) == used(5_000_000, max_depth=2) == ("gradient_based", 0.3, 0.3)
+    assert used(5_000_000, subsample=1) == used(5_000_000, defaults="plain") == used(4_400_000) == ("uniform", 1, 1)
+    assert used(5_000_000, objective="reg:squarederror") == ("uniform", 1, 1)
 
 
 class TestWhatIsRareDoesNotSuffer:

@@ -70,13 +70,6 @@ def test_a_reference_lends_its_bins():
     assert rows_of(dataset)["codes"].tolist() == [[3, 3], [2, 1]]
 
 
-def test_reweighting_leaves_the_original_alone():
-    dataset = Dataset(X, y)
-    fold = dataset.reweighted(lambda block: block.labels > 2)
-    np.testing.assert_array_equal(rows_of(fold)["weights"], y > 2)
-    assert fold.summary.has_weights and "weights" not in rows_of(dataset)
-
-
 @pytest.fixture
 def store(tmp_path):
     Dataset(X, y, store=tmp_path / "binned.zarr", n_jobs=2)

@@ -9,7 +9,7 @@ from sklearn.utils.estimator_checks import check_estimator, parametrize_with_che
 from daskboost import DaskBoostClassifier, DaskBoostRegressor
 
 # The checks' data sets have a few dozen rows. Limits that count rows would also tell a weight of 2 from a repeated row.
-SMALL = {"n_estimators": 10, "learning_rate": 0.5, "max_depth": 3, "min_child_samples": 1, "min_child_weight": 0.1}
+SMALL = {"n_estimators": 10, "learning_rate": 0.5, "max_depth": 3, "defaults": "plain", "min_child_weight": 0.1}
 
 
 @pytest.mark.filterwarnings("ignore:.*found no split")

@@ -10,6 +10,7 @@ import daskboost
 
 # With these, one tree's leaves are the mean labels of its two sides.
 STUMP = {"n_estimators": 1, "learning_rate": 1, "max_depth": 1, "reg_lambda": 0, "min_child_weight": 0, "base_score": 0}
+STUMP |= {"defaults": "plain"}
 
 
 def levels_and_labels(seed, n_rows, n_levels, effect_size=1.0):
@@ -213,7 +214,10 @@ def test_deep_trees_on_many_levels_keep_to_the_budget():
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.integers(8000, size=60_000), rng.normal(size=(60_000, 2))])
     y = rng.normal(size=8000)[X[:, 0].astype(int)] * X[:, 1] + rng.normal(size=len(X))
-    data, options = daskboost.Dataset(X, y, categorical_features=[0]), {"max_depth": 18, "n_estimators": 1}
+    data, options = (
+        daskboost.Dataset(X, y, categorical_features=[0]),
+        {"defaults": "plain", "max_depth": 18, "n_estimators": 1},
+    )
     expected = daskboost.train(data, **options)
     tracemalloc.start()
     try:

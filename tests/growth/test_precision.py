@@ -64,7 +64,14 @@ def test_rows_too_light_to_split_off_the_root_are_split_off_a_descendant_whateve
     X = np.column_stack([rng.normal(size=10_000), np.arange(10_000) < 10])
     X[:10, 0] = 0.1
     y, weights = np.where(X[:, 1], 1e9, np.tanh(X[:, 0])), np.where(X[:, 1], 1e-13, 1.0)
-    options = {"max_depth": 8, "min_child_weight": 0, "reg_lambda": 0, "n_estimators": 1, "sample_weight": weights}
+    options = {
+        "defaults": "plain",
+        "max_depth": 8,
+        "min_child_weight": 0,
+        "reg_lambda": 0,
+        "n_estimators": 1,
+        "sample_weight": weights,
+    }
     cached, rebuilt = (daskboost.train(X, y, **options, histogram_pool_size=size) for size in (None, 2))
     assert 1 in cached.rounds[0].trees[0].nodes["feature"]
     assert cached.to_bytes() == rebuilt.to_bytes()

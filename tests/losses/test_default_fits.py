@@ -75,7 +75,9 @@ def test_a_rare_class_that_gathers_in_one_place_is_not_overshot(objective):
     assert np.abs(model.predict(x, output="margin")).max() < 15
 
 
-@pytest.mark.parametrize("options", [{}, {"huber_slope": 1000}, {"max_depth": 4}, {"tree_method": "exact"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"huber_slope": 1000}, {"defaults": "plain"}, {"tree_method": "exact"}], ids=str
+)
 def test_pseudo_huber_finds_the_minimum_of_its_own_loss_far_beyond_the_slope(options):
     rng = np.random.default_rng(0)
     groups = rng.integers(3, size=3000)

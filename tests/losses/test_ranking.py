@@ -36,7 +36,7 @@ def pair_by_pair(y, s, label_gain=None, ndcg_truncation=100, use_dcg=0, distance
         change /= 0.01 + abs(s[:, None] - s)
     pulls = expit(s - s[:, None]) * change
     curvatures, total = pulls * expit(s[:, None] - s), 4 * pulls.sum()
-    factor = 10 * np.log1p(total) / total if normalize_lambdas and total else 1
+    factor = 2 * np.log1p(total) / total if normalize_lambdas and total else 1
     return factor * np.array([pulls.sum(0) - pulls.sum(1), curvatures.sum(0) + curvatures.sum(1)])
 
 

@@ -30,6 +30,7 @@ OBJECTIVES = {
 if RELEASE < (2, 0):
     del OBJECTIVES["reg:quantileerror"]
 LEARNING = {
+    "defaults": "plain",
     "n_estimators": 6,
     "learning_rate": 0.3,
     "grow_policy": "depthwise",

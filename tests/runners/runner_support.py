@@ -24,6 +24,7 @@ from daskboost.shards.journal import FinishedRound
 OPTIONS = {
     "objective": "binary:logistic",
     "n_estimators": 6,
+    "defaults": "plain",
     "learning_rate": 0.3,
     "grow_policy": "depthwise",
     "max_depth": 4,

@@ -151,7 +151,7 @@ import dask.array as da
 import daskboost
 
 X = da.random.default_rng(0).random(tuple(map(int, sys.argv[1:])), chunks=(50_000, -1), dtype="float32")
-daskboost.train(X, X[:, 0] + X[:, 1], n_estimators=1, max_depth=3, memory_limit="32MB", n_jobs=2)
+daskboost.train(X, X[:, 0] + X[:, 1], n_estimators=1, defaults="plain", max_depth=3, memory_limit="32MB", n_jobs=2)
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 
@@ -173,7 +173,7 @@ def kilobytes(name):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name))
 
 def fit(X, y, **options):
-    return daskboost.train(X, y, n_estimators=1, grow_policy="depthwise", max_depth=12, max_leaves=0,
+    return daskboost.train(X, y, n_estimators=1, defaults="plain", max_depth=12,
                            min_child_samples=1, reg_lambda=0, n_jobs=2, **options)
 
 rng = np.random.default_rng(0)

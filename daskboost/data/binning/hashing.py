@@ -26,6 +26,12 @@ def hash_rows(first_row: int, table: Table, targets: Targets, absent: float) -> 
         _add_dense(flatten(values), factors, absent, hashes)
     else:
         _add_sparse(csr_arrays(values), factors, absent, hashes)
+    return hash_targets(first_row, targets, hashes)
+
+
+def hash_targets(first_row: int, targets: Targets, hashes: np.ndarray | None = None) -> np.ndarray:
+    """Return a hash of each row's targets and position, made in the `hashes` of its features if there are any."""
+    hashes = np.zeros(len(targets.labels), np.uint64) if hashes is None else hashes
     for seed, target in enumerate(targets, 1):
         if target is not None:
             columns = np.atleast_2d(target).T

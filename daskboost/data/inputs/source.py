@@ -78,9 +78,12 @@ class RawRows:
         (X,) = self.segments["X"]
         return X
 
+    def columns(self) -> dict[str, Any]:
+        """Return every argument but X, each in one piece."""
+        return {name: join_columns(held, name) for name, held in self.segments.items() if name != "X"}
+
     def targets(self) -> Targets:
-        columns = {name: join_columns(held, name) for name, held in self.segments.items() if name != "X"}
-        return read_targets(columns, self.first_row, self.encoder)
+        return read_targets(self.columns(), self.first_row, self.encoder)
 
 
 def _edges_of(segments: list[Any]) -> np.ndarray:

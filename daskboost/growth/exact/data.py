@@ -1,9 +1,10 @@
 """Data sets for the exact method: raw values beside blocks that have labels and weights but no codes."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
@@ -25,6 +26,7 @@ from daskboost.data.inputs.source import RawRows, Source
 from daskboost.data.inputs.targets import Summary
 from daskboost.data.providers import CachedBlocks
 from daskboost.data.ragged import Ragged
+from daskboost.data.views import Change, Ranges
 from daskboost.growth.exact.columns import MAX_ROWS, SortedColumns, sort_columns
 from daskboost.options import Options
 from daskboost.runtime.memory import memory_budget
@@ -36,8 +38,6 @@ _TRAINING_ENTRY_BYTES, _EVALUATION_ENTRY_BYTES, _ROW_BYTES = 40, 16, 64
 class RawDataset(Dataset):
     """A Dataset whose blocks have no codes, with the raw values beside it. Shards hold its row state as usual."""
 
-    columns: SortedColumns  # of a training set only
-
     def __init__(
         self, source: Source, sketch: Sketch, initial: InitialModel | None, options: Options, executor: Executor
     ) -> None:
@@ -48,6 +48,7 @@ class RawDataset(Dataset):
         if sketch.checksums is not None:
             check_same_reading(sum(checksums), sketch.checksums.total(0, n_rows), 0, n_rows)
         self.values = concatenate(list(values))  # It may be the user's own array, so it is never written to.
+        self._n_threads = executor.n_threads
         self._slices: dict[tuple[int, int], Any] = {}
         settings = binning_options(sketch.schema, options.max_bin, options.max_categories)
         no_bins = Binning.of(Schema.of(1), Ragged.empty(1))
@@ -55,6 +56,20 @@ class RawDataset(Dataset):
         block = dataclasses.replace(join_blocks(blocks), query_starts=queries)
         self._provider = CachedBlocks([[block]], np.array([0, n_rows]), queries, None)
         self._find_fingerprint = find_fingerprint(source, sketch, executor)
+
+    def views(self, ranges: Ranges, changes: Sequence[Change]) -> list[Self]:
+        """These hold copies of their rows' values."""
+        views = super().views(ranges, changes)
+        for view, change in zip(views, changes, strict=True):
+            assert change.select
+            view.values, view._slices = self.values[np.concatenate(ranges.each_block(change.select))], {}
+            vars(view).pop("columns", None)
+        return views
+
+    @functools.cached_property
+    def columns(self) -> SortedColumns:
+        """The sorted columns, which only a training set needs."""
+        return sort_columns(self.values, self.schema, self._n_threads)
 
     def values_of(self, first_row: int, n_rows: int) -> Any:
         """Return some rows of the encoded matrix. They are cached, since slicing a sparse matrix copies it."""
@@ -75,7 +90,7 @@ def load_raw_dataset(
     on_progress: Callable[[int], None] | None = None,
     **row_arguments: Any,
 ) -> RawDataset:
-    """Load a training set and sort it, or with that as `reference`, an evaluation set. See `Dataset.streamed`."""
+    """Load a training set or, with that as `reference`, an evaluation set. See `Dataset.streamed`."""
     executor = Executor.of(options, client)
     source = Source.open(executor, X, y, **row_arguments)
     if on_total:
@@ -98,10 +113,7 @@ def load_raw_dataset(
     spec = SketchSpec(schema, n_rows, 0, options.max_categories if reference is None else 0, source.is_lazy)
     sketch = sketch_source(source, spec, executor, on_progress)
     check_size(sketch.n_entries)
-    data = RawDataset(source, sketch, initial, options, executor)
-    if reference is None:
-        data.columns = sort_columns(data.values, data.schema, executor.n_threads)
-    return data
+    return RawDataset(source, sketch, initial, options, executor)
 
 
 class _Encoder(NamedTuple):

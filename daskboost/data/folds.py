@@ -1,0 +1,115 @@
+"""Dealing a Dataset's rows to folds at random.
+
+A row's fold is a function of its index and its label, so no list of rows is ever held.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from daskboost.data.block import Block
+from daskboost.data.inputs.targets import Summary
+from daskboost.data.views import BlockFunction, Change, Columns
+from daskboost.runtime.randomness import FOLDS, stream, uniforms
+
+EachBlock = Callable[[BlockFunction], list[Any]]
+
+# By Hoeffding's inequality, a quantile of n uniform draws strays by sqrt(20 / n) with a chance below 1e-17.
+_STRAY = 20.0
+
+
+def split_by(fold_of: BlockFunction, fold: int) -> list[Change]:
+    """Return the changes that give a fold's training rows and its held-out rows, given each row's fold."""
+    return [Change(functools.partial(_compare, test, fold_of, fold)) for test in (np.not_equal, np.equal)]
+
+
+def _compare(test: np.ufunc, fold_of: BlockFunction, fold: int, block: Block, columns: Columns) -> np.ndarray:
+    return test(fold_of(block, columns), fold)
+
+
+def count_classes(summary: Summary, n_outputs: int) -> int:
+    """Return the number of classes to spread evenly, or 1 if the labels are not classes or queries must stay whole."""
+    n_classes = max(n_outputs, 2)
+    are_classes = summary.labels_are_integers and summary.label_min >= 0 and summary.label_max < n_classes
+    return n_classes if are_classes and not summary.has_queries else 1
+
+
+class FoldDraws(NamedTuple):
+    """Gives a class and a random draw to each unit that is dealt to the folds: a whole query, or else a row."""
+
+    key: int
+    n_classes: int  # 1: the labels play no part
+
+    def of(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        draws = uniforms(self.key, block.first_row, block.n_rows)
+        if block.query_starts is not None:
+            draws = draws[block.query_starts[:-1]]
+        return block.labels.astype(np.intp) if self.n_classes > 1 else np.zeros(len(draws), np.intp), draws
+
+    def with_weight(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """Leave out the units of weight zero, which count for nothing and so must not fill a fold's share."""
+        classes, draws = self.of(block)
+        if block.weights is None:
+            return classes, draws
+        has_weight = block.weights > 0
+        if block.query_starts is not None:
+            has_weight = np.logical_or.reduceat(has_weight, block.query_starts[:-1])
+        return classes[has_weight], draws[has_weight]
+
+    def class_counts(self, block: Block, _: Columns) -> np.ndarray:
+        return np.bincount(self.with_weight(block)[0], minlength=self.n_classes)
+
+    def sift(self, n_folds: int, counts: np.ndarray, block: Block, _: Columns) -> tuple[np.ndarray, ...]:
+        """Count the units that surely go to each class and fold. Return the classes and draws of the rest too."""
+        classes, draws = self.with_weight(block)
+        places = draws * n_folds
+        reach = n_folds * (np.sqrt(_STRAY / counts.clip(1)) + n_folds / counts.clip(1))
+        is_near = np.abs(places - np.rint(places)) <= reach[classes]
+        sure = (classes * n_folds + places.astype(np.intp))[~is_near]
+        return np.bincount(sure, minlength=self.n_classes * n_folds), classes[is_near], draws[is_near]
+
+
+@dataclass(frozen=True)
+class Folds:
+    """Within each class, the units with the least draws are in fold 0, the next in fold 1, and so on."""
+
+    units: FoldDraws
+    boundaries: np.ndarray  # float64 (n_folds + 1, n_classes): the least draw of each fold, then infinity
+
+    @classmethod
+    def deal(cls, each_block: EachBlock, n_folds: int, n_classes: int, seed: int) -> Self:
+        """Return folds whose sizes differ by at most one unit, in each class and in all. It takes two passes."""
+        units = FoldDraws(int(stream(seed, FOLDS, 0)), n_classes)
+        counts = np.sum(each_block(units.class_counts), axis=0)
+        if counts.sum() < n_folds:
+            raise ValueError(
+                f"The data has only {counts.sum()} rows (or with qid, queries) of positive weight, but each of "
+                f"{n_folds} folds needs one. Lower n_folds, or give a number for n_estimators if it is 'auto'."
+            )
+        sure, classes, draws = zip(*each_block(functools.partial(units.sift, n_folds, counts)), strict=True)
+        near_shares = _shares(counts, n_folds) - np.sum(sure, axis=0).reshape(n_classes, n_folds)
+        near_classes, near_draws = np.concatenate(classes), np.concatenate(draws)
+        ordered = near_draws[np.lexsort((near_draws, near_classes))]
+        boundaries = np.zeros((n_folds + 1, n_classes))
+        for label, own in enumerate(np.split(ordered, near_shares.sum(axis=1).cumsum()[:-1])):
+            boundaries[1:, label] = np.append(own, np.inf)[near_shares[label].cumsum()]
+        return cls(units, boundaries)
+
+    @classmethod
+    def holdout(cls, share: float, seed: int) -> Self:
+        """Return two folds, of which the first has about this share of the units. It takes no pass."""
+        return cls(FoldDraws(int(stream(seed, FOLDS, 0)), 1), np.array([[0.0], [share], [np.inf]]))
+
+    def fold_of(self, block: Block, _: Columns) -> np.ndarray:
+        classes, draws = self.units.of(block)
+        folds = sum(draws >= least.take(classes) for least in self.boundaries[1:-1])
+        return np.asarray(folds) if block.query_starts is None else np.repeat(folds, np.diff(block.query_starts))
+
+
+def _shares(counts: np.ndarray, n_folds: int) -> np.ndarray:
+    """Return the sizes, (n_classes, n_folds), when the classes are dealt round the folds in turn, like cards."""
+    dealt = (np.append(0, counts.cumsum())[:, None] + np.arange(n_folds)[::-1]) // n_folds
+    return np.diff(dealt, axis=0)
