@@ -22,6 +22,7 @@ PLAIN = {
 
 @dataclass
 class Learner:
+    defaults: str = "plain"  # It knows no others.
     learning_rate: float = 0.3
     grow_policy: str = "depthwise"
     max_depth: int = 6

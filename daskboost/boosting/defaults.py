@@ -68,8 +68,7 @@ def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Opti
     defaults |= _tree_defaults(options, data, objective, n_rows, row_weight) | _category_defaults(options)
     defaults |= _sampling_defaults(options, data, objective)
     if _is_automatic(options):
-        is_weighted = defaults["sampling_method"] == "gradient_based"
-        defaults |= _grown_with_data(defaults, data, defaults["subsample"] if is_weighted else 1)
+        defaults |= _grown_with_data(defaults, n_rows)
     directions = monotone_directions(options.monotone_constraints, data.schema)
     return replace(
         with_unset(options, defaults),
@@ -218,26 +217,24 @@ def _automatic(
 def _rows_for_quantile(objective: QuantileError, n_rows: int, spares_median: bool = True) -> int:
     """A small leaf's quantile is drawn towards its median, so a tail needs more rows."""
     tail = min(objective.quantile_alpha, 1 - objective.quantile_alpha)
-    for_tail = round(_LEAST_TAIL_ROWS / tail * (1 - spares_median * (2 * tail) ** 2))
+    for_tail = round(_LEAST_TAIL_ROWS / tail * (1 - spares_median * (2 * tail) ** 4))
     return max(min(n_rows // 100, 40), min(for_tail, n_rows // 20))
 
 
-def _grown_with_data(small: dict[str, Any], data: Dataset, weighted_share: float) -> dict[str, Any]:
+def _grown_with_data(small: dict[str, Any], n_rows: int) -> dict[str, Any]:
     """Return what changes in the defaults of a `small` table as the rows go from a quarter of a million to a million.
 
-    Large data is short of leaves and steps rather than of evidence. `weighted_share` is that of the rows which a
-    gradient-based sample takes, or 1.
+    Large data is short of steps rather than of evidence. But rounds that share a sample share its noise, so they keep
+    the short step.
     """
-    n_rows = data.summary.n_weighted_rows
     growth = min(max(n_rows / _GROWN_ROWS - 0.25, 0.0) / 0.75, 1.0)
     if not growth:
         return {}
-    # Rounds that share a sample share its noise, so they keep the shorter step and the shrinkage that suits its size.
-    return {
-        "learning_rate": round(small["learning_rate"] * (1 + growth / 4 * (weighted_share == 1)), 2),
-        "split_shrinkage": round((35 - 10 * growth) / weighted_share**0.75),
-        "colsample_bynode": round(max(small["colsample_bynode"], 0.5 + growth / 2), 2),
-    }
+    columns = {"colsample_bynode": round(max(small["colsample_bynode"], 0.5 + growth / 2), 2)}
+    if small["subsample_freq"] > 1:
+        return columns
+    rate = round(small["learning_rate"] * (1 + growth / 4), 2)
+    return columns | {"learning_rate": rate, "split_shrinkage": round(35 - 10 * growth)}
 
 
 def search_candidates(options: Options, filled: Options, data: Dataset) -> list[dict[str, Any]]:

@@ -196,7 +196,7 @@ def test_defaults_stay_as_they_were_when_the_fit_began(weights, tmp_path, monkey
     train(random_state=0, checkpoint_dir=tmp_path / "seeded", callbacks=stop_at(2))
     assert train(checkpoint_dir=tmp_path / "seeded").to_bytes() == expected  # What was dropped is the default anyway.
     train(checkpoint_dir=tmp_path, callbacks=stop_at(2))
-    monkeypatch.setattr("daskboost.boosting.defaults._leaves_for", lambda n_rows: 3)  # As an upgrade might.
+    monkeypatch.setattr("daskboost.boosting.defaults._leaves_for", lambda *_: 3)  # As an upgrade might.
     assert train().to_bytes() != expected
     train(checkpoint_dir=tmp_path, callbacks=stop_at(3))
     assert train(checkpoint_dir=tmp_path).to_bytes() == expected

@@ -62,7 +62,7 @@ def test_sums_are_unbiased_and_vary_less_than_under_uniform_sampling():
 
 def test_a_copied_uniform_sample_gives_the_trees_of_one_that_is_marked_in_place(monkeypatch):
     X, signal, _ = table(9000)
-    options = {"subsample": 0.2, "max_depth": 5, "n_estimators": 5}
+    options = {"defaults": "plain", "subsample": 0.2, "max_depth": 5, "n_estimators": 5}
     in_place = daskboost.train(X, signal, **options)
     monkeypatch.setattr(sampling, "_LEAST_COPIED_FROM", 0)
     copied = daskboost.train(X, signal, **options)
@@ -106,7 +106,10 @@ LOSSES = [
 @pytest.mark.parametrize(("options", "labels_of"), LOSSES)
 def test_every_loss_learns_what_it_does_from_all_rows_under_any_budget(options, labels_of):
     X, signal, _ = table(8000)
-    y, options = labels_of(signal), options | {"n_estimators": 12, "max_leaves": 24, "verbose": False}
+    y, options = (
+        labels_of(signal),
+        options | {"defaults": "plain", "n_estimators": 12, "max_leaves": 24, "verbose": False},
+    )
     sampled = daskboost.train(X, y, **options, **WEIGHTED, subsample=0.4, n_jobs=1)
     paged = daskboost.train(X, y, **options, **WEIGHTED, subsample=0.4, n_jobs=3, memory_limit="800kB")
     assert paged.to_bytes() == sampled.to_bytes()

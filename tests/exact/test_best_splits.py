@@ -111,7 +111,7 @@ def test_exact_predicts_as_hist_when_bins_lose_nothing(options):
     X = X.assign(few=pd.Categorical(few), many=pd.Categorical(many))
     X = X.mask(rng.random(X.shape) < [0.1, 0, 0, 0, 0.1])
     y = np.digitize(y, [-1, 2]) if "objective" in options else y
-    shape = {"grow_policy": "depthwise", "max_depth": 3, "max_leaves": 0, "min_child_samples": 1, "min_child_weight": 1}
+    shape = {"defaults": "plain", "max_depth": 3}
     options = {"n_estimators": 6, "reg_lambda": 1} | shape | options
     options |= {} if "optimizer" in options else {"learning_rate": 0.3}
     weights = rng.uniform(0.5, 2, len(X))
