@@ -23,6 +23,7 @@ dependencies:
   - scipy>=1.13
   - threadpoolctl>=3.1
   - tqdm>=4.66
+  - xarray
   - zarr>=3.1
   - pip
   - pip:

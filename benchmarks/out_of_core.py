@@ -173,6 +173,7 @@ def main():
     add("names", nargs="*", default=["daskboost", "xgboost"], help=f"some of {', '.join(contenders(None))}")
     add("--rows", type=int, nargs="+", default=[12_000_000])
     add("--trees", type=int, default=100)
+    add("--peer-trees", type=int, default=100)
     add("--memory-limit", default="128MB")
     add("--cache", nargs="+", choices=["cold", "warm"], default=["cold"], help="whether scratch files are evicted")
     add("--generated", action="store_true", help="generate chunks when they are read, with no store")
@@ -191,8 +192,9 @@ def main():
         for n_rows in settings.rows:
             found = {}
             for name in settings.names:
+                n_trees = settings.peer_trees if name == "xgboost" else settings.trees
                 for cache in settings.cache:
-                    job = Job(store, n_rows, settings.trees, tempfile.mkdtemp(dir=folder), cache == "cold")
+                    job = Job(store, n_rows, n_trees, tempfile.mkdtemp(dir=folder), cache == "cold")
                     cells, found[name] = in_new_process(measure, fits[name], job)
                     print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if settings.plot:

@@ -15,16 +15,14 @@ import daskboost
 from benchmarks import curves
 from benchmarks.problems import BINARY, REAL_DATA, Source, dense, real, untuned
 
-N_LEAVES, LEARNING_RATE = 63, 0.2  # Those of daskboost's defaults, which the peers are given.
+N_LEAVES, LEARNING_RATE = 255, 0.2  # Those of daskboost's defaults on large data, which the peers are given.
 TABLES = {
     "flights_3m": partial(real, name="flights_3m", objective=BINARY),
-    "Mixed columns, 4M × 28": partial(dense, n_rows=4_000_000, n_columns=28),
-    "Regression, 5M × 20": partial(dense, n_rows=5_000_000, n_columns=20, objective="reg:squarederror"),
+    "Mixed columns, 5M × 28": partial(dense, n_rows=5_000_000, n_columns=28),
+    "Regression, 9M × 12": partial(dense, n_rows=9_000_000, n_columns=12, objective="reg:squarederror"),
     "Normal columns, 6M × 12": partial(untuned, n_rows=6_000_000, n_columns=12, kind="normal", n_test=400_000),
-    "Flags, 3M × 60": partial(untuned, n_rows=3_000_000, n_columns=60, kind="flags", n_test=400_000),
-    "Three classes, 2M × 10": partial(
-        untuned, n_rows=2_000_000, n_columns=10, kind="holes", n_classes=3, n_test=400_000
-    ),
+    "Flags, 5M × 40": partial(untuned, n_rows=5_000_000, n_columns=40, kind="flags", n_test=400_000),
+    "Three classes, 5M × 6": partial(untuned, n_rows=5_000_000, n_columns=6, kind="holes", n_classes=3, n_test=400_000),
 }
 
 
@@ -64,24 +62,24 @@ def fit_hessboost(problem, on_round, n_estimators, **sampling):
     return lambda n_rounds: model.predict(problem.X_test, iteration_range=(0, n_rounds))
 
 
-_PLAIN = {"max_leaves": N_LEAVES, "learning_rate": LEARNING_RATE}
-_GOSS = {"data_sample_strategy": "goss", "top_rate": 0.05, "other_rate": 0.1}
+_GOSS = {"data_sample_strategy": "goss", "top_rate": 0.1, "other_rate": 0.1}
 CONTENDERS = {
     "daskboost, defaults": fit_daskboost,
-    "daskboost, plain 63 leaves, gradient-based": partial(fit_daskboost, **_PLAIN, sampling_method="gradient_based"),
-    "LightGBM, bagging 0.1": partial(fit_lightgbm, bagging_fraction=0.1, bagging_freq=5),
+    "LightGBM, bagging 0.3": partial(fit_lightgbm, bagging_fraction=0.3, bagging_freq=5, use_quantized_grad=True),
+    "hessboost, uniform 0.3": partial(fit_hessboost, subsample=0.3, use_quantized_grad=True),
     "LightGBM, GOSS": partial(fit_lightgbm, **_GOSS),
-    "XGBoost, gradient-based 0.1": partial(fit_xgboost, subsample=0.1, sampling_method="gradient_based"),
-    "hessboost, uniform 0.1": partial(fit_hessboost, subsample=0.1, use_quantized_grad=True),
+    "XGBoost, gradient-based 0.15": partial(fit_xgboost, subsample=0.15, sampling_method="gradient_based"),
 }
 
 
 def compare_with_peers(source, settings):
     problem = dense(source, 10_000_000, 28)
-    small = replace(problem.head(2_100_000), X_test=problem.X_test[:10])
+    small = replace(problem.head(4_600_000), X_test=problem.X_test[:10])
     found = {}
     for name, fit in CONTENDERS.items():
         is_ours = name.startswith("daskboost")
+        if not (is_ours or any(word in name for word in settings.tables)):
+            continue
         fit(small if is_ours else small.head(50_000), lambda: None, n_estimators=12)
         fit_all = partial(fit, problem, n_estimators=100 if is_ours else settings.peer_rounds)
         found[name] = curve = curves.curve_of(fit_all, problem.loss)
@@ -130,7 +128,7 @@ def time_uniform_samples(source):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["loss", "peers", "uniform"])
-    parser.add_argument("tables", nargs="*", default=[""], help="for the loss: parts of the tables' names")
+    parser.add_argument("tables", nargs="*", default=[""], help="parts of the names of the tables, or of the peers")
     parser.add_argument("--plot", type=Path, help="a file for the chart of loss against time")
     parser.add_argument("--peer-rounds", type=int, default=110, help="daskboost takes 100")
     parser.add_argument("--seed", type=int, default=1, help="the default rule was chosen on seed 0")

@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from dask.utils import parse_bytes
@@ -205,6 +205,9 @@ class Options:
     max_bin: int = option(BINNING, 256, integer(2, 65_535),
         "The most bins in a numeric column. At 256, one of them is kept for missing values.", HIST)
     missing: float = option(BINNING, math.nan, Range("a number", _is_number), "A value that means missing, beside NaN.")
+    missing_labels: str = option(BINNING, "error", one_of("error", "drop"),
+        "Refuse rows whose label is NaN or null, or leave them out while reading, in evaluation sets and scores too.")
+    feature_names: Any = option(BINNING, None, LIST, "A name for each column of an array.")
     categorical_features: Any = option(BINNING, None, LIST,
         "Names or indices of numeric columns that hold categories. String and category columns always do.")
     max_categories: int = option(BINNING, 16_384, integer(1, 65_534),
@@ -299,6 +302,8 @@ class Options:
     histogram_pool_size: Any = option(EXECUTION, None, integer(2),
         "The most node histograms kept for subtraction. None: what the memory limit allows.", HIST)
     checkpoint_dir: Any = option(EXECUTION, None, PATH, "Save progress here, and resume from what is here.")
+    storage_options: Any = option(EXECUTION, None, Range("a dict", lambda value: True),  # `locate` checks it, unseen.
+        "Passed to fsspec for a `checkpoint_dir` or `init_model` that is a URL. It is never saved or shown.")
     worker_timeout: float = option(EXECUTION, 120.0, POSITIVE,
         "Seconds to wait for a silent worker, or for any worker when none is left.")
     callbacks: Any = option(EXECUTION, None, Range("a list of functions", _is_callbacks),
@@ -354,7 +359,8 @@ class Options:
         return {
             option.name: _plain(getattr(self, option.name))
             for option in fields(self)
-            if option.name not in ("missing", "categorical_features", "max_categories")
+            if option.name
+            not in ("missing", "missing_labels", "feature_names", "categorical_features", "max_categories")
             and option.metadata["group"] != EXECUTION
             and (elects or option.metadata["group"] != PARALLELISM)
             and (option.metadata["needs"] is None or option.metadata["needs"].holds(self))
@@ -362,7 +368,8 @@ class Options:
 
     def for_driver(self) -> Self:
         """Return these options without those that only the caller acts on, which may not survive pickling."""
-        return replace(self, client=None, callbacks=None, stopping_rule=None, eval_metric=None, checkpoint_dir=None)
+        own = "client", "callbacks", "stopping_rule", "eval_metric", "checkpoint_dir", "storage_options"
+        return replace(self, **dict.fromkeys(own, cast(Any, None)))
 
     @property
     def allows_automatic_defaults(self) -> bool:

@@ -12,15 +12,18 @@ from daskboost.boosting.fit import fit, prepare
 from daskboost.boosting.progress import Display
 from daskboost.boosting.search import search
 from daskboost.boosting.stopping import check_validation
+from daskboost.data.containers import is_cube
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.execution import Executor, find_client
 from daskboost.data.inputs.map_rows import is_lazy
+from daskboost.data.inputs.opening import prepared
 from daskboost.data.inputs.targets import EncodedLabels
 from daskboost.growth.exact.data import load_raw_dataset
 from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import objective_from
 from daskboost.model.model import Model, load
 from daskboost.options import AUTO, LEAST_MEMORY_LIMIT, Options
+from daskboost.runtime.locations import StorageOptions, check_storage_options, is_url
 from daskboost.runtime.memory import Budget
 
 
@@ -32,13 +35,15 @@ class Given(NamedTuple):
     sample_weight: Any = None
     base_margin: Any = None
     qid: Any = None
+    groups: Any = None  # These two are for `cv`. They are read with X, so that they follow its rows.
+    folds: Any = None
 
     @property
     def is_lazy(self) -> bool:
         """Whether Dask has to compute any of the arguments."""
         if isinstance(self.X, Dataset):
             return self.X.is_lazy
-        return any(is_lazy(value.y if isinstance(value, EncodedLabels) else value) for value in self)
+        return is_cube(self.X) or any(is_lazy(value.y if isinstance(value, EncodedLabels) else value) for value in self)
 
 
 def train(
@@ -59,7 +64,7 @@ def train(
 
     Parameters
     ----------
-    X : Dask array or DataFrame, zarr or NumPy array, DataFrame, SciPy sparse matrix, or Dataset
+    X : Dask array or DataFrame, zarr or NumPy array, DataFrame, SciPy sparse matrix, xarray object or Dataset
         The features, of shape (n, n_columns). A `Dataset` brings its own labels, weights, margins and queries.
     y : array of shape (n,)
         The labels. This and the other row arguments may be chunked differently from X, or be in memory.
@@ -72,7 +77,7 @@ def train(
         Measured after each round, as "valid_0", "valid_1" and so on. The last one decides early stopping.
     sample_weight_eval_set, base_margin_eval_set, eval_qid : lists, optional
         An array, or None, for each evaluation set.
-    init_model : Model or path, optional
+    init_model : Model, path or open file, optional
         Add `n_estimators` rounds to this model.
     **options
         See `daskboost.options.Options`, or the options page of the manual.
@@ -93,13 +98,15 @@ def train(
     }
     sets = [Given(X, y, sample_weight, base_margin, qid), *evaluation_sets(eval_set, extras)]
     check_validation(checked, has_validation=len(sets) > 1)
-    initial = _initial_model(init_model)
+    check_storage_options(checked.storage_options, checked.checkpoint_dir, init_model)
+    initial = _initial_model(init_model, checked.storage_options)
     client = client_for(sets, checked)
     is_searched = checked.n_estimators == AUTO
     if is_searched and not isinstance(X, Dataset):  # The binned rows are kept beside each fit's own.
         checked = with_shared_memory(checked, client, 2)
     watching = Executor.of(checked, client).watching(any(given.is_lazy for given in sets))
     with watching, Display(checked.verbose, client) as display:
+        sets = prepared_sets(sets, checked, client, initial, display)
         with reading_options(checked) as for_reading:
             datasets = [as_dataset(sets[0], None, for_reading, client, initial, display)]
         if is_searched:
@@ -168,9 +175,9 @@ def evaluation_sets(eval_set: Sequence[Any] | None, extras: dict[str, Sequence[A
     ]
 
 
-def _initial_model(init_model: Any) -> Model | None:
-    if isinstance(init_model, str | os.PathLike):
-        return load(init_model)
+def _initial_model(init_model: Any, storage_options: StorageOptions) -> Model | None:
+    if isinstance(init_model, str | os.PathLike) or hasattr(init_model, "read"):
+        return load(init_model, storage_options=storage_options if is_url(init_model) else None)
     if init_model is not None and not isinstance(init_model, Model):
         raise ValueError(
             f"init_model must be a daskboost.Model or the path of one, but is {type(init_model).__name__}."
@@ -178,21 +185,33 @@ def _initial_model(init_model: Any) -> Model | None:
     return init_model
 
 
+def prepared_sets(
+    sets: list[Given], options: Options, client: Any, initial: Model | None, display: Display
+) -> list[Given]:
+    """Return the sets as `as_dataset` takes them. Those that share a source may be computed now, together."""
+    display.begin("Reading", "row")
+    raw = [i for i, given in enumerate(sets) if not isinstance(given.X, Dataset)]
+    known = sets[0].X if isinstance(sets[0].X, Dataset) else initial
+    opened = prepared(
+        [sets[i]._asdict() for i in raw], Executor.of(options, client), options, known.schema if known else None
+    )
+    replaced = {i: Given(**arguments) for i, arguments in zip(raw, opened, strict=True)}
+    return [replaced.get(i, given) for i, given in enumerate(sets)]
+
+
 def as_dataset(
     given: Given, reference: Dataset | None, options: Options, client: Any, initial: Model | None, display: Display
 ) -> Dataset:
     """Return the training set or, with that as `reference`, an evaluation set."""
-    X, y, sample_weight, base_margin, qid = given
-    if isinstance(X, Dataset):
+    if isinstance(given.X, Dataset):
         return _checked_dataset(given, reference, options, initial)
-    if y is None:
+    if given.y is None:
         raise ValueError("Training requires y to be passed, but the target y is None.")
     display.begin("Reading", "row")
     arguments = {"options": options, "client": client, "reference": reference, "initial": initial}
-    arguments |= {"sample_weight": sample_weight, "base_margin": base_margin, "qid": qid}
     arguments["on_progress"] = display.advance if display.has_bar else None  # On a cluster, progress takes tasks.
     read = load_raw_dataset if options.tree_method == "exact" else Dataset.streamed
-    return read(X, y, **arguments, on_total=display.set_total)
+    return read(**given._asdict(), **arguments, on_total=display.set_total)
 
 
 def _checked_dataset(given: Given, reference: Dataset | None, options: Options, initial: Model | None) -> Dataset:
@@ -201,7 +220,7 @@ def _checked_dataset(given: Given, reference: Dataset | None, options: Options, 
             "tree_method='exact' needs the raw values, but a Dataset holds only their bins. "
             "Pass X and y themselves, or use tree_method='hist'."
         )
-    for name, value in zip(Given._fields[1:], given[1:], strict=True):
+    for name, value in zip(Given._fields[1:5], given[1:5], strict=True):
         if value is not None:
             raise ValueError(f"A Dataset brings its own {name}. Pass it to Dataset(...) instead.")
     given.X.check_options(options)

@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 from distributed import Client
 from sklearn.metrics import log_loss, mean_absolute_error, ndcg_score, roc_auc_score, root_mean_squared_error
+from sklearn.model_selection import GroupKFold, PredefinedSplit, ShuffleSplit, TimeSeriesSplit
 
 from daskboost import Dataset, LowProgress, cv, train
 from daskboost.data.block import Block
@@ -21,8 +22,8 @@ SHALLOW = {"n_estimators": 4, "learning_rate": 0.3, "max_depth": 2, "defaults": 
 def fold_of_each_row(labels, n_folds, n_classes=1, weights=None, query_starts=None, edges=(), seed=0):
     whole = Block(0, np.zeros((len(labels), 1), np.uint8), np.asarray(labels, float), weights, None, query_starts)
     blocks = [whole.slice(*ends) for ends in zip([0, *edges], [*edges, len(labels)], strict=True)]
-    folds = Folds.deal(lambda function: [function(block, {}) for block in blocks], n_folds, n_classes, seed)
-    return folds.fold_of(whole, {})
+    folds = Folds.deal(lambda function: list(map(function, blocks)), n_folds, n_classes, seed)
+    return folds.fold_of(whole)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -138,6 +139,10 @@ def test_as_many_folds_as_rows_leaves_one_out():
     ("arguments", "message"),
     [
         ({"n_folds": 1}, "n_folds must be"),
+        ({"groups": QID // 50}, "only 3 groups"),
+        ({"folds": QID}, "Did you mean groups"),
+        ({"folds": QID % 2, "n_folds": 2}, "n_folds would be ignored"),
+        ({"folds": ShuffleSplit(test_size=0.5), "return_predictions": True}, "overlap"),
         ({"nfold": 3}, "Unknown option 'nfold'"),
         ({"qid": QID // 50}, "only 3 rows .or with qid, queries"),
         ({"checkpoint_dir": "folder"}, "checkpoint_dir would be ignored"),
@@ -148,3 +153,46 @@ def test_as_many_folds_as_rows_leaves_one_out():
 def test_what_cannot_be_honoured_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         cv(X, Y, **arguments)
+
+
+GROUPS = rng.integers(40, size=len(X)) ** 2 // 40
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"tree_method": "exact"}, {"base_margin": X[:, 2]}], ids=["hist", "exact", "margin"]
+)
+@pytest.mark.parametrize(
+    ("arguments", "splitter", "groups"),
+    [
+        ({"folds": GROUPS % 3 - 1}, PredefinedSplit(GROUPS % 3 - 1), None),
+        ({"folds": TimeSeriesSplit(3, gap=50)}, TimeSeriesSplit(3, gap=50), None),
+        ({"folds": GroupKFold(2), "groups": GROUPS}, GroupKFold(2), GROUPS),
+    ],
+    ids=["array", "time", "groups"],
+)
+def test_given_folds_score_and_predict_as_separate_fits_do(arguments, splitter, groups, options):
+    table, predictions = cv(X, Y, return_fold_scores=True, return_predictions=True, **SHALLOW | arguments | options)
+    expected = np.full(len(Y), np.nan)
+    for fold, (training, held_out) in enumerate(splitter.split(X, Y, groups)):
+        margins = [{"base_margin": X[rows, 2]} if "base_margin" in options else {} for rows in (training, held_out)]
+        model = train(X[training], Y[training], **SHALLOW | options | margins[0])
+        expected[held_out] = model.predict(X[held_out], **margins[1])
+        score = root_mean_squared_error(Y[held_out], expected[held_out])
+        assert table[f"test-rmse-fold{fold}"].iloc[-1] == pytest.approx(score)
+    np.testing.assert_allclose(predictions, expected, atol=1e-5)
+
+
+def test_groups_stay_whole_in_even_folds_whatever_their_type():
+    seen, options = [], {"n_estimators": 1, "n_folds": 4, "n_jobs": 1}
+    cv(X, GROUPS, groups=GROUPS, eval_metric=lambda y_true, y_pred: seen.append(y_true.copy()) or 0.0, **options)
+    assert sum(len(set(fold)) for fold in seen) == len(set(GROUPS)) and np.ptp(list(map(len, seen))) < 60
+    expected = cv(X, Y, groups=GROUPS, **options)
+    assert cv(Dataset(X, Y), groups=da.from_array(GROUPS * 1.0, 400), **options).equals(expected)
+    assert not cv(X, Y, groups=GROUPS, random_state=1, **options).equals(expected)
+
+
+def test_predictions_of_a_store_are_lazy(tmp_path):
+    y, options = np.digitize(Y, [0, 5]), SHALLOW | {"objective": "multi:softprob", "return_predictions": True}
+    table, lazy = cv(Dataset(X, y, store=tmp_path / "store"), n_folds=3, memory_limit="2MB", **options)
+    assert isinstance(lazy, da.Array) and lazy.shape == (len(y), 3)
+    assert log_loss(y, lazy.compute()) == pytest.approx(table["test-mlogloss-mean"].iloc[-1])

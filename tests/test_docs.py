@@ -66,6 +66,11 @@ def test_the_quick_start_prints_a_good_score():
     assert float(re.search(r"Held-out accuracy: (\S+)", run_example("quickstart.py"))[1]) > 0.85
 
 
+def test_the_cube_example_prints_a_good_score():
+    score, without_model = map(float, re.findall(r"\d\.\d+", run_example("map_a_cube.py")))
+    assert score < 0.5 * without_model
+
+
 def test_the_parquet_example_stops_early_and_saves_its_model(tmp_path):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"size": rng.normal(size=5000), "town": rng.choice(["Oslo", "Lima", None], 5000)})

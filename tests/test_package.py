@@ -58,7 +58,8 @@ def test_own_imports_have_the_one_form_that_the_kernel_cache_follows():
 
 def test_the_declared_dependencies_are_the_imported_libraries():
     libraries = {module.split(".")[0] for _, module in imports()} - sys.stdlib_module_names - {"daskboost"}
-    declared = names_of(PROJECT["dependencies"] + PROJECT["optional-dependencies"]["plot"])
+    extras = PROJECT["optional-dependencies"]
+    declared = names_of(PROJECT["dependencies"] + extras["plot"] + extras["xarray"])
     assert {"scikit-learn" if name == "sklearn" else name for name in libraries} == declared
 
 

@@ -20,7 +20,7 @@ from daskboost.losses.metrics import listed_metrics
 from daskboost.losses.objectives import Objective
 from daskboost.model.model import Model
 from daskboost.options import AUTO, Options, is_default
-from daskboost.runtime.locations import Location, PathLike, locate
+from daskboost.runtime.locations import Location, is_url, locate
 from daskboost.shards.journal import RoundStart
 
 FORMAT, VERSION = "daskboost-checkpoint", 2
@@ -72,11 +72,15 @@ def _read(file: Location) -> dict[str, Any] | None:
     return document
 
 
-def began_without_metric(checkpoint_dir: PathLike | None) -> bool:
+def _folder_of(options: Options) -> Location:
+    return locate(options.checkpoint_dir, options.storage_options if is_url(options.checkpoint_dir) else None)
+
+
+def began_without_metric(options: Options) -> bool:
     """Return whether there is a checkpoint whose fit had no `eval_metric`."""
-    if not checkpoint_dir:
+    if not options.checkpoint_dir:
         return False
-    file = locate(checkpoint_dir) / _FILE_NAME
+    file = _folder_of(options) / _FILE_NAME
     with _refusing_damage(file):
         document = _read(file)
         return document is not None and document["identity"].get("eval_metric") is None
@@ -87,7 +91,7 @@ def reading_options(options: Options) -> Iterator[Options]:
     """Lend the options under which to read the training rows: what a checkpoint took for categories stays so."""
     texts = None
     if options.checkpoint_dir:
-        file = locate(options.checkpoint_dir) / _FILE_NAME
+        file = _folder_of(options) / _FILE_NAME
         with _refusing_damage(file):
             document = _read(file) or {"identity": {}}
             texts = document["identity"].get(_TEXT_COLUMNS)
@@ -144,7 +148,7 @@ class Checkpoint:
 
         Each `trial` of a search, counted from 1, has a file of its own.
         """
-        self._folder = locate(options.checkpoint_dir)
+        self._folder = _folder_of(options)
         self._file = self._folder / (f"checkpoint-trial-{trial}.json" if trial else _FILE_NAME)
         self._data, self._functions = datasets[0], _functions_in(options)
         self._given = [name for name, value in vars(options).items() if not is_default(name, value)]
@@ -225,6 +229,7 @@ class Checkpoint:
             names = [name for name in current if name in stored or name in self._given] + ["parallelism"]
             skipped = {"cuts", "code", "is_searched", "defaults"}  # What the last two led to is compared.
             skipped |= {name for name in WEIGHTED_DEFAULTS if getattr(options, name) is None}
+            skipped |= {"n_estimators"} if current["n_estimators"] > stored["n_estimators"] else set()
             if changes := [
                 f"{name} was {stored.get(name)!r} and is now {current.get(name)!r}"
                 for name in dict.fromkeys(names)

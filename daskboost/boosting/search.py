@@ -17,7 +17,7 @@ from daskboost.boosting.fit import fit, prepare
 from daskboost.boosting.progress import Display
 from daskboost.boosting.stopping import chooses_round
 from daskboost.data.dataset import Dataset
-from daskboost.data.folds import Folds, count_classes, split_by
+from daskboost.data.folds import Folds, count_classes
 from daskboost.losses.objectives import Objective, Softprob
 from daskboost.model.model import Model
 from daskboost.options import Options
@@ -104,5 +104,5 @@ def _hold_out(data: Dataset, objective: Objective, options: Options, client: Any
         folds = Folds.holdout(_MOST_HELD_OUT / n_rows, options.seed)
     else:
         folds = Folds.deal(ranges.each_block, _N_FOLDS, count_classes(data.summary, objective.n_outputs), options.seed)
-    views = data.views(ranges, [change for fold in range(n_splits) for change in split_by(folds.fold_of, fold)])
+    views = data.views(ranges, folds.selections(n_splits))
     return list(zip(views[::2], views[1::2], strict=True))

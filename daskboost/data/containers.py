@@ -4,8 +4,11 @@ pandas, SciPy and narwhals are imported only when the input calls for them.
 """
 
 import copy
+import os
 import sys
 from collections import Counter
+from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,10 @@ def is_frame(X: Any) -> bool:
     return is_instance(X, "pandas", "DataFrame")
 
 
+def is_cube(X: Any) -> bool:
+    return is_instance(X, "xarray", "Dataset", "DataArray")
+
+
 def is_sparse(X: Any) -> bool:
     return hasattr(type(X), "tocsr")
 
@@ -34,9 +41,13 @@ def as_container(X: Any) -> Any:
     if is_sparse(X):
         check_matrix(X.shape, X.dtype)
         return as_csr(X)
+    if is_instance(X, "zarr", "Group"):
+        raise TypeError(_what_to_do_with(X))
     if not isinstance(X, np.ndarray | list | tuple) and (frame := _foreign_frame(X)) is not None:
         return frame
     array = as_array(X, "X")
+    if not array.ndim and not isinstance(X, np.ndarray | np.number | int | float):
+        raise TypeError(_what_to_do_with(X))
     if not array.dtype.names:
         check_matrix(array.shape, array.dtype)
     if array.dtype.kind in NUMERIC_KINDS:
@@ -45,6 +56,26 @@ def as_container(X: Any) -> Any:
 
     frame = pd.DataFrame(array)
     return frame if array.dtype.names else frame.rename_axis(columns=_BY_POSITION)
+
+
+def _what_to_do_with(X: Any) -> str:
+    if isinstance(X, str | os.PathLike):
+        readers = {".zarr": "xarray.open_zarr", ".csv": "dask.dataframe.read_csv", ".nc": "xarray.open_dataset"}
+        reader = readers.get(PurePath(X).suffix.lower(), "dask.dataframe.read_parquet")
+        return (
+            f"X is a path, not data. Open it first, as with `{reader}(path)`. "
+            "A zarr array opens with `dask.array.from_zarr`, and a binned store with `daskboost.Dataset.open`."
+        )
+    if is_instance(X, "zarr", "Group"):
+        return (
+            "X is a zarr group. Open it with `xarray.open_zarr(group.store, group=group.path)`, or pass one of its "
+            f"arrays: {sorted(X.array_keys())[:10]}."
+        )
+    hint = " Make a table of it with `pandas.DataFrame(X)`." if isinstance(X, Mapping) else ""
+    return (
+        f"X is a {type(X).__module__.partition('.')[0]} {type(X).__name__}, which cannot be read as a table. Give an "
+        f"array, a sparse matrix, a DataFrame or xarray data, in memory or in Dask.{hint}"
+    ).replace("builtins ", "")
 
 
 def has_labels(X: Any) -> bool:
@@ -64,6 +95,11 @@ def as_array(values: Any, argument: str) -> np.ndarray:
 
 
 def check_matrix(shape: tuple[Any, ...], dtype: np.dtype) -> None:
+    if len(shape) > 2:
+        raise ValueError(
+            f"X must be a table of shape (n_rows, n_columns), but has {len(shape)} axes: {shape}. Wrap X and y as "
+            "xarray DataArrays to say which axis holds the columns, or flatten the others."
+        )
     if len(shape) != 2:
         raise ValueError(
             f"X must be a table of shape (n_rows, n_columns), but has shape {shape}. Reshape your data with "
@@ -141,6 +177,14 @@ def slice_rows(rows: Any, start: int, stop: int) -> Any:
         arrays = rows.data[first:last], rows.indices[first:last], rows.indptr[start : stop + 1] - first
         return type(rows)(arrays, shape=(stop - start, rows.shape[1]))
     return getattr(rows, "iloc", rows)[start:stop]
+
+
+def take_rows(rows: Any, positions: np.ndarray) -> Any:
+    if len(positions) == rows.shape[0]:
+        return rows
+    if type(rows) is np.ndarray and rows.ndim == 2 and rows.flags.f_contiguous:  # It is several times as quick.
+        return rows.T.take(positions, axis=1).T
+    return getattr(rows, "iloc", rows)[positions]
 
 
 def concatenate(chunks: list[Any], axis: int = 0) -> Any:

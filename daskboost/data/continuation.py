@@ -1,7 +1,7 @@
 """Starting from an earlier model: adding its margins, and fitting rows that are binned already to its schema."""
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 
@@ -67,6 +67,9 @@ class Continuation(NamedTuple):
     def apply(self, block: Block) -> Block:
         codes, margins = self._sparse(block.codes) if isinstance(block.codes, SparseCodes) else self._dense(block.codes)
         return dataclasses.replace(block, codes=codes, base_margin=add_margins(block.base_margin, margins))
+
+    def margins(self, block: Block, rows: np.ndarray) -> np.ndarray:
+        return cast(np.ndarray, self.apply(block.take(rows)).base_margin)
 
     def _dense(self, codes: np.ndarray) -> tuple[Any, np.ndarray]:
         new_codes, margins = np.empty(codes.shape, self.new.dtype), []

@@ -1,6 +1,7 @@
 """`Dataset`: rows that are binned once, to be trained on many times."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -17,16 +18,20 @@ from daskboost.data.binning.sketch import SketchSpec, find_fingerprint, sketch_s
 from daskboost.data.block import MAX_BLOCK_ROWS, Block
 from daskboost.data.columns.inference import check_agreement, infer_schema
 from daskboost.data.columns.schema import Schema
+from daskboost.data.containers import is_cube, is_instance
 from daskboost.data.continuation import Continuation, InitialModel
 from daskboost.data.info import DatasetInfo, binning_options
 from daskboost.data.inputs.chunks import Graph, is_lazy, new_name
+from daskboost.data.inputs.cubes import open_cubes
 from daskboost.data.inputs.execution import Executor, active_client
 from daskboost.data.inputs.keeping import KeptChunks
-from daskboost.data.inputs.source import Source
-from daskboost.data.inputs.targets import Summary
+from daskboost.data.inputs.opening import open_source, prepared
+from daskboost.data.inputs.source import RawRows, Source
+from daskboost.data.inputs.targets import Summary, join_columns
 from daskboost.data.providers import (
     Binner,
     BlockProvider,
+    CachedBlocks,
     Part,
     StreamedBlocks,
     for_each_block,
@@ -35,8 +40,9 @@ from daskboost.data.providers import (
     persist_on_cluster,
 )
 from daskboost.data.ranges import part_edges
-from daskboost.data.views import Change, Ranges
-from daskboost.options import FLAG, PATH, Options, check_argument, instance, is_default
+from daskboost.data.views import ByMask, Ranges, Select
+from daskboost.options import FLAG, Options, check_argument, instance, is_default
+from daskboost.runtime.locations import StorageOptions, check_storage_options
 from daskboost.runtime.memory import Budget
 
 BIN_LIMITS = "max_bin", "max_categories"
@@ -50,15 +56,18 @@ class Dataset:
     ----------
     X, y, sample_weight, base_margin, qid
         As for `train`.
-    store : path or URL, optional
+    store : path, URL or zarr store, optional
         Write the binned rows to a zarr store here, which `Dataset.open` reads. Without one, Dask and zarr inputs are
         kept on the cluster, if there is one; anything else is kept in this process, in a scratch file past the
         memory limit.
+    storage_options : dict, optional
+        Passed to fsspec for a `store` that is a URL, on the workers too. It is never saved or shown.
     overwrite : bool
         Replace a store that holds other rows. It stays whole until the new one is complete.
     reference : Dataset, optional
         Use the columns, categories and bins of this Dataset, as an evaluation set must.
-    max_bin, missing, categorical_features, max_categories, client, n_jobs, memory_limit, cache_dir, worker_timeout
+    max_bin, missing, missing_labels, feature_names, categorical_features, max_categories
+    client, n_jobs, memory_limit, cache_dir, worker_timeout
         The options of these names.
 
     Examples
@@ -74,6 +83,9 @@ class Dataset:
     _find_fingerprint: Callable[[], int]
     _changes: tuple[Callable[[Block], Block], ...] = ()  # made to each block as it is loaded
     _initial_outputs = 0
+    _source: Source | None = None  # until the rows are persisted
+    _store: Any = None  # the `DatasetStore` that `append` writes to
+    _options = Options()  # for the passes that its methods make
 
     def __init__(
         self,
@@ -83,11 +95,14 @@ class Dataset:
         sample_weight: Any = None,
         base_margin: Any = None,
         qid: Any = None,
-        store: str | os.PathLike | None = None,
+        store: Any = None,
+        storage_options: StorageOptions = None,
         overwrite: bool = False,
         reference: "Dataset | None" = None,
         max_bin: int = Options.max_bin,
         missing: float = Options.missing,
+        missing_labels: str = Options.missing_labels,
+        feature_names: Any = None,
         categorical_features: Any = None,
         max_categories: int = Options.max_categories,
         client: Any = None,
@@ -98,6 +113,7 @@ class Dataset:
     ) -> None:
         options = Options.checked(
             {"max_bin": max_bin, "missing": missing, "categorical_features": categorical_features}
+            | {"missing_labels": missing_labels, "feature_names": feature_names}
             | {"max_categories": max_categories, "client": client, "n_jobs": n_jobs}
             | {"memory_limit": memory_limit, "cache_dir": cache_dir, "worker_timeout": worker_timeout}
         )
@@ -105,22 +121,27 @@ class Dataset:
             check_argument("reference", reference, instance("a Dataset", Dataset))
             reference.check_options(options)
         check_argument("overwrite", overwrite, FLAG)
-        target = None if store is None else _store_at(store, "store")
+        target = None if store is None else _store_at(store, "store", storage_options)
         if target is not None:
             target.check_replaceable()
         elif overwrite:
             raise ValueError("overwrite=True would be ignored: it needs store=.")
+        check_storage_options(storage_options, store)
+        self._options = dataclasses.replace(options, client=None)
         executor = Executor.of(options, client or active_client())._replace(kept=KeptChunks(memory_limit))
-        with executor.watching(is_lazy(X)):
-            source = Source.open(executor, X, y, sample_weight=sample_weight, base_margin=base_margin, qid=qid)
+        arguments = {"X": X, "y": y, "sample_weight": sample_weight, "base_margin": base_margin, "qid": qid}
+        with executor.watching(is_lazy(X) or is_cube(X)):
+            (arguments,) = prepared([arguments], executor, options, reference.schema if reference else None)
+            source = open_source(executor, options, **arguments)
             self._sketch(source, options, executor, reference, hashes=True)
             self._persist(target, overwrite, options, executor if source.is_lazy else executor._replace(client=None))
 
     @classmethod
-    def open(cls, path: str | os.PathLike) -> Self:
-        """Open the Dataset that was written to `path`. Its source is not needed."""
+    def open(cls, path: Any, *, storage_options: StorageOptions = None) -> Self:
+        """Open the Dataset that was written to a path, a URL or a zarr store. Its source is not needed."""
         dataset = cls.__new__(cls)
-        dataset._info, fingerprint, dataset._provider = _store_at(path, "path").read()
+        dataset._store = _store_at(path, "path", storage_options)
+        dataset._info, fingerprint, dataset._provider = dataset._store.read()
         dataset._find_fingerprint = functools.partial(int, fingerprint)
         return dataset
 
@@ -146,7 +167,7 @@ class Dataset:
         """
         dataset, executor = cls.__new__(cls), Executor.of(options, client)
         executor = executor._replace(kept=KeptChunks(options.memory_limit) if reference is None else None)
-        source = Source.open(executor, X, y, **row_arguments)
+        source = open_source(executor, options, X, y, **row_arguments)
         if on_total:
             on_total(source.n_rows)
         dataset._sketch(source, options, executor, reference, source.is_lazy, initial, on_progress)
@@ -163,7 +184,7 @@ class Dataset:
         on_progress: Callable[[int], None] | None = None,
     ) -> None:
         """Find the schema and the cuts, or take those of `reference`. `hashes` says whether to hash the rows too."""
-        schema = infer_schema(source.example, source.profiles, options, reference, initial)
+        schema = infer_schema(source.example, source.profiles, options, reference, initial, source.names)
         limits = (count_bins(options.max_bin), options.max_categories) if reference is None else (0, 0)
         sketch = sketch_source(source, SketchSpec(schema, source.n_rows, *limits, hashes), executor, on_progress)
         if reference is None:
@@ -177,18 +198,19 @@ class Dataset:
         binner = Binner(sketch.schema, binning, sketch.is_sparse, initial, sketch.summary)
         self._provider = StreamedBlocks(source, binner, sketch.checksums, executor.kept)
         self._find_fingerprint = find_fingerprint(source, sketch, executor)
-        self._initial_outputs = initial.n_outputs if initial else 0
+        self._initial_outputs, self._source = initial.n_outputs if initial else 0, source
 
-    def _persist(self, store: Any, overwrite: bool, options: Options, executor: Executor) -> None:
+    def _persist(self, store: Any, overwrite: bool, options: Options, executor: Executor, held_bytes: int = 0) -> None:
         """Bin all rows once, and serve them from then on from the store, the cluster or this process."""
         parts, queries = self.parts(*_division(options, executor)), self._info.query_starts
+        self._store, self._source = store, None
         if store is not None:
             store.write(self._info, self.fingerprint, lambda write: for_each_block(parts, write, executor), overwrite)
             self._provider = store.read()[2]
         elif executor.client:
             self._provider = persist_on_cluster(parts, queries, executor)
         else:
-            ram_bytes = Budget.of(options.memory_limit).row_bytes
+            ram_bytes = Budget.of(options.memory_limit).row_bytes - held_bytes
             self._provider = persist_locally(parts, queries, executor, ram_bytes, options.cache_dir)
 
     def persisted(self, options: Options, client: Any) -> Self:
@@ -198,6 +220,69 @@ class Dataset:
             dataset._persist(None, False, options, Executor.of(options, client if self.is_lazy else None))
             self.release_chunks()
         return dataset
+
+    def append(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        qid: Any = None,
+        missing_labels: str | None = None,
+    ) -> None:
+        """Bin more rows with the cuts and levels that there are, and add them. A store grows in place, atomically.
+
+        A new level counts as unseen, and a value past the cuts joins the first or last bin. `missing_labels` is by
+        default what this Dataset was made with.
+        """
+        options = dataclasses.replace(self._options, client=self.client or active_client())
+        if missing_labels is not None:
+            options.missing_labels = Options.checked({"missing_labels": missing_labels}).missing_labels
+        executor = Executor.of(options, options.client)
+        arguments = {"X": X, "y": y, "sample_weight": sample_weight, "base_margin": base_margin, "qid": qid}
+        with executor.watching(is_lazy(X) or is_cube(X)):
+            (arguments,) = prepared([arguments], executor, options, self.schema)
+            new = Dataset.streamed(**arguments, options=options, client=executor.client, reference=self)
+            info, new._changes = self._info.followed_by(new._info), (functools.partial(_moved, self.n_rows),)
+            fingerprint = _derived_fingerprint(self._find_fingerprint, new.fingerprint)
+            executor = executor if new.is_lazy and self.is_lazy else executor._replace(client=None)
+            if self._store is not None:
+                parts = new.parts(*_division(options, executor))
+                self._store.append(info, fingerprint, lambda write: for_each_block(parts, write, executor))
+                self._provider = self._store.read()[2]
+            else:
+                new._persist(None, False, options, executor, self.binned_bytes)
+                assert isinstance(self._provider, CachedBlocks) and isinstance(new._provider, CachedBlocks)
+                self._provider = self._provider.followed_by(new._provider, info.query_starts)
+        self._info, self._find_fingerprint = info, functools.partial(int, fingerprint)
+        vars(self).pop("fingerprint", None)
+
+    def subset(self, mask: Any) -> Self:
+        """Return a Dataset of the rows at which a boolean array is true. Nothing is binned again, or copied."""
+        ranges = self.ranges(self._options, self.client or active_client())
+        mask = np.asarray(self.gather("mask", mask, ranges.executor))
+        if mask.dtype != bool:
+            raise ValueError(f"mask must be boolean, with an entry for each row, but has dtype {mask.dtype}.")
+        return self.views(ranges, [ByMask.of(mask)])[0]
+
+    def with_targets(self, y: Any, *, sample_weight: Any = None, base_margin: Any = None) -> Self:
+        """Return a Dataset of the same bins and queries under other labels, and only these weights and margins."""
+        if y is None:
+            raise ValueError("with_targets requires y to be passed, but the target y is None.")
+        ranges = self.ranges(self._options, self.client or active_client())
+        arguments = open_cubes({"y": y, "sample_weight": sample_weight, "base_margin": base_margin})
+        return self.views(ranges.with_targets(Source.beside(ranges.executor, self.n_rows, **arguments)), [None])[0]
+
+    def gather(self, argument: str, value: Any, executor: Executor, convert: Callable[[Any], Any] = np.asarray) -> Any:
+        """Bring one converted entry for each row here, from an argument that was read with X or else from `value`."""
+        source = self._source or Source.beside(executor, self.n_rows, **{argument: open_cubes({"y": value})["y"]})
+        parts = source.only(argument).scan(executor, functools.partial(_read_column, argument, convert))
+        return join_columns(parts, argument)
+
+    def margins_by(self, model: InitialModel) -> Callable[[Block, np.ndarray], np.ndarray]:
+        """Return what adds a model's margins to the base margin of some rows of a block. It splits at these cuts."""
+        return Continuation.of(model, self.schema, self.binning).margins
 
     @property
     def n_rows(self) -> int:
@@ -299,15 +384,15 @@ class Dataset:
         """Return the rows as `views` takes them."""
         executor = Executor.of(options, client if self.is_lazy else None)
         ends, graph, tasks = self._divide(*_division(options, executor))
-        return Ranges(self._info, graph, tasks, [None] * len(ends), executor)
+        return Ranges(self._info, np.array([0, *(stop for _, stop in ends)]), graph, tasks, executor)
 
-    def views(self, ranges: Ranges, changes: Sequence[Change]) -> list[Self]:
-        """Return a Dataset for each change to this one, whose `ranges` are given."""
+    def views(self, ranges: Ranges, selections: Sequence[Select | None]) -> list[Self]:
+        """Return a Dataset for each selection from this one's `ranges`."""
         views = []
-        for info, provider, checksum in ranges.views(changes):
+        for info, provider, checksum in ranges.views(selections):
             views.append(view := copy.copy(self))
-            view._info, view._provider, view._changes = info, provider, ()
-            view._find_fingerprint = functools.partial(_fingerprint_of_view, self, checksum)
+            view._info, view._provider, view._changes, view._store = info, provider, (), None
+            view._find_fingerprint = functools.partial(_derived_fingerprint, self._find_fingerprint, checksum)
             vars(view).pop("fingerprint", None)
         return views
 
@@ -337,15 +422,24 @@ def _division(options: Options, executor: Executor) -> tuple[int, int]:
     return n_slots, min(Budget.of(options.memory_limit).total // (8 * executor.n_threads), _PERSISTED_BLOCK_BYTES)
 
 
-def _fingerprint_of_view(parent: Dataset, checksum: int) -> int:
-    return (parent.fingerprint * 0x9E3779B97F4A7C15 + checksum) % 2**63
+def _derived_fingerprint(find_parents: Callable[[], int], checksum: int) -> int:
+    return (find_parents() * 0x9E3779B97F4A7C15 + checksum) % 2**63
 
 
-def _store_at(path: Any, argument: str) -> Any:
+def _store_at(place: Any, argument: str, storage_options: StorageOptions) -> Any:
     from daskboost.data.store import DatasetStore  # It imports zarr, which most fits do not need.
 
-    check_argument(argument, path, PATH)
-    return DatasetStore(path)
+    if not (isinstance(place, str | os.PathLike) or is_instance(place, "zarr.abc.store", "Store")):
+        raise ValueError(f"{argument} must be a path, a URL or a zarr store, but is a {type(place).__name__}.")
+    return DatasetStore(place, storage_options)
+
+
+def _moved(n_rows: int, block: Block) -> Block:
+    return dataclasses.replace(block, first_row=block.first_row + n_rows)
+
+
+def _read_column(argument: str, convert: Callable[[Any], Any], rows: RawRows) -> Any:
+    return convert(rows.column(argument))
 
 
 def _change_blocks(changes: tuple[Callable[[Block], Block], ...], blocks: list[Block]) -> list[Block]:

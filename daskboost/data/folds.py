@@ -1,33 +1,27 @@
-"""Dealing a Dataset's rows to folds at random.
+"""Dividing a Dataset's rows into folds: at random, by group, or as the user says.
 
-A row's fold is a function of its index and its label, so no list of rows is ever held.
+A random fold is a function of a row's index and label, so no list of rows is held. The others take a bit for each row.
 """
 
 import functools
-from collections.abc import Callable
+import heapq
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from daskboost.data.block import Block
-from daskboost.data.inputs.targets import Summary
-from daskboost.data.views import BlockFunction, Change, Columns
+from daskboost.data.inputs.order import hash_labels
+from daskboost.data.inputs.targets import Summary, is_missing
+from daskboost.data.views import BlockFunction, ByMask, Select
 from daskboost.runtime.randomness import FOLDS, stream, uniforms
 
 EachBlock = Callable[[BlockFunction], list[Any]]
 
 # By Hoeffding's inequality, a quantile of n uniform draws strays by sqrt(20 / n) with a chance below 1e-17.
 _STRAY = 20.0
-
-
-def split_by(fold_of: BlockFunction, fold: int) -> list[Change]:
-    """Return the changes that give a fold's training rows and its held-out rows, given each row's fold."""
-    return [Change(functools.partial(_compare, test, fold_of, fold)) for test in (np.not_equal, np.equal)]
-
-
-def _compare(test: np.ufunc, fold_of: BlockFunction, fold: int, block: Block, columns: Columns) -> np.ndarray:
-    return test(fold_of(block, columns), fold)
+_N_BUCKETS = 2**16
 
 
 def count_classes(summary: Summary, n_outputs: int) -> int:
@@ -59,10 +53,10 @@ class FoldDraws(NamedTuple):
             has_weight = np.logical_or.reduceat(has_weight, block.query_starts[:-1])
         return classes[has_weight], draws[has_weight]
 
-    def class_counts(self, block: Block, _: Columns) -> np.ndarray:
+    def class_counts(self, block: Block) -> np.ndarray:
         return np.bincount(self.with_weight(block)[0], minlength=self.n_classes)
 
-    def sift(self, n_folds: int, counts: np.ndarray, block: Block, _: Columns) -> tuple[np.ndarray, ...]:
+    def sift(self, n_folds: int, counts: np.ndarray, block: Block) -> tuple[np.ndarray, ...]:
         """Count the units that surely go to each class and fold. Return the classes and draws of the rest too."""
         classes, draws = self.with_weight(block)
         places = draws * n_folds
@@ -103,7 +97,14 @@ class Folds:
         """Return two folds, of which the first has about this share of the units. It takes no pass."""
         return cls(FoldDraws(int(stream(seed, FOLDS, 0)), 1), np.array([[0.0], [share], [np.inf]]))
 
-    def fold_of(self, block: Block, _: Columns) -> np.ndarray:
+    def selections(self, n_folds: int) -> list[Select]:
+        """Return what selects the training rows and then the held-out rows of each of the first folds, in turn."""
+        return [functools.partial(self._is_in, fold, wanted) for fold in range(n_folds) for wanted in (False, True)]
+
+    def _is_in(self, fold: int, wanted: bool, block: Block) -> np.ndarray:
+        return (self.fold_of(block) == fold) == wanted
+
+    def fold_of(self, block: Block) -> np.ndarray:
         classes, draws = self.units.of(block)
         folds = sum(draws >= least.take(classes) for least in self.boundaries[1:-1])
         return np.asarray(folds) if block.query_starts is None else np.repeat(folds, np.diff(block.query_starts))
@@ -113,3 +114,56 @@ def _shares(counts: np.ndarray, n_folds: int) -> np.ndarray:
     """Return the sizes, (n_classes, n_folds), when the classes are dealt round the folds in turn, like cards."""
     dealt = (np.append(0, counts.cumsum())[:, None] + np.arange(n_folds)[::-1]) // n_folds
     return np.diff(dealt, axis=0)
+
+
+def group_buckets(groups: Any) -> np.ndarray:
+    """Return a uint16 hash of each row's group, the same for equal values in any type. Whole buckets go to folds."""
+    if is_missing(groups).any():
+        raise ValueError("groups contains missing values. Every row needs its group.")
+    import pandas as pd
+
+    return (hash_labels(pd.Index(groups)) >> np.uint64(48)).astype(np.uint16)
+
+
+def deal_groups(buckets: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+    """Return each row's fold. Each group goes to the smallest fold so far.
+
+    Larger groups go first, and those within a factor of two in a random order.
+    """
+    sizes = sum(np.bincount(part, minlength=_N_BUCKETS) for part in np.array_split(buckets, len(buckets) // 2**20 + 1))
+    filled = np.flatnonzero(sizes)
+    if len(filled) < n_folds:
+        raise ValueError(f"n_folds is {n_folds}, but there are only {len(filled)} groups. Every fold needs one.")
+    order = np.lexsort((uniforms(stream(seed, FOLDS, 1), 0, len(filled)), -np.frexp(np.take(sizes, filled))[1]))
+    folds, heap = np.zeros(_N_BUCKETS, np.int8), [(0, fold) for fold in range(n_folds)]
+    for bucket in filled[order].tolist():
+        n_rows, folds[bucket] = heap[0]
+        heapq.heapreplace(heap, (n_rows + np.take(sizes, bucket), heap[0][1]))
+    return folds[buckets]
+
+
+def numbered_selections(numbers: np.ndarray, most_folds: int) -> list[Select]:
+    """Return the selections, as `Folds` does, given each row's fold. Rows of fold -1 are never held out."""
+    if numbers.dtype.kind not in "iub" and (numbers.dtype.kind != "f" or (np.rint(numbers) != numbers).any()):
+        raise ValueError("folds must give a whole number for each row, or -1 for a row that is never held out.")
+    folds = np.setdiff1d(numbers, [-1])
+    if not 0 < len(folds) <= most_folds:
+        raise ValueError(
+            f"folds has {len(folds):,} distinct folds, but 1 to {most_folds} are allowed. Did you mean groups?"
+        )
+    return [ByMask.of(test(numbers, fold)) for fold in folds for test in (np.not_equal, np.equal)]
+
+
+def listed_selections(splits: Iterable[tuple[Any, Any]], n_rows: int, most_folds: int) -> list[Select]:
+    """Return the selections, as `Folds` does, given the positions of each fold's training and held-out rows."""
+    selections: list[Select] = []
+    for sides in splits:
+        if len(selections) == 2 * most_folds:
+            raise ValueError(f"folds makes more than {most_folds} splits, and all are fitted at once. Use fewer.")
+        for rows in sides:
+            mask = np.zeros(n_rows, bool)
+            mask[rows] = True
+            selections.append(ByMask.of(mask))
+    if not selections:
+        raise ValueError("folds makes no split.")
+    return selections

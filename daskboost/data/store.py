@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 from dask.task_spec import DataNode, Task, TaskRef
+from zarr.abc.store import Store
+from zarr.storage import LocalStore
 
 from daskboost.data.binning.binner import Binning
 from daskboost.data.block import MAX_BLOCK_ROWS, Block, SparseCodes, slice_queries
@@ -26,7 +28,8 @@ from daskboost.data.inputs.targets import Summary, Targets
 from daskboost.data.providers import CachedBlocks
 from daskboost.data.ragged import Ragged, starts_of
 from daskboost.data.zarr_groups import METADATA, read_arrays, read_attributes, write_arrays, write_attributes
-from daskboost.runtime.locations import DRAFT_NAME, PathLike, locate
+from daskboost.runtime.locations import DRAFT_NAME, Location, StorageOptions, check_storage_options, locate
+from daskboost.runtime.zarr_location import ZarrLocation
 
 FORMAT, VERSION = "daskboost.Dataset", 2
 # Version 1 has the arrays of the cuts and queries in the root, and no checksum in the name of a block.
@@ -51,8 +54,16 @@ WriteBlocks = Callable[
 ]  # It calls a function on every block, in row order.
 
 
-def _block_name(first_row: int, checksum: int, version: int = VERSION) -> str:
-    return str(first_row) if version == 1 else f"{first_row}-{checksum:08x}"
+def _block_name(first_row: int, checksum: int, n_first_rows: float = 0) -> str:
+    return str(first_row) if first_row < n_first_rows else f"{first_row}-{checksum:08x}"
+
+
+def _first_version_rows(attributes: Mapping[str, Any]) -> int:
+    """Return how many rows are in blocks of version 1. They keep their names when others are appended."""
+    contents = attributes["contents"]
+    if attributes["version"] == 1:
+        return sum(n_rows for n_rows, _, _ in contents["blocks"])
+    return contents.get("first_version_rows", 0)
 
 
 def _bins_name(checksum: int) -> str:
@@ -67,7 +78,8 @@ def _groups_of(attributes: Mapping[str, Any]) -> set[str]:
     entries = [BlockEntry(*entry) for entry in contents["blocks"]]
     blocks = zip(_edges_of(entries).tolist(), entries, strict=False)
     bins = set(contents["lengths"]) if version == 1 else {_bins_name(attributes["checksum"])}
-    return bins | {f"blocks/{_block_name(first_row, entry.checksum, version)}" for first_row, entry in blocks}
+    n_first_rows = _first_version_rows(attributes)
+    return bins | {f"blocks/{_block_name(first_row, entry.checksum, n_first_rows)}" for first_row, entry in blocks}
 
 
 def _edges_of(entries: list[BlockEntry]) -> np.ndarray:
@@ -77,8 +89,15 @@ def _edges_of(entries: list[BlockEntry]) -> np.ndarray:
 class DatasetStore:
     """The place where one Dataset is stored, which need not exist yet."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.root = locate(path)
+    def __init__(self, place: Any, storage_options: StorageOptions = None) -> None:
+        """`place` is a path, a URL or a zarr store."""
+        place = place.root if isinstance(place, LocalStore) and not place.read_only else place
+        if isinstance(place, Store):
+            check_storage_options(storage_options)
+            self.root: Location = ZarrLocation("", f"<{type(place).__name__}>", place)
+        else:
+            self.root = locate(place, storage_options)
+        self._opened = None  # The checksum of the Dataset that was last read here.
 
     def _attributes(self) -> dict[str, Any] | None:
         """Return the root's attributes, or None if this is not a Dataset's store."""
@@ -109,9 +128,31 @@ class DatasetStore:
                 f"store='{self.root}' already holds a Dataset of other rows. Pass overwrite=True to replace it, "
                 "or choose another path."
             )
-        try:
+        with self._tidying():
             write_attributes(self.root / "blocks", {})
             self._commit(info, fingerprint, write_blocks(self._write_block))
+
+    def append(self, info: DatasetInfo, fingerprint: int, write_blocks: WriteBlocks) -> None:
+        """Add blocks to the Dataset that was read, which `info` then describes. Until the end it stays as it was."""
+        earlier = self._as_opened()
+        with self._tidying():
+            entries = [
+                *(BlockEntry(*entry) for entry in earlier["contents"]["blocks"]),
+                *write_blocks(self._write_block),
+            ]
+            self._as_opened()
+            self._commit(info, fingerprint, entries, _first_version_rows(earlier))
+
+    def _as_opened(self) -> dict[str, Any]:
+        attributes = self._attributes()
+        if attributes is None or attributes.get("checksum") != self._opened:
+            raise ValueError(f"The Dataset at '{self.root}' has changed since it was opened. Open it again to append.")
+        return attributes
+
+    @contextlib.contextmanager
+    def _tidying(self) -> Iterator[None]:
+        try:
+            yield
         finally:
             # The root says which Dataset is there now. What cannot be removed goes after the next write.
             with contextlib.suppress(OSError, LookupError, TypeError):
@@ -123,7 +164,7 @@ class DatasetStore:
         write_arrays(self.root / "blocks" / _block_name(block.first_row, checksum), block.to_arrays())
         return BlockEntry(block.n_rows, block.n_entries, checksum)
 
-    def _commit(self, info: DatasetInfo, fingerprint: int, entries: list[BlockEntry]) -> None:
+    def _commit(self, info: DatasetInfo, fingerprint: int, entries: list[BlockEntry], n_first_rows: int = 0) -> None:
         """Write the cuts, and then the root's attributes, which switch the store to the new Dataset."""
         arrays = {"cuts": info.binning.cuts.values, "cut_starts": info.binning.cuts.starts}
         arrays |= {} if info.query_starts is None else {"query_starts": info.query_starts}
@@ -136,7 +177,7 @@ class DatasetStore:
             "fingerprint": fingerprint,
             "lengths": {name: len(array) for name, array in arrays.items()},
             "blocks": list(map(list, entries)),
-        }
+        } | ({"first_version_rows": n_first_rows} if n_first_rows else {})
         checksum = _checksum(contents, arrays)
         attributes = {"format": FORMAT, "version": VERSION, "contents": contents, "checksum": checksum}
         write_arrays(self.root / _bins_name(checksum), arrays)
@@ -189,20 +230,20 @@ class DatasetStore:
             entries = [BlockEntry(*map(int, entry)) for entry in contents["blocks"]]
             info, edges = _read_info(contents, arrays, entries), _edges_of(entries)
             _require(info.query_starts is None or np.isin(edges, info.query_starts).all(), "a block splits a query")
-            fingerprint = int(contents["fingerprint"])
-        key = new_name("info")
+            fingerprint, n_first_rows = int(contents["fingerprint"]), int(_first_version_rows(attributes))
+        key, self._opened = new_name("info"), checksum
         reads = [
-            Task(None, self._read_block, TaskRef(key), first_row, entry, version, checksum)
+            Task(None, self._read_block, TaskRef(key), first_row, entry, n_first_rows, checksum)
             for first_row, entry in zip(edges.tolist(), entries, strict=False)
         ]
         return info, fingerprint, CachedBlocks(reads, edges, info.query_starts, {key: DataNode(key, info)})
 
     def _read_block(
-        self, info: DatasetInfo, first_row: int, entry: BlockEntry, version: int, opened: int
+        self, info: DatasetInfo, first_row: int, entry: BlockEntry, n_first_rows: int, opened: int
     ) -> list[Block]:
         with self._refusing_damage(f"the block at row {first_row:,}", opened):
             queries = slice_queries(info.query_starts, first_row, first_row + entry.n_rows)
-            group = self.root / "blocks" / _block_name(first_row, entry.checksum, version)
+            group = self.root / "blocks" / _block_name(first_row, entry.checksum, n_first_rows)
             arrays = read_arrays(group, _expected_arrays(info, entry, queries))
             block = Block.from_arrays(first_row, arrays)
             _require(block.checksum == entry.checksum, "the checksum differs")

@@ -4,6 +4,7 @@ A view's blocks are made from its parent's whenever they are loaded. One pass be
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -16,31 +17,41 @@ from daskboost.data.block import Block
 from daskboost.data.info import DatasetInfo
 from daskboost.data.inputs.chunks import Graph, new_name
 from daskboost.data.inputs.execution import Executor, add_tasks
-from daskboost.data.inputs.source import RawRows
+from daskboost.data.inputs.source import RawRows, Source
 from daskboost.data.inputs.targets import Summary, Targets
 from daskboost.data.providers import CachedBlocks
 from daskboost.data.ragged import starts_of
 from daskboost.runtime.threads import run_in_threads
 
-Columns = dict[str, Any]  # A block's rows of the arguments that were given beside its Dataset, by name.
-BlockFunction = Callable[[Block, Columns], Any]
+BlockFunction = Callable[[Block], Any]
+Select = Callable[[Block], np.ndarray]  # It returns a mask of the rows to keep.
 
 
-class Change(NamedTuple):
-    """What makes a view. Either function may be None."""
+@dataclasses.dataclass(frozen=True)
+class ByMask:
+    """Selects the rows of a mask, which it holds at a bit for each."""
 
-    select: BlockFunction | None = None  # It returns a mask of the rows to keep.
-    retarget: BlockFunction | None = None  # It returns their new `Targets`.
+    bits: np.ndarray
 
-    def apply(self, block: Block, columns: Columns) -> tuple[Block, int]:
-        """Return the changed block, and a hash of its targets and of the places that its rows had."""
-        if self.retarget:
-            block = dataclasses.replace(block, **self.retarget(block, columns)._asdict())
-        hashes = hash_targets(block.first_row, _targets_of(block))
-        if self.select is None:
-            return block, int(hashes.sum())
-        rows = np.flatnonzero(self.select(block, columns))
-        return block.take(rows), int(hashes.take(rows).sum())
+    @classmethod
+    def of(cls, mask: np.ndarray) -> Self:
+        return cls(np.packbits(mask))
+
+    def __call__(self, block: Block) -> np.ndarray:
+        first, skipped = divmod(block.first_row, 8)
+        return np.unpackbits(self.bits[first:], count=skipped + block.n_rows)[skipped:].view(bool)
+
+
+def _changed(block: Block, beside: RawRows | None, select: Select | None) -> tuple[Block, int]:
+    """Return the selected rows under the targets `beside` them, and a hash of their targets and their former places."""
+    if beside is not None:
+        start = block.first_row - beside.first_row
+        block = dataclasses.replace(block, **beside.take(start, start + block.n_rows).targets()._asdict())
+    hashes = hash_targets(block.first_row, _targets_of(block))
+    if select is None:
+        return block, int(hashes.sum())
+    rows = np.flatnonzero(select(block))
+    return block.take(rows), int(hashes.take(rows).sum())
 
 
 def _targets_of(block: Block) -> Targets:
@@ -70,27 +81,31 @@ class _Measures(NamedTuple):
 
 
 class Ranges(NamedTuple):
-    """A Dataset's rows in consecutive ranges, each with the same rows of other arguments."""
+    """A Dataset's rows in consecutive ranges, each perhaps with other targets beside it."""
 
     info: DatasetInfo
+    edges: np.ndarray
     graph: Graph | None  # What the tasks refer to. None if they can simply be called.
     blocks: list[Task]  # Each gives a list of blocks.
-    beside: list[Any]  # `RawRows`, a task that gives them, or None.
     executor: Executor
+    targets: Source | None = None
 
-    def tasks(self, function: Callable[..., Any], shared: Any, *each: Sequence[Any]) -> tuple[Any, list[Task]]:
-        """Return a graph, and for each range the task ``function(shared, pairs of block and columns, *its own)``."""
+    def with_targets(self, targets: Source) -> Self:
+        return self._replace(
+            targets=targets, graph=(self.graph or {}) | targets.graph if targets.is_lazy else self.graph
+        )
+
+    def _tasks(self, function: Callable[..., Any], shared: Any, *each: Sequence[Any]) -> tuple[Any, list[Task]]:
+        """Return a graph, and for each range the task ``function(shared, blocks, targets, *its own)``."""
         graph = self.graph
         if graph is not None:
             key = new_name("shared")
             graph, shared = graph | {key: DataNode(key, shared)}, TaskRef(key)
-        return graph, [
-            Task(None, function, shared, Task(None, _paired, blocks, beside), *own)
-            for blocks, beside, *own in zip(self.blocks, self.beside, *each, strict=True)
-        ]
+        beside = [self.targets and self.targets.take(*ends) for ends in itertools.pairwise(self.edges.tolist())]
+        return graph, [Task(None, function, shared, *own) for own in zip(self.blocks, beside, *each, strict=True)]
 
     def _compute(self, function: Callable[..., Any], shared: Any) -> list[Any]:
-        graph, tasks = self.tasks(function, shared)
+        graph, tasks = self._tasks(function, shared)
         if graph is None:
             return run_in_threads(Task.__call__, tasks, self.executor.n_threads)
         return self.executor.compute_all(graph, "scan", tasks)
@@ -99,53 +114,56 @@ class Ranges(NamedTuple):
         """Return the results of `function` on every block, in row order. It runs where the blocks are."""
         return [result for results in self._compute(_each_block, function) for result in results]
 
-    def views(self, changes: Sequence[Change]) -> list[tuple[DatasetInfo, CachedBlocks, int]]:
-        """Return the info, the blocks and the checksum of each change's view. One pass measures them all."""
-        measured = zip(*self._compute(_measure, changes), strict=True)
-        return [self._view(change, ranges) for change, ranges in zip(changes, measured, strict=True)]
+    def map_rows(self, function: BlockFunction, shape: tuple[int, ...]) -> Any:
+        """Return floats of this `shape` for each row, from a function of blocks: a Dask array if the rows are lazy."""
+        if self.graph is None:
+            return np.concatenate(self.each_block(function))
+        import dask.array as da
 
-    def _view(self, change: Change, ranges: Sequence[_Measures]) -> tuple[DatasetInfo, CachedBlocks, int]:
+        (graph, tasks), name = self._tasks(_each_block, function), new_name("map")
+        keys = [(name, i, *(0 for _ in shape)) for i in range(len(tasks))]
+        graph |= {key: Task(key, np.concatenate, task) for key, task in zip(keys, tasks, strict=True)}
+        return da.Array(graph, name, (tuple(np.diff(self.edges).tolist()), *((n,) for n in shape)), np.float64)
+
+    def views(self, selections: Sequence[Select | None]) -> list[tuple[DatasetInfo, CachedBlocks, int]]:
+        """Return the info, the blocks and the checksum of each selection, or for None of all rows, in one pass."""
+        measured = zip(*self._compute(_measure, selections), strict=True)
+        return [self._view(select, ranges) for select, ranges in zip(selections, measured, strict=True)]
+
+    def _view(self, select: Select | None, ranges: Sequence[_Measures]) -> tuple[DatasetInfo, CachedBlocks, int]:
         total, edges = _Measures.merge(ranges), starts_of([measures.n_rows for measures in ranges])
         summary = total.summary
         if not summary.n_weighted_rows:
-            raise ValueError("No row of positive weight is left. Select at least one, or give one a weight.")
-        if not change.retarget:  # The blocks may also have an initial model's margins, which the user did not give.
+            raise ValueError("No row of positive weight is selected. A subset, and each side of a fold, needs one.")
+        if not self.targets:  # The blocks may also have an initial model's margins, which the user did not give.
             summary = summary._replace(base_margin_outputs=self.info.summary.base_margin_outputs)
         queries = starts_of(total.query_lengths) if summary.has_queries else None
         info = self.info._replace(n_rows=total.n_rows, n_entries=total.n_entries, summary=summary, query_starts=queries)
-        graph, tasks = self.tasks(_load, (change, summary), edges[:-1].tolist(), [each.checksum for each in ranges])
+        graph, tasks = self._tasks(_load, (select, summary), edges[:-1].tolist(), [each.checksum for each in ranges])
         sources: list[Any] = [task for task, measures in zip(tasks, ranges, strict=True) if measures.n_rows]
         if graph is not None:  # As tasks of their own, they run where the parent's blocks are.
             sources = list(map(TaskRef, add_tasks(graph, "view", sources)))
         return info, CachedBlocks(sources, np.unique(edges), queries, graph), total.checksum
 
 
-Pairs = list[tuple[Block, Columns]]
+def _each_block(function: BlockFunction, blocks: list[Block], _: RawRows | None) -> list[Any]:
+    return list(map(function, blocks))
 
 
-def _paired(blocks: list[Block], beside: RawRows | None) -> Pairs:
-    if beside is None:
-        return [(block, {}) for block in blocks]
-    starts = [block.first_row - beside.first_row for block in blocks]
-    return [(b, beside.take(start, start + b.n_rows).columns()) for b, start in zip(blocks, starts, strict=True)]
+def _measure(selections: Sequence[Select | None], blocks: list[Block], beside: RawRows | None) -> list[_Measures]:
+    return [_Measures.merge([_Measures.of(*_changed(b, beside, select)) for b in blocks]) for select in selections]
 
 
-def _each_block(function: BlockFunction, pairs: Pairs) -> list[Any]:
-    return [function(*pair) for pair in pairs]
-
-
-def _measure(changes: Sequence[Change], pairs: Pairs) -> list[_Measures]:
-    return [_Measures.merge([_Measures.of(*change.apply(*pair)) for pair in pairs]) for change in changes]
-
-
-def _load(shared: tuple[Change, Summary], pairs: Pairs, first_row: int, expected: int) -> list[Block]:
-    change, summary = shared
-    changed, checksums = zip(*(change.apply(*pair) for pair in pairs), strict=True)
-    check_same_reading(sum(checksums), expected, pairs[0][0].first_row, sum(block.n_rows for block, _ in pairs))
-    blocks = []
+def _load(
+    shared: tuple[Select | None, Summary], blocks: list[Block], beside: RawRows | None, first_row: int, expected: int
+) -> list[Block]:
+    select, summary = shared
+    changed, checksums = zip(*(_changed(block, beside, select) for block in blocks), strict=True)
+    check_same_reading(sum(checksums), expected, blocks[0].first_row, sum(block.n_rows for block in blocks))
+    loaded = []
     for block in changed:
         if block.n_rows:
             targets = _targets_of(block).filled(summary)._asdict()
-            blocks.append(dataclasses.replace(block, first_row=first_row, **targets))
+            loaded.append(dataclasses.replace(block, first_row=first_row, **targets))
             first_row += block.n_rows
-    return blocks
+    return loaded

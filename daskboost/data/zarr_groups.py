@@ -35,35 +35,32 @@ def read_attributes(group: Location) -> dict[str, Any]:
         return {}
 
 
-def _one_chunk(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(max(size, 1) for size in shape)
+def _array_in(files: dict[str, Any], shape: tuple[int, ...], dtype: Any) -> Any:
+    """Return an array of one chunk, whose files are the entries of a dict."""
+    layout: dict[str, Any] = {"shape": shape, "dtype": dtype, "chunks": tuple(max(size, 1) for size in shape)}
+    return zarr.create_array(MemoryStore(files), **layout, compressors=_COMPRESSOR, zarr_format=3)
 
 
 def write_arrays(group: Location, arrays: Mapping[str, np.ndarray]) -> None:
     write_attributes(group, {})
     for name, array in arrays.items():
         files: dict[str, Any] = {}
-        layout: dict[str, Any] = {"shape": array.shape, "dtype": array.dtype, "chunks": _one_chunk(array.shape)}
-        zarr.create_array(MemoryStore(files), **layout, compressors=_COMPRESSOR, zarr_format=3)[...] = array
+        _array_in(files, array.shape, array.dtype)[...] = array
         for key, content in files.items():
             (group / name / key).write(content.to_bytes())
 
 
 def read_arrays(group: Location, expected: Mapping[str, tuple[tuple[int, ...], Any]]) -> dict[str, np.ndarray]:
-    """Read the arrays with these names. One that has another shape or type than is expected raises ValueError."""
+    """Read the arrays with these names, shapes and types. A chunk of another size raises ValueError.
+
+    Their stored metadata is for other readers. It would take a request, and could name a codec that runs code.
+    """
     return {name: _read_array(group, name, shape, dtype) for name, (shape, dtype) in expected.items()}
 
 
 def _read_array(group: Location, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    files: dict[str, Any] = {METADATA: Buffer.from_bytes((group / name / METADATA).read())}
-    stored: Any = zarr.open_array(MemoryStore(files, read_only=True), mode="r", zarr_format=3)
-    if (stored.shape, stored.dtype, stored.chunks) != (shape, dtype, _one_chunk(shape)):
-        raise ValueError(f"{name} has the wrong shape, type or chunks")
-    # A store could name any codec that is installed, and some of those run code.
-    codecs = [codec.to_dict()["name"] for codec in (*stored.filters, stored.serializer, *stored.compressors)]
-    if codecs != ["bytes", "zstd"] or stored.shards is not None:
-        raise ValueError(f"{name} has other codecs")
-    key = "c" + "/0" * len(shape)
+    files: dict[str, Any] = {}
+    stored, key = _array_in(files, shape, dtype), "c" + "/0" * len(shape)
     with contextlib.suppress(FileNotFoundError):  # zarr writes no chunk that is all zeros.
         files[key] = Buffer.from_bytes((group / name / key).read())
     return np.ascontiguousarray(stored[...])

@@ -14,14 +14,16 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
 from daskboost.boosting.checkpoints import began_without_metric
+from daskboost.data.containers import is_cube
 from daskboost.data.dataset import BIN_LIMITS, Dataset
 from daskboost.data.inputs.chunks import is_lazy
 from daskboost.data.inputs.execution import Executor, active_client, find_client
 from daskboost.data.inputs.targets import EncodedLabels
 from daskboost.estimators.labels import ClassCounts, ClassEncoder, class_weights
-from daskboost.estimators.scoring import accuracy, ndcg, r_squared
+from daskboost.estimators.scoring import EachChunk, accuracy, each_chunk_of, ndcg, r_squared
 from daskboost.losses.links import Link
 from daskboost.model.model import Model
+from daskboost.model.predict.labelled import map_cells, predict_frame
 from daskboost.options import AUTO, FLAG, Options, check_argument, integer, is_default, one_of
 from daskboost.training import checked_options, evaluation_sets, train
 
@@ -45,6 +47,13 @@ def _suggesting_names(kind: Kind) -> Kind:
 
     kind.__init__ = checked  # type: ignore[misc]
     return kind
+
+
+class _Secrets(dict):
+    """Storage options, which scikit-learn would otherwise print with an estimator's other parameters."""
+
+    def __repr__(self) -> str:
+        return "{...}"
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -96,7 +105,7 @@ class _Estimator(Options, BaseEstimator):
         return self._fit(arguments, hasattr(self, "model_"))
 
     def _arguments(self, X: Any, y: Any, sample_weight: Any, **others: Any) -> Arguments:
-        if getattr(y, "ndim", None) == 2 and y.shape[1] == 1:
+        if getattr(y, "ndim", None) == 2 and y.shape[1] == 1 and not is_cube(y):
             message = "A column-vector y was passed when a 1d array was expected. It is read as one label per row."
             warnings.warn(message, DataConversionWarning, stacklevel=3)
         options = _options_in(self.__dict__)
@@ -123,13 +132,19 @@ class _Estimator(Options, BaseEstimator):
     def _threads_for(self, X: Any) -> int | None:
         return None if self.n_jobs is None or is_lazy(X) else self.n_jobs  # Dask supplies the threads for chunks.
 
-    def _predict(self, X: Any, output: str, n_rounds: int | None = None, base_margin: Any = None) -> Any:
-        n_jobs = self._threads_for(X)
-        return self._model.predict(X, output=output, n_rounds=n_rounds, base_margin=base_margin, n_jobs=n_jobs)
+    def _predict(
+        self, X: Any, output: str, n_rounds: int | None = None, base_margin: Any = None, where: Any = None
+    ) -> Any:
+        arguments = {"n_rounds": n_rounds, "base_margin": base_margin, "where": where, "n_jobs": self._threads_for(X)}
+        return self._model.predict(X, output=output, **arguments)
 
-    def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
+    def predict_frame(self, frame: Any, *, keep: Any = (), n_rounds: int | None = None, base_margin: Any = None) -> Any:
+        """Return a DataFrame of the `keep` columns and "prediction". See `Model.predict_frame`."""
+        return self._model.predict_frame(frame, keep=keep, n_rounds=n_rounds, base_margin=base_margin)
+
+    def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None, where: Any = None) -> Any:
         """Predict the response for each row: a lazy Dask array for Dask or zarr input, otherwise a NumPy array."""
-        return self._predict(X, "response", n_rounds, base_margin)
+        return self._predict(X, "response", n_rounds, base_margin, where)
 
     def apply(self, X: Any, *, n_rounds: int | None = None) -> Any:
         """Return the leaf that each row reaches in each tree, of shape (n, n_trees)."""
@@ -145,17 +160,16 @@ class _Estimator(Options, BaseEstimator):
         """Return a function that predicts for X, or for its chunks if it is lazy."""
         return functools.partial(self._model.predict, output=output, n_jobs=self._threads_for(X))
 
-    @property
-    def _scoring_executor(self) -> Executor:
+    def _each_chunk(self, **arguments: Any) -> EachChunk:
         client = self.client if self.client is not None and self.client.status == "running" else active_client()
-        return Executor.of(self, client)
+        return each_chunk_of(arguments, self._model.schema, Executor.of(self, client), self.missing_labels == "drop")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
-    # A client is a live connection: copies share it, and a pickle leaves it behind.
+    # A client is a live connection: copies share it, and a pickle leaves it behind, with any secrets.
 
     def __sklearn_clone__(self) -> Self:
         detached = copy.copy(self)
@@ -175,7 +189,11 @@ class _Estimator(Options, BaseEstimator):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"client": None}
+        return super().__getstate__() | {"client": None, "storage_options": None}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_shown = name == "storage_options" and type(value) is dict
+        super().__setattr__(name, _Secrets(value) if is_shown else value)
 
 
 @normalize_token.register(_Estimator)
@@ -223,8 +241,7 @@ class DaskBoostRegressor(RegressorMixin, _Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R², computed chunk by chunk on Dask input."""
-        arguments = {"X": X, "y": y, "sample_weight": sample_weight}
-        return r_squared(self._predictor(X, "response"), arguments, self._scoring_executor)
+        return r_squared(self._predictor(X, "response"), self._each_chunk(X=X, y=y, sample_weight=sample_weight))
 
 
 @_suggesting_names
@@ -245,8 +262,10 @@ class DaskBoostRanker(_Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, k: int | None = None) -> float:
         """Return the mean NDCG of the queries, over all rows or the top `k`; chunk by chunk on Dask input."""
-        arguments = {"X": X, "y": y, "sample_weight": sample_weight, "qid": qid}
-        return ndcg(self._predictor(X, "margin"), self._model.objective, k, arguments, self._scoring_executor)
+        if qid is None:
+            raise ValueError("A ranker's score needs qid, the query of each row.")
+        each_chunk = self._each_chunk(X=X, y=y, sample_weight=sample_weight, qid=qid)
+        return ndcg(self._predictor(X, "margin"), self._model.objective, k, each_chunk)
 
 
 @_suggesting_names
@@ -302,7 +321,7 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         arguments = arguments | self._objective_for(len(classes)) | self._encoded(arguments, classes, counts)
         is_measured = arguments["eval_set"] or self.n_estimators == AUTO
         needs_metric = callable(self.objective) and self.eval_metric is None and is_measured
-        if needs_metric and not began_without_metric(self.checkpoint_dir):  # As fits of release 0.1.0 did.
+        if needs_metric and not began_without_metric(self):  # As fits of release 0.1.0 did.
             arguments["eval_metric"] = "mlogloss" if arguments["num_class"] else "logloss"  # The margins are log odds.
         if not continues and self.base_score is None and len(counts.classes) < len(classes):
             arguments["base_score"] = 0.5  # A class that started as all but impossible could hardly be learnt later.
@@ -324,8 +343,9 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
             return ClassCounts.of(np.arange(int(X.summary.label_max) + 1))
         if y is None:
             raise ValueError("DaskBoostClassifier requires y to be passed, but the target y is None.")
-        client = find_client(options, is_lazy(y) or is_lazy(arguments["sample_weight"]))
-        return ClassCounts.take(y, arguments["sample_weight"], Executor.of(options, client))
+        client = find_client(options, is_lazy(y) or is_cube(y) or is_lazy(arguments["sample_weight"]))
+        executor, drops = Executor.of(options, client), options.missing_labels == "drop"
+        return ClassCounts.take(y, arguments["sample_weight"], executor, drops)
 
     def _objective_for(self, n_classes: int) -> Arguments:
         if n_classes < 2:
@@ -353,24 +373,37 @@ class DaskBoostClassifier(ClassifierMixin, _Estimator):
         weights = None if self.class_weight is None else class_weights(self.class_weight, classes, counts)
         return {"y": encoded(arguments["X"], arguments["y"], weights), "eval_set": eval_set}
 
-    def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
+    def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None, where: Any = None) -> Any:
         """Predict each row's likeliest class: a lazy Dask array for Dask or zarr input, otherwise a NumPy array."""
-        return _per_row(_likeliest, self._predict(X, "margin", n_rounds, base_margin), self.classes_)
+        return _per_row(_likeliest, self._predict(X, "margin", n_rounds, base_margin, where), self.classes_)
 
-    def predict_proba(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
+    def predict_frame(self, frame: Any, *, keep: Any = (), n_rounds: int | None = None, base_margin: Any = None) -> Any:
+        """Return a DataFrame of the `keep` columns, the class as "prediction", and "probability_<class>" for each."""
+        columns_of = functools.partial(_class_columns, self._model, self.classes_, n_rounds)
+        return predict_frame(columns_of, self._model.schema, frame, keep, base_margin)
+
+    def predict_proba(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None, where: Any = None) -> Any:
         """Predict the probability of each class, of shape (n, n_classes), in the order of `classes_`."""
-        return _per_row(_probabilities, self._predict(X, "margin", n_rounds, base_margin))
+        probabilities = _per_row(_probabilities, self._predict(X, "margin", n_rounds, base_margin, where))
+        return probabilities.assign_coords({"class": self.classes_}) if is_cube(X) else probabilities
 
-    def decision_function(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
+    def decision_function(
+        self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None, where: Any = None
+    ) -> Any:
         """Return the log odds of the second of two classes, (n,), or the margins of more, (n, n_classes)."""
-        margins = self._predict(X, "margin", n_rounds, base_margin)
-        return margins[:, 1] - margins[:, 0] if margins.shape[1:] == (2,) else margins
+        margins = self._predict(X, "margin", n_rounds, base_margin, where)
+        return margins[..., 1] - margins[..., 0] if self._model.n_outputs == 2 else margins
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy, computed chunk by chunk on Dask input."""
         predict = functools.partial(_likeliest_positions, self._predictor(X, "margin"), len(self.classes_))
-        arguments = {"X": X, "y": y, "sample_weight": sample_weight}
-        return accuracy(predict, self.classes_, arguments, self._scoring_executor)
+        return accuracy(predict, self.classes_, self._each_chunk(X=X, y=y, sample_weight=sample_weight))
+
+
+def _class_columns(model: Model, classes: np.ndarray, n_rounds: int | None, X: Any, base_margin: Any) -> dict[str, Any]:
+    margins = model.predict(X, output="margin", n_rounds=n_rounds, base_margin=base_margin)
+    shares = {f"probability_{label}": own for label, own in zip(classes, _probabilities(margins).T, strict=True)}
+    return {"prediction": _likeliest(margins, classes)} | shares
 
 
 def _likeliest_positions(predict: Callable[[Any], np.ndarray], n_classes: int, X: Any) -> np.ndarray:
@@ -390,10 +423,16 @@ def _probabilities(margins: np.ndarray) -> np.ndarray:
     return both
 
 
+def _with_arguments(function: Callable[..., np.ndarray], arguments: tuple[Any, ...], margins: np.ndarray) -> np.ndarray:
+    return function(margins, *arguments)
+
+
 def _per_row(function: Callable[..., np.ndarray], margins: Any, *arguments: Any) -> Any:
     """Return ``function(margins, *arguments)``, lazily if the margins are lazy."""
     if isinstance(margins, np.ndarray):
         return function(margins, *arguments)
+    if is_cube(margins):
+        return map_cells(functools.partial(_with_arguments, function, arguments), margins)
     meta = function(np.empty((0, *margins.shape[1:])), *arguments)
     chunks = margins.chunks[0], *((size,) for size in meta.shape[1:])
     axes = {"drop_axis": 1} if meta.ndim < margins.ndim else {"new_axis": 1} if meta.ndim > margins.ndim else {}

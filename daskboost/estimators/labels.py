@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from daskboost.data.inputs.chunks import is_lazy
+from daskboost.data.inputs.cubes import open_cubes
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.inputs.map_rows import summarise_rows
 from daskboost.data.inputs.order import has_index
-from daskboost.data.inputs.targets import as_column, counted_rows, read_target
+from daskboost.data.inputs.targets import DROP_UNLABELLED, as_column, counted_rows, is_missing, read_target
 from daskboost.options import NON_NEGATIVE, Options, check_argument
 
 _CLASS_COUNTS = Options.__dataclass_fields__["num_class"].metadata["range"]
@@ -24,13 +25,14 @@ class ClassCounts(NamedTuple):
     counts: np.ndarray
 
     @classmethod
-    def take(cls, y: Any, sample_weight: Any, executor: Executor) -> Self:
-        """Count the classes of a y that may be lazy, chunk by chunk."""
+    def take(cls, y: Any, sample_weight: Any, executor: Executor, drops: bool) -> Self:
+        """Count the classes of a y that may be lazy, chunk by chunk. Missing labels raise unless it `drops` them."""
+        y, sample_weight = open_cubes({"y": y, "sample_weight": sample_weight}).values()
         if has_index(sample_weight) and not is_lazy(y) and not is_lazy(sample_weight):
             sample_weight = sample_weight.to_numpy()  # Training compares the indexes, and has X to judge them by.
-        parts = summarise_rows(executor, _count_chunk, None, {"y": y, "sample_weight": sample_weight})
+        parts = summarise_rows(executor, _count_chunk, drops, {"y": y, "sample_weight": sample_weight})
         counts = cls.merge(parts or [cls.of([])])
-        if parts and not len(counts.classes):
+        if parts and not len(counts.classes) and sample_weight is not None:
             raise ValueError("sample_weight is zero in every row. At least one weight must be positive.")
         return counts
 
@@ -52,9 +54,10 @@ class ClassCounts(NamedTuple):
         return cls(classes, np.bincount(positions, np.concatenate([c.counts for c in filled])))
 
 
-def _count_chunk(_: None, y: Any, sample_weight: Any = None) -> ClassCounts:
+def _count_chunk(drops: bool, y: Any, sample_weight: Any = None) -> ClassCounts:
     counted = None if sample_weight is None else counted_rows(read_target(sample_weight, "sample_weight", 0))
-    return ClassCounts.of(y if counted is None else y[counted])
+    y = y if counted is None else y[counted]
+    return ClassCounts.of(y[~is_missing(y)] if drops else y)
 
 
 def factorize_labels(column: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +76,7 @@ def _check_labels(codes: np.ndarray, distinct: np.ndarray, argument: str) -> Non
     if distinct.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {argument} has dtype {distinct.dtype}.")
     if codes.min(initial=0) < 0 or (distinct.dtype.kind == "f" and np.isinf(distinct).any()):
-        raise ValueError(f"Input {argument} contains NaN, infinity or nulls. Drop such rows or give them a class.")
+        raise ValueError(f"Input {argument} contains NaN, infinity or nulls. {DROP_UNLABELLED}")
     if distinct.dtype.kind == "f" and (fractions := distinct[distinct != np.rint(distinct)]).size:
         raise ValueError(
             f"Unknown label type: {argument} is continuous, with values such as {fractions[0]}. "

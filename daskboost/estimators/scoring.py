@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskboost.data.columns.schema import Schema
+from daskboost.data.inputs.cubes import open_cubes
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.inputs.map_rows import summarise_rows
 from daskboost.data.inputs.targets import (
@@ -15,6 +17,7 @@ from daskboost.data.inputs.targets import (
     Targets,
     counted_rows,
     find_query_starts,
+    is_missing,
     read_targets,
 )
 from daskboost.estimators.labels import ClassEncoder
@@ -24,18 +27,19 @@ from daskboost.losses.objectives import Objective, objective_from
 
 Predict = Callable[[Any], np.ndarray]  # of rows in memory. It is sent to the workers.
 Arguments = dict[str, Any]  # X, y, sample_weight and qid
+EachChunk = Callable[[Callable[..., Any], Any], list[Any]]  # It lists ``function(shared, **chunks)``.
 
 
-def accuracy(predict: Predict, classes: np.ndarray, arguments: Arguments, executor: Executor) -> float:
+def accuracy(predict: Predict, classes: np.ndarray, each_chunk: EachChunk) -> float:
     """Return the weighted share of rows whose class is predicted. `predict` gives positions in `classes`."""
     encoder = ClassEncoder(classes, allows_new=True).encode
-    weights, hits = _sums(_count_hits, predict, encoder, arguments, executor)
+    weights, hits = _sums(_count_hits, predict, encoder, each_chunk)
     return float(hits.sum() / weights.sum())
 
 
-def r_squared(predict: Predict, arguments: Arguments, executor: Executor) -> float:
+def r_squared(predict: Predict, each_chunk: EachChunk) -> float:
     """Return the coefficient of determination. For a constant y it is 1 or 0, as in scikit-learn."""
-    weights, means, spreads, errors = _sums(_sum_squares, predict, None, arguments, executor)
+    weights, means, spreads, errors = _sums(_sum_squares, predict, None, each_chunk)
     spread = spreads.sum() + weights @ (means - np.average(means, weights=weights)) ** 2
     return float(1 - errors.sum() / spread if spread else not errors.sum())
 
@@ -54,19 +58,26 @@ def _sums(
     summarise: Callable[..., list],
     predict: Predict,
     encoder: LabelEncoder | None,
-    arguments: Arguments,
-    executor: Executor,
+    each_chunk: EachChunk,
 ) -> np.ndarray:
     """Return ``summarise(predicted, labels, weights)`` of each chunk as (n_sums, n_chunks). Sum 0 is the weight."""
-    sums = _each_chunk(executor, _sum_chunk, (summarise, predict, encoder), arguments)
+    sums = each_chunk(_sum_chunk, (summarise, predict, encoder))
     _check_weight(sum(each[0] for each in sums))
     return np.array(sums).T
 
 
-def _each_chunk(executor: Executor, function: Callable[..., Any], shared: Any, arguments: Arguments) -> list[Any]:
+def each_chunk_of(arguments: Arguments, schema: Schema, executor: Executor, drops: bool) -> EachChunk:
+    """Return what visits the chunks of a score's arguments. If it `drops` missing labels, they get weight zero."""
     if arguments["y"] is None:
         raise ValueError("score requires y to be passed, but the target y is None.")
-    return summarise_rows(executor, function, shared, arguments)
+    arguments = open_cubes(arguments, schema)
+    return lambda function, shared: summarise_rows(
+        executor, functools.partial(_without_unlabelled, function) if drops else function, shared, arguments
+    )
+
+
+def _without_unlabelled(function: Callable[..., Any], shared: Any, sample_weight: Any = 1.0, **chunks: Any) -> Any:
+    return function(shared, **chunks, sample_weight=np.where(is_missing(chunks["y"]), 0.0, sample_weight))
 
 
 def _check_weight(total: float) -> None:
@@ -82,14 +93,12 @@ def _sum_chunk(shared: tuple[Callable[..., list], Predict, LabelEncoder | None],
     return summarise(*(column if counted is None else column[counted] for column in table))
 
 
-def ndcg(predict: Predict, objective: dict[str, Any], k: int | None, arguments: Arguments, executor: Executor) -> float:
+def ndcg(predict: Predict, objective: dict[str, Any], k: int | None, each_chunk: EachChunk) -> float:
     """Return the mean NDCG over queries. `predict` gives margins, and `objective` is the model's."""
-    if arguments["qid"] is None:
-        raise ValueError("A ranker's score needs qid, the query of each row.")
     loss = objective_from(objective)
 
     def reduce(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
-        chunks: list[_RankedChunk] = _each_chunk(executor, _rank_chunk, (predict, loss, per_block), arguments)
+        chunks: list[_RankedChunk] = each_chunk(_rank_chunk, (predict, loss, per_block))
         _check_weight(sum(chunk.n_weighted_rows for chunk in chunks))
         find_query_starts([chunk.runs for chunk in chunks])  # It refuses a query that comes back.
         starts = find_query_starts([chunk.outer_runs for chunk in chunks])

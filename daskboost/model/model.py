@@ -1,15 +1,14 @@
 """`Model`, the fitted ensemble as users see it, and `load`."""
 
 import hashlib
-import os
 import threading
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from daskboost.data.columns.schema import Encoded, Schema
-from daskboost.data.containers import as_container
+from daskboost.data.containers import as_container, is_cube
 from daskboost.data.inputs.map_rows import is_lazy, map_rows, rows_beside
 from daskboost.losses.objectives import objective_from
 from daskboost.model.forest import Forest, count_levels
@@ -17,11 +16,12 @@ from daskboost.model.inspection import feature_importance, node_frame, summary
 from daskboost.model.io.json_format import decode, encode
 from daskboost.model.io.xgboost_export import encode_for_xgboost
 from daskboost.model.plots import plot_history, plot_importance, plot_tree
+from daskboost.model.predict.labelled import predict_cube, predict_frame
 from daskboost.model.predict.predictor import Predictor
 from daskboost.model.report import Report
 from daskboost.model.tree import Ensemble
 from daskboost.options import check_argument, integer, one_of
-from daskboost.runtime.locations import PathLike, locate
+from daskboost.runtime.locations import File, StorageOptions, name_of, read_file, write_file
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,13 +75,16 @@ class Model(Ensemble):
         output: str = "response",
         n_rounds: int | None = None,
         base_margin: Any = None,
+        where: Any = None,
         n_jobs: int | None = None,
     ) -> Any:
         """Predict for each row of X: a lazy Dask array for Dask or zarr input, otherwise a NumPy array.
 
+        For xarray input it is a DataArray over the cells, which is lazy if the input is.
+
         Parameters
         ----------
-        X : array, DataFrame or sparse matrix
+        X : array, DataFrame, sparse matrix or xarray object
             A DataFrame's columns are matched by name, and its categories by value.
         output : {"response", "margin", "leaf", "contributions"}
             Responses and margins have shape (n,), or (n, k) for k outputs. "leaf" gives (n, n_trees) node numbers, as
@@ -91,10 +94,18 @@ class Model(Ensemble):
             Predict as the model did after this many rounds. By default, all.
         base_margin : array of shape (n,) or (n, k), optional
             Each row's margin before any tree, in place of the model's own.
+        where : boolean DataArray, optional
+            For xarray input, the cells to predict. The others are missing, as are those whose varying inputs all are.
         n_jobs : int, optional
             Threads. By default every core, or one inside a Dask task.
         """
         request = self._checked_request(output, n_rounds, base_margin, n_jobs)
+        if type(X) is not np.ndarray and is_cube(X):
+            return predict_cube(
+                partial(_predict_rows, (self, request)), self.schema, X, self._axes(request), base_margin, where
+            )
+        if where is not None:
+            raise ValueError("where would be ignored: it is for xarray input. Select the rows of X instead.")
         if type(X) is np.ndarray or not is_lazy(X):
             if base_margin is not None:
                 base_margin = rows_beside(X, {"base_margin": base_margin})["base_margin"]
@@ -105,6 +116,33 @@ class Model(Ensemble):
         return map_rows(
             X, _predict_rows, (self, request), {"base_margin": base_margin}, shape=empty.shape[1:], dtype=empty.dtype
         )
+
+    def predict_frame(
+        self,
+        frame: Any,
+        *,
+        keep: Any = (),
+        output: str = "response",
+        n_rounds: int | None = None,
+        base_margin: Any = None,
+    ) -> Any:
+        """Return a DataFrame of the `keep` columns and "prediction", on the frame's own index. It is lazy for Dask.
+
+        Each partition is predicted where it is made, so ids stay with their rows after any filter, join or shuffle.
+        Several outputs are "prediction_0" and so on. `output` is "response", "margin" or "leaf", and `base_margin`
+        names a column.
+        """
+        check_argument("output", output, one_of("response", "margin", "leaf"))
+        request = self._checked_request(output, n_rounds, base_margin, None)
+        return predict_frame(partial(_named_outputs, (self, request)), self.schema, frame, keep, base_margin)
+
+    def _axes(self, request: _Request) -> dict[str, list[Any]]:
+        """Return the dimensions of one cell's prediction, with their coordinates."""
+        shape = self._predict_encoded(np.empty((0, self.schema.n_columns)), None, request).shape[1:]
+        if request.output != "contributions":
+            return {"tree" if request.output == "leaf" else "class": list(range(n)) for n in shape}
+        names = self.schema.names or [f"f{j}" for j in range(self.schema.n_columns)]
+        return ({"class": list(range(shape[0]))} if shape[1:] else {}) | {"feature": [*names, "bias"]}
 
     def _checked_request(self, output: str, n_rounds: int | None, base_margin: Any, n_jobs: int | None) -> _Request:
         check_argument("output", output, _OUTPUTS)
@@ -175,21 +213,21 @@ class Model(Ensemble):
         """Draw one tree, numbered as in `to_frame`, down to `max_depth`. Returns the matplotlib axes."""
         return plot_tree(self, tree, max_depth, ax)
 
-    def save(self, path: PathLike) -> None:
-        """Write the model as JSON, atomically, at a local path or an fsspec URL. `daskboost.load` reads it."""
-        _write_atomically(path, self.to_bytes())
+    def save(self, path: File, *, storage_options: StorageOptions = None) -> None:
+        """Write the model as JSON, to an open file or atomically at a path or an fsspec URL. `load` reads it."""
+        write_file(path, self.to_bytes(), storage_options)
 
-    def to_xgboost(self, path: PathLike, *, like: "pd.DataFrame | None" = None) -> None:
+    def to_xgboost(
+        self, path: File, *, like: "pd.DataFrame | None" = None, storage_options: StorageOptions = None
+    ) -> None:
         """Write the model in XGBoost's JSON format. What that cannot express raises ValueError.
 
         XGBoost refuses a DataFrame whose dtypes list categories that the file does not. Pass such a frame as `like`,
         with or without rows, to list them too: they go where unseen categories go.
         """
-        if os.fspath(path).lower().endswith(".ubj"):
-            raise ValueError(
-                f"XGBoost would read {os.fspath(path)} as binary, but the export is JSON. End it in .json."
-            )
-        _write_atomically(path, encode_for_xgboost(self, like))
+        if name_of(path).lower().endswith(".ubj"):
+            raise ValueError(f"XGBoost would read {name_of(path)} as binary, but the export is JSON. End it in .json.")
+        write_file(path, encode_for_xgboost(self, like), storage_options)
 
     def to_bytes(self) -> bytes:
         """Return what `save` writes. Equal models give equal bytes."""
@@ -213,20 +251,19 @@ class Model(Ensemble):
         return summary(self)
 
 
-def load(path: PathLike) -> Model:
-    """Read the model that `Model.save` wrote at a local path or an fsspec URL.
+def load(path: File, *, storage_options: StorageOptions = None) -> Model:
+    """Read the model that `Model.save` wrote at a local path or an fsspec URL, or in an open file.
 
     No code is run. A file that is truncated, inconsistent or from a newer release raises ValueError.
     """
-    return Model(**decode(locate(path).read(), f"The model file {os.fspath(path)}"))
+    return Model(**decode(read_file(path, storage_options), f"The model file {name_of(path)}"))
 
 
-def _write_atomically(path: PathLike, content: bytes) -> None:
-    """Write `content` at a local path or an fsspec URL, creating its folder. A failure leaves what was there."""
-    location = locate(path)
-    if os.fspath(path).endswith(("/", os.sep)) or location.is_folder():
-        raise IsADirectoryError(f"{os.fspath(path)} is a folder. Give the path of a file.")
-    location.write(content)
+def _named_outputs(shared: tuple[Model, _Request], X: Any, base_margin: Any) -> dict[str, np.ndarray]:
+    predicted = _predict_rows(shared, X, base_margin)
+    return (
+        {"prediction": predicted} if predicted.ndim == 1 else {f"prediction_{k}": p for k, p in enumerate(predicted.T)}
+    )
 
 
 def _predict_rows(shared: tuple[Model, _Request], X: Any, base_margin: Any = None) -> np.ndarray:

@@ -5,38 +5,75 @@ name is taken for a pattern, a query or a fragment, and every process means the 
 """
 
 import contextlib
+import io
 import os
 import re
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 PathLike = str | os.PathLike[str]
+File = PathLike | IO[Any]
+StorageOptions = Mapping[str, Any] | None  # For fsspec's file system.
 DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")  # of a file being written, which a killed process leaves behind
 _URL = re.compile(r"([\w+.-]+::)*[\w+.-]{2,}://")
 
 
-def is_url(path: PathLike) -> bool:
-    return bool(_URL.match(os.fspath(path)))
+def is_url(path: Any) -> bool:
+    return isinstance(path, str | os.PathLike) and bool(_URL.match(os.fspath(path)))
 
 
-def locate(path: PathLike) -> "Location":
+def locate(path: PathLike, storage_options: StorageOptions = None) -> "Location":
     """Return the place that a path or URL names now, whatever later happens to the working directory or to links."""
+    check_storage_options(storage_options, path)
     text = os.fspath(path)
     if is_url(text):
-        filesystem, inner = fsspec.url_to_fs(text)
+        filesystem, inner = fsspec.url_to_fs(text, **storage_options or {})
         if not isinstance(filesystem, LocalFileSystem):
-            return RemoteLocation(inner, text, text)
+            return RemoteLocation(inner, text, text, dict(storage_options or {}))
         text = inner
     resolved = os.path.realpath(os.path.expanduser(text))
     return LocalLocation(resolved, resolved)
+
+
+def check_storage_options(storage_options: StorageOptions, *paths: Any) -> None:
+    """Refuse options that are for none of these paths. No message shows them, since they hold secrets."""
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise ValueError(f"storage_options must be a dict, but is a {type(storage_options).__name__}.")
+    if storage_options and not any(map(is_url, paths)):
+        raise ValueError("storage_options would be ignored: it is for a URL, such as 's3://bucket/key'.")
+
+
+def name_of(file: File) -> str:
+    """Return what messages call a path, a URL or an open file."""
+    return os.fspath(file) if isinstance(file, str | os.PathLike) else str(getattr(file, "name", "that was passed"))
+
+
+def read_file(file: File, storage_options: StorageOptions = None) -> bytes:
+    if isinstance(file, str | os.PathLike):
+        return locate(file, storage_options).read()
+    check_storage_options(storage_options)
+    content = file.read()
+    return content.encode() if isinstance(content, str) else content
+
+
+def write_file(file: File, content: bytes, storage_options: StorageOptions = None) -> None:
+    """Write to an open file, or atomically at a path or URL, creating its folder. A failure leaves what was there."""
+    if not isinstance(file, str | os.PathLike):
+        check_storage_options(storage_options)
+        file.write(content.decode() if isinstance(file, io.TextIOBase) else content)
+        return
+    location = locate(file, storage_options)
+    if os.fspath(file).endswith(("/", os.sep)) or location.is_folder():
+        raise IsADirectoryError(f"{os.fspath(file)} is a folder. Give the path of a file.")
+    location.write(content)
 
 
 @dataclass(frozen=True)
@@ -157,17 +194,18 @@ def _sync_folder(folder: Path) -> None:
 class RemoteLocation(Location):
     """A place on an fsspec file system. fsspec's `rm`, `cat` and generic `mv` are avoided: they expand patterns."""
 
-    url: str = field(repr=False)  # that the file system is made from
+    url: str = field(repr=False)  # These two make the file system.
+    storage_options: dict[str, Any] = field(repr=False, compare=False)
 
     @property
     def _filesystem(self) -> Any:
         """The file system, looked up each time, since a parent process's instance fails after a fork."""
-        filesystem = fsspec.url_to_fs(self.url)[0]
+        filesystem = fsspec.url_to_fs(self.url, **self.storage_options)[0]
         filesystem.invalidate_cache()  # Other processes write here too.
         return filesystem
 
     def read(self) -> bytes:
-        return self._filesystem.cat_file(self.path)
+        return self._filesystem.cat_file(self.path, start=0)  # Without a start, s3fs first asks for the size.
 
     def is_file(self) -> bool:
         return self._filesystem.isfile(self.path)

@@ -68,6 +68,11 @@ class SpillFile:
             raise self._explained(error) from error
         weakref.finalize(self, self._file.close)
 
+    @property
+    def free_bytes(self) -> int:
+        """What its disk has room for."""
+        return psutil.disk_usage(self._directory).free
+
     def write(self, arrays: dict[str, np.ndarray]) -> Page:
         """Store arrays. Every byte is written now: a full disk is an error here, but a crash in a mapping."""
         places, size = {}, 0

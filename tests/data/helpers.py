@@ -15,7 +15,8 @@ def streamed(X, y=None, *, client=None, **arguments):
 
 def blocks_of(dataset, n_slots=2, max_block_bytes=2**30):
     parts = dataset.parts(n_slots, max_block_bytes)
-    loaded = dask.compute(*(part.load for part in parts)) if dataset.is_lazy else [part.load() for part in parts]
+    loads = [part.load for part in parts]
+    loaded = dask.compute(*loads, scheduler=dataset.client) if dataset.is_lazy else [load() for load in loads]
     row = 0
     for part, blocks in zip(parts, loaded, strict=True):
         assert part.first_row == row

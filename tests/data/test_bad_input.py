@@ -61,7 +61,7 @@ def test_bad_arrays_are_named(arguments, message, is_lazy):
         (pl.LazyFrame({"a": y}), "Collect it"),
         (np.array([[{"a": 1}], *[[1.0]] * 5]), "argument must be .* string.* number"),
         ([[1, 2], [3]] * 3, "X cannot be read as an array"),
-        ("data.csv", "X must be a table"),
+        ("data.csv", "X is a path"),
         (scipy.sparse.csr_array(([1.0], [9], [0, 1, 1, 1, 1, 1, 1]), shape=(6, 2)), "not a valid sparse matrix"),
         (dd.from_pandas(pd.DataFrame(X), npartitions=2).query("index < 0"), "no rows"),
         (dd.from_pandas(pd.Series(y), npartitions=2), "Reshape your data"),

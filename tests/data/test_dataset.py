@@ -132,7 +132,7 @@ def test_a_newer_store_is_refused(store):
         Dataset(X, y, store=store)
 
 
-@pytest.mark.parametrize("file", ["bins-*/cuts/c/0", "blocks/0-*/codes/c/0/0", "blocks/0-*/labels/zarr.json"])
+@pytest.mark.parametrize("file", ["bins-*/cuts/c/0", "blocks/0-*/codes/c/0/0", "blocks/0-*/labels/c/0"])
 @pytest.mark.parametrize("kept_bytes", [None, 0, 30])
 def test_a_store_with_a_lost_or_truncated_file_is_refused(store, file, kept_bytes):
     [path] = store.glob(file)

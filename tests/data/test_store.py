@@ -1,5 +1,6 @@
 """Replacing a store, and reading one from other processes."""
 
+import itertools
 import multiprocessing
 import os
 import shutil
@@ -58,7 +59,7 @@ def test_zarr_itself_reads_a_store(store):
     np.testing.assert_array_equal(np.concatenate([group["labels"][:] for _, group in blocks]), y)
 
 
-def rewrite_until_killed(store, n_renames):
+def rewrite_until_killed(store, n_renames, appends=False):
     """Die just before some rename or removal, which are the only steps that change what a store holds."""
 
     def counted(function):
@@ -71,7 +72,10 @@ def rewrite_until_killed(store, n_renames):
         return call
 
     os.replace, os.rmdir = counted(os.replace), counted(os.rmdir)
-    Dataset(X, -y, store=store, reference=Dataset.open(store), overwrite=True, n_jobs=1)
+    if appends:
+        Dataset.open(store).append(X, -y)
+    else:
+        Dataset(X, -y, store=store, reference=Dataset.open(store), overwrite=True, n_jobs=1)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
@@ -94,6 +98,23 @@ def test_a_rewrite_killed_at_any_step_leaves_the_old_rows_or_the_new(store, tmp_
         Dataset(X, y, store=copy, overwrite=True, n_jobs=2)
         assert files_in(copy) == files_in(store)
     assert signs == sorted(signs, reverse=True) and set(signs) == {1, -1}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_an_append_killed_at_any_step_leaves_the_old_rows_or_all(store, tmp_path):
+    Dataset(X, y, reference=Dataset.open(store))  # Or every child would compile its kernels.
+    for n_renames in itertools.count(step=2):
+        copy = shutil.copytree(store, tmp_path / str(n_renames))
+        child = multiprocessing.get_context("fork").Process(target=rewrite_until_killed, args=(copy, n_renames, True))
+        child.start()
+        child.join()
+        if (data := Dataset.open(copy)).n_rows > len(y):
+            break
+        assert child.exitcode == -signal.SIGKILL
+        np.testing.assert_array_equal(rows_of(data)["labels"], y)
+    np.testing.assert_array_equal(rows_of(data)["labels"], [*y, *-y])
+    assert n_renames > 4
 
 
 def test_a_store_that_has_gone_is_not_called_damaged(store):

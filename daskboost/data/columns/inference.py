@@ -42,14 +42,19 @@ def merge_profiles(parts: Sequence[Profiles]) -> Profiles:
 
 
 def infer_schema(
-    example: Any, profiles: Profiles, options: Options, reference: HasSchema | None, initial: HasSchema | None
+    example: Any,
+    profiles: Profiles,
+    options: Options,
+    reference: HasSchema | None,
+    initial: HasSchema | None,
+    names: tuple[str, ...] | None = None,
 ) -> Schema:
-    """Return the schema of X, with no new levels yet. `example` is X or an empty chunk of it.
+    """Return the schema of X, with no new levels yet. `example` is X or an empty chunk of it, perhaps with `names`.
 
     `reference`, a training set, or else `initial`, a model, brings a schema with which X and the options must agree.
     """
     if (earlier := reference or initial) is None:
-        schema = Schema.of(example.shape[1], frame_column_names(example), None, options.missing)
+        schema = Schema.of(example.shape[1], _column_names(example, names, options), None, options.missing)
         schema = replace(schema, types=ColumnTypes(ColumnType(NUMBER), {}), integer_labels=integer_labels(example))
         return _with_types(schema, profiles, _marked_columns(schema, options), options)
     known = earlier.schema
@@ -59,6 +64,18 @@ def infer_schema(
         known = _with_filled_columns(known, profiles, places, options)
     check_agreement(known, options)
     return known
+
+
+def _column_names(example: Any, names: tuple[str, ...] | None, options: Options) -> tuple[str, ...] | None:
+    own = names or frame_column_names(example)
+    if options.feature_names is None:
+        return own
+    given = tuple(map(str, options.feature_names))
+    if own not in (None, given):
+        raise ValueError("feature_names is for an array, but X has other names of its own. Rename its columns instead.")
+    if not len(given) == len(set(given)) == example.shape[1]:
+        raise ValueError(f"feature_names must have a distinct name for each of the {example.shape[1]} columns of X.")
+    return given
 
 
 def _with_types(schema: Schema, profiles: Profiles, marked: set[int], options: Options) -> Schema:
@@ -102,6 +119,8 @@ def check_agreement(known: Schema, options: Options) -> None:
     """Refuse options that would give other columns than a model or a Dataset already has."""
     if not math.isnan(options.missing) and options.missing != known.missing:
         raise ValueError(f"missing={options.missing!r} differs from the {known.missing!r} that training began with.")
+    if options.feature_names is not None and tuple(map(str, options.feature_names)) != known.names:
+        raise ValueError(f"feature_names differs from the names that training began with, {known.names!r:.200}.")
     if numeric := _marked_columns(known, options) - set(known.categorical):
         raise ValueError(
             f"categorical_features has column {known.label(min(numeric))}, which was numeric when training began."

@@ -8,7 +8,7 @@ import math
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
-from daskboost.data.containers import concatenate, is_instance
+from daskboost.data.containers import check_matrix, concatenate, is_instance
 from daskboost.data.ragged import starts_of
 from daskboost.runtime.dask_internals import lower_frames
 
@@ -43,10 +43,11 @@ def is_dask_frame(value: Any) -> bool:
 
 
 def is_lazy(X: Any) -> bool:
-    """Return whether `X` is a Dask collection or a zarr array."""
+    """Return whether `X` is a Dask collection, a zarr array, or chunks that were made of such."""
     if type(X) is np.ndarray:
         return False
-    return is_instance(X, "dask.array", "Array") or is_dask_frame(X) or is_instance(X, "zarr", "Array")
+    is_array = is_instance(X, "dask.array", "Array") or is_instance(X, "zarr", "Array")
+    return is_array or is_dask_frame(X) or isinstance(X, Opened)
 
 
 def new_name(purpose: str) -> str:
@@ -69,6 +70,10 @@ class Chunks:
         return references[0] if len(references) == 1 else Task(None, concatenate, List(*references), 1)
 
     @property
+    def flat(self) -> list[Any]:
+        return [key for row in self.keys for key in row]
+
+    @property
     def n_bytes(self) -> float:
         """The size of all chunks of a dense array, and otherwise NaN."""
         return math.prod(self.shape) * self.meta.itemsize if isinstance(self.meta, np.ndarray) else math.nan
@@ -76,6 +81,16 @@ class Chunks:
     def edges(self) -> np.ndarray:
         assert self.lengths is not None
         return starts_of(self.lengths)
+
+
+@dataclass
+class Opened:
+    """A lazy argument that is in a graph already, and stands in for a Dask collection."""
+
+    graph: Graph
+    chunks: Chunks
+    names: tuple[str, ...] | None = None  # Of the columns of an array.
+    pieces: list[Any] | None = None  # Keys that are best computed first and kept, since many chunks need each.
 
 
 def overlaps(edges: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
@@ -86,12 +101,16 @@ def overlaps(edges: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, in
             yield index, max(start, low) - low, min(stop, high) - low
 
 
-def open_chunks(collections: Mapping[str, Any]) -> tuple[Graph, dict[str, Chunks]]:
-    """Return one graph for several collections, and the chunks of each. What they share is computed once."""
+def open_chunks(collections: Mapping[str, Any], compares: bool = True) -> tuple[Graph, dict[str, Chunks]]:
+    """Return one graph for several collections, and the chunks of each. What they share is computed once.
+
+    If it `compares` them, collections that are shuffled apart are refused.
+    """
+    opened = {name: value for name, value in collections.items() if isinstance(value, Opened)}
     frames = {name: value for name, value in collections.items() if is_dask_frame(value)}
-    arrays = {name: _as_dask_array(value, name) for name, value in collections.items() if name not in frames}
-    graph: Graph = {}
-    chunks = {}
+    arrays = {name: _as_dask_array(value, name) for name, value in collections.items() if name not in frames | opened}
+    graph = {key: node for value in opened.values() for key, node in value.graph.items()}
+    chunks = {name: replace(value.chunks) for name, value in opened.items()}
     shuffles = {name: find_shuffles(array.__dask_graph__()) for name, array in arrays.items() if len(collections) > 1}
     if arrays:
         import dask.array as da
@@ -112,7 +131,8 @@ def open_chunks(collections: Mapping[str, Any]) -> tuple[Graph, dict[str, Chunks
         shuffles[next(iter(frames))] = find_shuffles(frames_graph)
         for (name, frame), keys in zip(frames.items(), frames_keys, strict=True):
             chunks[name] = Chunks([[key] for key in keys], None, frame._meta, (math.nan, *frame._meta.shape[1:]))
-    check_shuffled_alike(shuffles)
+    if compares:
+        check_shuffled_alike(shuffles)
     return graph, {name: chunks[name] for name in collections}
 
 
@@ -130,6 +150,8 @@ def _lower_together(frames: list[Any]) -> tuple[Graph, list[list[Any]]]:
 def _as_dask_array(value: Any, argument: str) -> Any:
     import dask.array as da
 
+    if argument == "X":
+        check_matrix(value.shape, value.dtype)
     if value.ndim not in (1, 2):
         raise ValueError(f"{argument} must have one row per sample and at most two axes, but has shape {value.shape}.")
     if isinstance(value, da.Array):

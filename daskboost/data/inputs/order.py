@@ -34,7 +34,7 @@ class IndexSketch(NamedTuple):
 
     @classmethod
     def of(cls, index: Any) -> Self:
-        hashes, positions = _hash_labels(index), np.arange(len(index), dtype=np.uint64)
+        hashes, positions = hash_labels(index), np.arange(len(index), dtype=np.uint64)
         sums = int(hashes.sum()), int(hashes @ positions)
         return cls(len(index), index.name, _counts_rows(index), *sums, *_least(hashes, positions))
 
@@ -78,7 +78,7 @@ class IndexSketch(NamedTuple):
         return labels[is_single], self.positions[firsts[is_single]]
 
 
-def _hash_labels(index: Any) -> np.ndarray:
+def hash_labels(index: Any) -> np.ndarray:
     """Hash each label, so that equal labels get equal hashes whatever the width or unit of their type."""
     import pandas as pd
 

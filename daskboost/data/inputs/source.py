@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,8 +20,9 @@ from daskboost.data.containers import (
     is_frame,
     is_sparse,
     slice_rows,
+    take_rows,
 )
-from daskboost.data.inputs.chunks import KEEP_TOGETHER, Chunks, Graph, is_lazy, open_chunks, overlaps
+from daskboost.data.inputs.chunks import KEEP_TOGETHER, Chunks, Graph, Opened, is_lazy, open_chunks, overlaps
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.inputs.local_zarr import with_local_readers
 from daskboost.data.inputs.map_rows import as_rows, check_lengths, fetch_beside, inspect_chunks
@@ -41,7 +42,7 @@ from daskboost.data.ranges import even_edges
 # Rows are converted a piece at a time, so there is never a whole copy of X. Wide tables get larger pieces, since
 # each piece has a cost per column.
 _PIECE_ENTRIES, _PIECE_ROWS = 2**21, 2**10
-_TINY_ENTRIES = 2**17
+_TINY_ENTRIES = _SCANNED_ROWS = 2**17
 _GUESSED_SPARSE_ROW = 256  # Entries, until they have been counted.
 
 
@@ -63,6 +64,17 @@ class RawRows:
         queries = slice_queries(self.query_starts, start, stop)
         return type(self)(self.first_row + start, stop - start, segments, queries, self.encoder)
 
+    def select(self, positions: np.ndarray) -> Self:
+        """Return the rows at these positions, which ascend, without their queries."""
+        segments = {}
+        for name, held in self.segments.items():
+            edges = _edges_of(held)
+            own = np.split(positions, positions.searchsorted(edges[1:-1]))
+            segments[name] = [
+                take_rows(rows, at - first) for rows, at, first in zip(held, own, edges, strict=False) if len(at)
+            ]
+        return type(self)(self.first_row, len(positions), segments, None, self.encoder)
+
     def pieces(self) -> Iterator[Self]:
         """Yield consecutive pieces of bounded size, each with its X in one container."""
         for start, X in zip(_edges_of(self.segments["X"]).tolist(), self.segments["X"], strict=False):
@@ -78,9 +90,12 @@ class RawRows:
         (X,) = self.segments["X"]
         return X
 
+    def column(self, argument: str) -> Any:
+        return join_columns(self.segments[argument], argument)
+
     def columns(self) -> dict[str, Any]:
         """Return every argument but X, each in one piece."""
-        return {name: join_columns(held, name) for name, held in self.segments.items() if name != "X"}
+        return {name: self.column(name) for name in self.segments if name != "X"}
 
     def targets(self) -> Targets:
         return read_targets(self.columns(), self.first_row, self.encoder)
@@ -104,6 +119,19 @@ class Source:
     graph: Graph
     throttle: Throttle  # for tasks that read the chunks
     encoder: LabelEncoder | None
+    names: tuple[str, ...] | None  # of the columns, if X came from xarray
+
+    @classmethod
+    def beside(cls, executor: Executor, n_rows: int, **optional: Any) -> Self:
+        """Return arguments that go with the rows of a Dataset, which stands for X. Those in memory are copied."""
+        given = {name: value for name, value in optional.items() if value is not None}
+        graph, chunks = open_chunks({name: value for name, value in given.items() if is_lazy(value)})
+        held = {name: as_rows(value, name).copy() for name, value in given.items() if name not in chunks}
+        inspect_chunks(executor, graph, {name: c for name, c in chunks.items() if c.lengths is None}, held, Throttle())
+        edges = {name: lazy.edges() for name, lazy in chunks.items()}
+        lengths = {name: len(rows) for name, rows in held.items()} | {name: own[-1] for name, own in edges.items()}
+        check_lengths({"The Dataset": n_rows} | lengths)
+        return cls(n_rows, None, {}, None, held, chunks, edges, graph, Throttle(), None, None)
 
     @classmethod
     def open(cls, executor: Executor, X: Any, y: Any, **optional: Any) -> Self:
@@ -122,8 +150,7 @@ class Source:
             check_matrix(chunks["X"].shape, chunks["X"].meta.dtype)
         throttle = throttle_for(executor, graph, chunks["X"]) if chunks else Throttle()
         if executor.kept:
-            keys = [key for lazy in chunks.values() for row in lazy.keys for key in row]
-            executor.kept.want(keys, throttle.spare_bytes)
+            executor.kept.want([key for lazy in chunks.values() for key in lazy.flat], throttle.spare_bytes)
             if "X" in chunks and not executor.client and executor.kept.is_pointless_for(chunks["X"].n_bytes):
                 # No chunk then waits in memory for its turn.
                 throttle = throttle._replace(most_readers=throttle.most_readers or 1)
@@ -136,7 +163,8 @@ class Source:
         chunks.pop("qid", None)
         edges = {name: lazy.edges() for name, lazy in chunks.items()}
         queries = find_query_starts(runs) if runs else None
-        return cls(lengths["X"], example, profiles, queries, held, chunks, edges, graph, throttle, encoder)
+        names = X.names if isinstance(X, Opened) else None
+        return cls(lengths["X"], example, profiles, queries, held, chunks, edges, graph, throttle, encoder, names)
 
     @property
     def is_lazy(self) -> bool:
@@ -153,6 +181,25 @@ class Source:
         """About what all chunks take. A frame's text, and a sparse matrix's indices, are allowed for."""
         is_plain = isinstance(self.example, np.ndarray) and self.example.dtype.kind in NUMERIC_KINDS
         return self.n_rows * (self.entries_per_row * (self.example.itemsize if is_plain else 16) + 8 * len(self.chunks))
+
+    def only(self, *names: str) -> "Source":
+        """Return a source that reads only these arguments."""
+        held, chunks = ({name: own[name] for name in names if name in own} for own in (self.held, self.chunks))
+        return replace(self, held=held, chunks=chunks)
+
+    @property
+    def scan_edges(self) -> np.ndarray:
+        """The ranges of a scan: the chunks of X, if there are any."""
+        edges = self.edges.get("X", next(iter(self.edges.values()), None))
+        return even_edges(self.n_rows, self.n_rows // _SCANNED_ROWS) if edges is None else np.unique(edges)
+
+    def scan(self, executor: Executor, function: Callable[..., Any], *each: Sequence[Any]) -> list[Any]:
+        """Return ``function(rows, *its own)`` for each range between `scan_edges`, computed where the rows are."""
+        ranges = zip(itertools.pairwise(self.scan_edges.tolist()), *each, strict=True)
+        if not self.is_lazy:
+            return [function(self.take(*ends), *own) for ends, *own in ranges]
+        tasks = [Task(None, function, self.take(*ends), *own) for ends, *own in ranges]
+        return executor.compute_all(self.graph, "scan", self.throttle.apply(self.graph, tasks))
 
     def take(self, start: int, stop: int) -> Any:
         """Return these rows as `RawRows`, or a task that gives them if the source is lazy."""

@@ -10,6 +10,7 @@ from daskboost.data.containers import NUMERIC_KINDS, as_array, as_floats, concat
 
 # Given some rows' labels as `as_column` gave them, and their weights, it returns the labels and weights to train on.
 LabelEncoder = Callable[[Any, np.ndarray | None], tuple[np.ndarray, np.ndarray | None]]
+DROP_UNLABELLED = "Pass missing_labels='drop' to leave out the rows without a label."
 
 
 class EncodedLabels(NamedTuple):
@@ -163,9 +164,8 @@ def read_target(column: Any, argument: str, first_row: int, counted: np.ndarray 
         place = tuple(np.argwhere(~is_valid)[0])
         value = values[place]
         what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"a negative value, {value},"
-        raise ValueError(
-            f"Input {argument} contains {what} in row {first_row + place[-1]}. Drop such rows or give them a value."
-        )
+        way_out = DROP_UNLABELLED if argument == "y" and what == "NaN" else "Drop such rows or give them a value."
+        raise ValueError(f"Input {argument} contains {what} in row {first_row + place[-1]}. {way_out}")
     return values
 
 
@@ -179,18 +179,19 @@ class QueryRuns(NamedTuple):
     def of(cls, qid: Any) -> Self:
         column = as_column(qid, "qid")
         ids = np.asarray(column)
-        if _has_nulls(column):
+        if is_missing(column).any():
             raise ValueError("qid contains missing values. Every row needs the id of its query.")
         starts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))[: len(ids)]
         return cls(ids[starts], np.diff(starts, append=len(ids)))
 
 
-def _has_nulls(column: Any) -> bool:
+def is_missing(column: Any) -> np.ndarray:
+    """Return whether each entry of what `as_column` gave is NaN, null or masked."""
     if isinstance(column, np.ndarray) and column.dtype.kind in NUMERIC_KINDS:
-        return bool(np.isnan(as_floats(column)).any())
+        return np.isnan(as_floats(column))
     import pandas as pd
 
-    return bool(pd.isna(column).any())
+    return np.asarray(pd.isna(column)) | (np.ma.getmaskarray(column) if np.ma.is_masked(column) else False)
 
 
 def find_query_starts(chunks: Sequence[QueryRuns]) -> np.ndarray:

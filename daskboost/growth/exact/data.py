@@ -15,18 +15,19 @@ from daskboost.data.binning.hashing import hash_rows
 from daskboost.data.binning.sketch import Sketch, SketchSpec, check_same_reading, find_fingerprint, sketch_source
 from daskboost.data.block import Block, join_blocks
 from daskboost.data.columns.inference import infer_schema
-from daskboost.data.columns.schema import Schema
+from daskboost.data.columns.schema import Encoded, Schema
 from daskboost.data.containers import concatenate, is_sparse
 from daskboost.data.continuation import InitialModel, add_margins
 from daskboost.data.dataset import Dataset
 from daskboost.data.info import DatasetInfo, binning_options
 from daskboost.data.inputs.chunks import new_name
 from daskboost.data.inputs.execution import Executor
+from daskboost.data.inputs.opening import open_source
 from daskboost.data.inputs.source import RawRows, Source
 from daskboost.data.inputs.targets import Summary
 from daskboost.data.providers import CachedBlocks
 from daskboost.data.ragged import Ragged
-from daskboost.data.views import Change, Ranges
+from daskboost.data.views import Ranges, Select
 from daskboost.growth.exact.columns import MAX_ROWS, SortedColumns, sort_columns
 from daskboost.options import Options
 from daskboost.runtime.memory import memory_budget
@@ -48,7 +49,7 @@ class RawDataset(Dataset):
         if sketch.checksums is not None:
             check_same_reading(sum(checksums), sketch.checksums.total(0, n_rows), 0, n_rows)
         self.values = concatenate(list(values))  # It may be the user's own array, so it is never written to.
-        self._n_threads = executor.n_threads
+        self._n_threads, self._source = executor.n_threads, source
         self._slices: dict[tuple[int, int], Any] = {}
         settings = binning_options(sketch.schema, options.max_bin, options.max_categories)
         no_bins = Binning.of(Schema.of(1), Ragged.empty(1))
@@ -57,14 +58,21 @@ class RawDataset(Dataset):
         self._provider = CachedBlocks([[block]], np.array([0, n_rows]), queries, None)
         self._find_fingerprint = find_fingerprint(source, sketch, executor)
 
-    def views(self, ranges: Ranges, changes: Sequence[Change]) -> list[Self]:
+    def views(self, ranges: Ranges, selections: Sequence[Select | None]) -> list[Self]:
         """These hold copies of their rows' values."""
-        views = super().views(ranges, changes)
-        for view, change in zip(views, changes, strict=True):
-            assert change.select
-            view.values, view._slices = self.values[np.concatenate(ranges.each_block(change.select))], {}
+        views = super().views(ranges, selections)
+        for view, select in zip(views, selections, strict=True):
+            assert select
+            view.values, view._slices = self.values[np.concatenate(ranges.each_block(select))], {}
             vars(view).pop("columns", None)
         return views
+
+    def margins_by(self, model: InitialModel) -> Callable[[Block, np.ndarray], np.ndarray]:
+        def margins(block: Block, rows: np.ndarray) -> np.ndarray:
+            values = Encoded(self.values[block.first_row + rows])
+            return add_margins(block.take(rows).base_margin, model.predict(values, output="margin"))
+
+        return margins
 
     @functools.cached_property
     def columns(self) -> SortedColumns:
@@ -92,10 +100,10 @@ def load_raw_dataset(
 ) -> RawDataset:
     """Load a training set or, with that as `reference`, an evaluation set. See `Dataset.streamed`."""
     executor = Executor.of(options, client)
-    source = Source.open(executor, X, y, **row_arguments)
+    source = open_source(executor, options, X, y, **row_arguments)
     if on_total:
         on_total(source.n_rows)
-    schema = infer_schema(source.example, source.profiles, options, reference, initial)
+    schema = infer_schema(source.example, source.profiles, options, reference, initial, source.names)
     bytes_per_entry = _TRAINING_ENTRY_BYTES if reference is None else _EVALUATION_ENTRY_BYTES
     max_bytes, n_rows = memory_budget(options.memory_limit), source.n_rows
 

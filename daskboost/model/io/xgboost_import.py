@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -25,33 +24,36 @@ from daskboost.model.io.xgboost_terms import (
 from daskboost.model.model import Model
 from daskboost.model.thresholds import largest_below, to_float32
 from daskboost.model.tree import LEAF, NODE, Round, Tree
-from daskboost.runtime.locations import PathLike, locate
+from daskboost.runtime.locations import File, StorageOptions, name_of, read_file
 
 _SAVE = "Write the model with booster.save_model('model.json')."
 
 
-def from_xgboost(path: PathLike, *, missing: float = math.nan, like: Any = None) -> Model:
-    """Read the model that XGBoost saved as JSON at a local path or an fsspec URL.
+def from_xgboost(
+    path: File, *, missing: float = math.nan, like: Any = None, storage_options: StorageOptions = None
+) -> Model:
+    """Read the model that XGBoost saved as JSON at a local path or an fsspec URL, or in an open file.
 
     The file does not record the value that meant missing, so give it as `missing`; 0 reads a sparse matrix's absent
     entries as XGBoost does. Before 3.1 it does not record what the category codes stand for either: give as `like` a
     DataFrame with the dtypes of training, with or without rows. What daskboost cannot express raises ValueError.
     """
+    content = read_file(path, storage_options)
     try:
-        document = json.loads(locate(path).read())  # Not orjson: XGBoost writes NaN and Infinity.
+        document = json.loads(content)  # Not orjson: XGBoost writes NaN and Infinity.
     except (ValueError, RecursionError) as error:
         raise ValueError(
-            f"{os.fspath(path)} is truncated or is not JSON ({error}). It may be a text dump, or the binary format "
+            f"{name_of(path)} is truncated or is not JSON ({error}). It may be a text dump, or the binary format "
             f"that XGBoost writes to a name that does not end in .json. {_SAVE}"
         ) from None
     if isinstance(document, list) or (isinstance(document, dict) and "nodeid" in document):
-        raise ValueError(f"{os.fspath(path)} is a dump of the trees, which lacks the base score and objective. {_SAVE}")
+        raise ValueError(f"{name_of(path)} is a dump of the trees, which lacks the base score and objective. {_SAVE}")
     try:
         return _read_model(document["learner"], missing, like)
     except KeyError as error:
-        raise ValueError(f"{os.fspath(path)} is not an XGBoost model: it lacks the entry {error}. {_SAVE}") from None
+        raise ValueError(f"{name_of(path)} is not an XGBoost model: it lacks the entry {error}. {_SAVE}") from None
     except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
-        raise ValueError(f"The XGBoost model {os.fspath(path)} cannot be read: {str(error).rstrip('.')}.") from None
+        raise ValueError(f"The XGBoost model {name_of(path)} cannot be read: {str(error).rstrip('.')}.") from None
 
 
 def _read_model(learner: dict[str, Any], missing: float, like: Any) -> Model:
