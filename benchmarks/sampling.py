@@ -113,6 +113,7 @@ def time_uniform_samples(source):
 
     def seconds(**options):
         ends = []
+        options |= {"max_leaves": 63, "colsample_bynode": 0.5}
         daskboost.train(data, objective=BINARY, **options, callbacks=[lambda _: ends.append(time.perf_counter())])
         return np.diff(ends[1:]).mean()
 

@@ -109,19 +109,20 @@ def cv(
         check_argument(f"return_{name}", flag, FLAG)
     splitter = folds if hasattr(folds, "split") and not isinstance(folds, str) else None
     _check_arguments(checked, n_folds, groups, folds, splitter)
+    n_folds = n_folds or _USUAL_FOLDS
     given = Given(X, y, sample_weight, base_margin, qid, groups, None if splitter else folds)
     client = client_for([given], checked)
     executor = Executor.of(checked, client)
     with executor.watching(given.is_lazy), Display(checked.verbose, client) as display, ExitStack() as open_folds:
         # One share is for the binned rows. How many folds an array has is not known yet.
-        reading = with_shared_memory(checked, client, (n_folds or _USUAL_FOLDS) + 1)
+        reading = with_shared_memory(checked, client, n_folds + 1)
         (given,) = prepared_sets([given], reading, client, None, display)
         data = as_dataset(given, None, reading, client, None, display)
-        numbers = _gather_folds(data, given, splitter, n_folds or _USUAL_FOLDS, checked.seed, executor)
+        numbers = _gather_folds(data, given, splitter, n_folds, checked.seed, executor)
         data = data.persisted(reading, client)
         objective, checked = prepare([data], checked, None)
         ranges = data.ranges(reading, client)
-        selections = _selections(ranges, objective, numbers, splitter, n_folds or _USUAL_FOLDS, checked.seed)
+        selections = _selections(ranges, objective, numbers, splitter, n_folds, checked.seed)
         sets, n_folds = data.views(ranges, selections), len(selections) // 2
         if return_predictions and max(ranges.each_block(functools.partial(_most_held_out, selections[1::2]))) > 1:
             raise ValueError("return_predictions needs folds that hold each row out once at most, but these overlap.")
@@ -160,8 +161,10 @@ def _gather_folds(data: Dataset, given: Given, splitter: Any, n_folds: int, seed
     """Return each row's fold, or for a splitter its group, or None if neither was given."""
     if given.folds is not None:
         return data.gather("folds", given.folds, executor)
-    if given.groups is None or splitter:
-        return None if given.groups is None else data.gather("groups", given.groups, executor)
+    if given.groups is None:
+        return None
+    if splitter:
+        return data.gather("groups", given.groups, executor)
     return deal_groups(data.gather("groups", given.groups, executor, group_buckets), n_folds, seed)
 
 

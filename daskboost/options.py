@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from dask.utils import parse_bytes
@@ -368,8 +368,15 @@ class Options:
 
     def for_driver(self) -> Self:
         """Return these options without those that only the caller acts on, which may not survive pickling."""
-        own = "client", "callbacks", "stopping_rule", "eval_metric", "checkpoint_dir", "storage_options"
-        return replace(self, **dict.fromkeys(own, cast(Any, None)))
+        return replace(
+            self,
+            client=None,
+            callbacks=None,
+            stopping_rule=None,
+            eval_metric=None,
+            checkpoint_dir=None,
+            storage_options=None,
+        )
 
     @property
     def allows_automatic_defaults(self) -> bool:

@@ -220,8 +220,8 @@ def _checked_dataset(given: Given, reference: Dataset | None, options: Options, 
             "tree_method='exact' needs the raw values, but a Dataset holds only their bins. "
             "Pass X and y themselves, or use tree_method='hist'."
         )
-    for name, value in zip(Given._fields[1:5], given[1:5], strict=True):
-        if value is not None:
+    for name in "y", "sample_weight", "base_margin", "qid":
+        if getattr(given, name) is not None:
             raise ValueError(f"A Dataset brings its own {name}. Pass it to Dataset(...) instead.")
     given.X.check_options(options)
     data = given.X.continued(initial) if initial else given.X

@@ -23,7 +23,9 @@ def fold_of_each_row(labels, n_folds, n_classes=1, weights=None, query_starts=No
     whole = Block(0, np.zeros((len(labels), 1), np.uint8), np.asarray(labels, float), weights, None, query_starts)
     blocks = [whole.slice(*ends) for ends in zip([0, *edges], [*edges, len(labels)], strict=True)]
     folds = Folds.deal(lambda function: list(map(function, blocks)), n_folds, n_classes, seed)
-    return folds.fold_of(whole)
+    masks = np.array([folds.holds_out(fold, whole) for fold in range(n_folds)])
+    assert (masks.sum(axis=0) == 1).all()
+    return masks.argmax(axis=0)
 
 
 @pytest.mark.parametrize("seed", range(12))

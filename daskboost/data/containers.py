@@ -30,6 +30,10 @@ def is_cube(X: Any) -> bool:
     return is_instance(X, "xarray", "Dataset", "DataArray")
 
 
+def is_data_array(value: Any) -> bool:
+    return is_instance(value, "xarray", "DataArray")
+
+
 def is_sparse(X: Any) -> bool:
     return hasattr(type(X), "tocsr")
 

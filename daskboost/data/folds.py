@@ -102,12 +102,13 @@ class Folds:
         return [functools.partial(self._is_in, fold, wanted) for fold in range(n_folds) for wanted in (False, True)]
 
     def _is_in(self, fold: int, wanted: bool, block: Block) -> np.ndarray:
-        return (self.fold_of(block) == fold) == wanted
+        return self.holds_out(fold, block) == wanted
 
-    def fold_of(self, block: Block) -> np.ndarray:
+    def holds_out(self, fold: int, block: Block) -> np.ndarray:
+        """Return whether each row is in `fold`."""
         classes, draws = self.units.of(block)
-        folds = sum(draws >= least.take(classes) for least in self.boundaries[1:-1])
-        return np.asarray(folds) if block.query_starts is None else np.repeat(folds, np.diff(block.query_starts))
+        is_in = (self.boundaries[fold][classes] <= draws) & (draws < self.boundaries[fold + 1][classes])
+        return is_in if block.query_starts is None else np.repeat(is_in, np.diff(block.query_starts))
 
 
 def _shares(counts: np.ndarray, n_folds: int) -> np.ndarray:

@@ -54,7 +54,7 @@ WriteBlocks = Callable[
 ]  # It calls a function on every block, in row order.
 
 
-def _block_name(first_row: int, checksum: int, n_first_rows: float = 0) -> str:
+def _block_name(first_row: int, checksum: int, n_first_rows: int = 0) -> str:
     return str(first_row) if first_row < n_first_rows else f"{first_row}-{checksum:08x}"
 
 

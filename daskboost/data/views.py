@@ -42,12 +42,16 @@ class ByMask:
         return np.unpackbits(self.bits[first:], count=skipped + block.n_rows)[skipped:].view(bool)
 
 
-def _changed(block: Block, beside: RawRows | None, select: Select | None) -> tuple[Block, int]:
-    """Return the selected rows under the targets `beside` them, and a hash of their targets and their former places."""
+def _retargeted(block: Block, beside: RawRows | None) -> tuple[Block, np.ndarray]:
+    """Return a block under the targets `beside` it, if there are any, and a hash of each row's targets and place."""
     if beside is not None:
         start = block.first_row - beside.first_row
         block = dataclasses.replace(block, **beside.take(start, start + block.n_rows).targets()._asdict())
-    hashes = hash_targets(block.first_row, _targets_of(block))
+    return block, hash_targets(block.first_row, _targets_of(block))
+
+
+def _selected(block: Block, hashes: np.ndarray, select: Select | None) -> tuple[Block, int]:
+    """Return the selected rows, and the sum of their hashes."""
     if select is None:
         return block, int(hashes.sum())
     rows = np.flatnonzero(select(block))
@@ -151,14 +155,15 @@ def _each_block(function: BlockFunction, blocks: list[Block], _: RawRows | None)
 
 
 def _measure(selections: Sequence[Select | None], blocks: list[Block], beside: RawRows | None) -> list[_Measures]:
-    return [_Measures.merge([_Measures.of(*_changed(b, beside, select)) for b in blocks]) for select in selections]
+    hashed = [_retargeted(block, beside) for block in blocks]
+    return [_Measures.merge([_Measures.of(*_selected(*each, select)) for each in hashed]) for select in selections]
 
 
 def _load(
     shared: tuple[Select | None, Summary], blocks: list[Block], beside: RawRows | None, first_row: int, expected: int
 ) -> list[Block]:
     select, summary = shared
-    changed, checksums = zip(*(_changed(block, beside, select) for block in blocks), strict=True)
+    changed, checksums = zip(*(_selected(*_retargeted(block, beside), select) for block in blocks), strict=True)
     check_same_reading(sum(checksums), expected, blocks[0].first_row, sum(block.n_rows for block in blocks))
     loaded = []
     for block in changed:

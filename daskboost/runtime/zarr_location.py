@@ -1,10 +1,10 @@
-"""A `Location` inside a zarr store object. It imports zarr, so it is imported only once there is such a store."""
+"""A `Location` inside a zarr store object."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from zarr.core.buffer import default_buffer_prototype
+from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 from daskboost.runtime.locations import Location

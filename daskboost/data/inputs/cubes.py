@@ -15,11 +15,10 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from daskboost.data.columns.schema import Schema
-from daskboost.data.containers import NUMERIC_KINDS, float_type, is_cube, is_instance
+from daskboost.data.containers import NUMERIC_KINDS, float_type, is_cube, is_data_array, is_instance
 from daskboost.data.inputs.chunks import Chunks, Graph, Opened, new_name
 
 _LEAST_BAND_BYTES, _MOST_BAND_BYTES = 2**24, 2**26
-Box = dict[Hashable, slice]
 
 
 def as_variables(X: Any, cell_dims: Sequence[Hashable]) -> tuple[list[Any], tuple[str, ...] | None]:
@@ -41,6 +40,11 @@ def as_variables(X: Any, cell_dims: Sequence[Hashable]) -> tuple[list[Any], tupl
     labels = X[extra[0]].values.tolist()
     columns = [X.isel({extra[0]: j}, drop=True) for j in range(len(labels))]
     return columns, None if labels == list(range(len(labels))) else tuple(map(str, labels))
+
+
+def margin_columns(margin: Any, cells: Any) -> list[Any]:
+    """Return a base margin as a DataArray for each output. It has several along a dimension that the cells lack."""
+    return as_variables(margin, cells.dims)[0] if set(margin.dims) - set(cells.dims) else [margin]
 
 
 def in_order_of(schema: Schema, columns: list[Any], names: tuple[str, ...] | None) -> tuple[list[Any], Any]:
@@ -89,7 +93,8 @@ def open_cubes(arguments: Mapping[str, Any], schema: Schema | None = None) -> di
     X: Any = arguments.get("X")
     y: Any = arguments.get("y")
     if not (is_cube(X) or (X is None and is_cube(y))):
-        return {name: value.data if _is_series(value) else value for name, value in arguments.items()}
+        # Beside an X of another kind, a DataArray is matched by position as any array is.
+        return {name: value.data if is_data_array(value) else value for name, value in arguments.items()}
     if is_instance(y, "xarray", "Dataset"):
         raise ValueError(f"y must be one DataArray, but is a Dataset. Select one of {list(y.data_vars)}.")
     cells = y if is_cube(y) else _rows_of(X)
@@ -102,21 +107,15 @@ def open_cubes(arguments: Mapping[str, Any], schema: Schema | None = None) -> di
         variables["X"], names = in_order_of(schema, columns, names) if schema else (columns, names)
         if not columns or not cells.size:
             raise ValueError(f"X is empty: it has {len(columns)} variables over {cells.size} cells.")
-    margin: Any = arguments.get("base_margin")
-    if is_cube(margin) and set(margin.dims) - set(cells.dims):
-        variables["base_margin"] = as_variables(margin, cells.dims)[0]
+    if "base_margin" in variables:
+        variables["base_margin"] = margin_columns(arguments["base_margin"], cells)
     variables = {name: [aligned(each, cells, name) for each in listed] for name, listed in variables.items()}
     return {**arguments, **_Bands(cells.sizes, variables).open(names)}
 
 
-def _is_series(value: Any) -> bool:
-    """Beside an X of another kind, a DataArray is matched by position as any array is."""
-    return is_instance(value, "xarray", "DataArray")
-
-
 def _rows_of(X: Any) -> Any:
     """Return the cells of an X whose labels are not from xarray, which is unambiguous only for a table."""
-    if len(X.dims) != (2 if _is_series(X) else 1):
+    if len(X.dims) != (2 if is_data_array(X) else 1):
         raise ValueError(f"X has the dimensions {tuple(X.dims)}, so y must be a DataArray, to say which are the cells.")
     return X[next(iter(X.dims))]
 

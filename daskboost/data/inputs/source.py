@@ -42,7 +42,8 @@ from daskboost.data.ranges import even_edges
 # Rows are converted a piece at a time, so there is never a whole copy of X. Wide tables get larger pieces, since
 # each piece has a cost per column.
 _PIECE_ENTRIES, _PIECE_ROWS = 2**21, 2**10
-_TINY_ENTRIES = _SCANNED_ROWS = 2**17
+_TINY_ENTRIES = 2**17
+_SCANNED_ROWS = 2**17  # At a time, of arguments in memory.
 _GUESSED_SPARSE_ROW = 256  # Entries, until they have been counted.
 
 
@@ -93,12 +94,9 @@ class RawRows:
     def column(self, argument: str) -> Any:
         return join_columns(self.segments[argument], argument)
 
-    def columns(self) -> dict[str, Any]:
-        """Return every argument but X, each in one piece."""
-        return {name: self.column(name) for name in self.segments if name != "X"}
-
     def targets(self) -> Targets:
-        return read_targets(self.columns(), self.first_row, self.encoder)
+        columns = {name: self.column(name) for name in self.segments if name != "X"}
+        return read_targets(columns, self.first_row, self.encoder)
 
 
 def _edges_of(segments: list[Any]) -> np.ndarray:

@@ -10,7 +10,6 @@ import math
 import pickle
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -62,9 +61,8 @@ def spooled(sets: Sequence[Arguments], executor: Executor, options: Options) -> 
         kept = _keep_on_cluster(graph, keys, executor, is_needed, throttle_for(executor, graph, lead).spare_bytes)
     else:
         kept = _Spool(options, is_needed).fill(graph, keys, executor)
-    opened = {
-        name: Opened(graph | kept, replace(own), getattr(named[name], "names", None)) for name, own in chunks.items()
-    }
+    graph |= kept
+    opened = {name: Opened(graph, own, getattr(named[name], "names", None)) for name, own in chunks.items()}
     return [{name: opened.get(f"{name} {i}", value) for name, value in each.items()} for i, each in enumerate(sets)]
 
 

@@ -59,7 +59,7 @@ class Summary(NamedTuple):
             float(labels.min(initial=math.inf)) + 0.0,
             float(labels.max(initial=-math.inf)) + 0.0,
             bool((np.rint(labels) == labels).all()),
-            1.0 if weights is None else float(weights.min(where=weights > 0, initial=math.inf)),
+            1.0 if weights is None else float(np.where(weights > 0, weights, math.inf).min(initial=math.inf)),
             1.0 if weights is None else float(weights.max(initial=0.0)),
             weights is not None,
             has_queries,

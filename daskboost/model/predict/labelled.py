@@ -8,9 +8,9 @@ import dask
 import numpy as np
 
 from daskboost.data.columns.schema import Encoded, Schema
-from daskboost.data.containers import NUMERIC_KINDS, as_container, is_cube, is_frame, is_instance
+from daskboost.data.containers import NUMERIC_KINDS, as_container, is_cube, is_data_array, is_frame
 from daskboost.data.inputs.chunks import is_dask_frame
-from daskboost.data.inputs.cubes import aligned, as_table, as_variables, in_order_of
+from daskboost.data.inputs.cubes import aligned, as_table, as_variables, in_order_of, margin_columns
 
 Predict = Callable[[Any, Any], np.ndarray]  # Of rows in memory, and their base margin or None.
 
@@ -25,13 +25,11 @@ def predict_cube(
     lead = max(columns, key=lambda column: (column.ndim, column.chunks is not None))
     cells = xr.broadcast(lead, *columns)[0] if any(set(c.dims) - set(lead.dims) for c in columns) else lead
     for name, value in ("base_margin", base_margin), ("where", where):
-        if value is not None and not is_instance(value, "xarray", "DataArray"):
+        if value is not None and not is_data_array(value):
             raise TypeError(f"With xarray input, {name} must be a DataArray, but is a {type(value).__name__}.")
     if where is not None and where.dtype != bool:
         raise ValueError(f"where must be boolean, but has dtype {where.dtype}. Give a comparison, such as `mask == 1`.")
-    margins = [] if base_margin is None else [base_margin]
-    if margins and set(base_margin.dims) - set(cells.dims):
-        margins = as_variables(base_margin, cells.dims)[0]
+    margins = [] if base_margin is None else margin_columns(base_margin, cells)
     inputs = [aligned(xr.DataArray(True) if where is None else where, cells, "where")]
     inputs += [
         *(aligned(column, cells, "X") for column in columns),
@@ -61,7 +59,7 @@ def predict_cube(
 def _columns_of(X: Any, schema: Schema) -> list[Any]:
     """Return a model's columns of an xarray Dataset, or of a DataArray along whichever dimension holds them."""
     cell_dims: list[Hashable] = list(X.dims)
-    if is_instance(X, "xarray", "DataArray"):
+    if is_data_array(X):
         named = [dim for dim in X.indexes if set(schema.names or [None]) <= set(map(str, X.indexes[dim]))]
         sized = named or [dim for dim in X.dims if X.sizes[dim] == schema.n_columns]
         if not sized or (len(sized) > 1 and X.ndim > 2):
