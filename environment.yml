@@ -4,27 +4,27 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.11
-  - cloudpickle>=3.0
-  - dask-core>=2026.1.1,<2026.12
-  - distributed>=2026.1.1,<2026.12
-  - fsspec>=2025.5.1
-  - llvmlite>=0.48
+  - python>=3.14
+  - cloudpickle>=3.1.2
+  - dask-core>=2027.1,<2027.2
+  - distributed>=2027.1,<2027.2
+  - fsspec>=2026.9
+  - llvmlite>=0.50
   - matplotlib-base
-  - narwhals>=2
-  - numba>=0.66,<0.70
-  - numpy>=2
-  - orjson>=3.9.15
-  - pandas>=2.2.2
-  - psutil>=5.9.4
-  - pyarrow>=17
-  - pybase64>=1.3
-  - scikit-learn>=1.7
-  - scipy>=1.13
-  - threadpoolctl>=3.1
-  - tqdm>=4.66
+  - narwhals>=2.31
+  - numba>=0.68.1,<0.70
+  - numpy>=2.5
+  - orjson>=3.13
+  - pandas>=3.1
+  - psutil>=7.2
+  - pyarrow>=27
+  - pybase64>=1.6
+  - scikit-learn>=1.10
+  - scipy>=1.18
+  - threadpoolctl>=3.8
+  - tqdm>=4.70
   - xarray
-  - zarr>=3.1
+  - zarr>=3.5
   - pip
   - pip:
       - -e .

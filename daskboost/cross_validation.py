@@ -256,7 +256,7 @@ def _means(folds: Sequence[Measured]) -> Measured:
     }
 
 
-def _table(rounds: list[list[Measured]], with_folds: bool) -> "pd.DataFrame":
+def _table(rounds: list[list[Measured]], with_folds: bool) -> pd.DataFrame:
     import pandas as pd
 
     columns: dict[str, np.ndarray] = {}

@@ -55,7 +55,7 @@ def check_argument(name: str, value: Any, values: Range) -> None:
 def _is_size(value: Any) -> bool:
     try:
         return not isinstance(value, bool) and parse_bytes(value) >= LEAST_MEMORY_LIMIT
-    except (ValueError, TypeError, AttributeError, OverflowError):
+    except ValueError, TypeError, AttributeError, OverflowError:
         return False
 
 
@@ -74,7 +74,7 @@ class Needs(NamedTuple):
     """The setting without which an option would be ignored."""
 
     text: str
-    holds: Callable[["Options"], bool]
+    holds: Callable[[Options], bool]
 
 
 def _when(name: str, *values: Any) -> Needs:
@@ -89,7 +89,7 @@ LINE_SEARCH = Needs("line_search=True or an optimizer that implies it", lambda o
 FIXED_STEP = Needs("optimizer='gradient' and line_search=False", lambda options: not options.searches_line)
 
 
-def _asks_for_sampling(options: "Options") -> bool:
+def _asks_for_sampling(options: Options) -> bool:
     return options.subsample is not None or options.sampling_method == "gradient_based"
 
 

@@ -227,7 +227,7 @@ def _checked_dataset(given: Given, reference: Dataset | None, options: Options, 
     data = given.X.continued(initial) if initial else given.X
     if reference is not None and not (
         data.schema == reference.schema
-        and all(map(np.array_equal, data.binning.layout, reference.binning.layout))
+        and all(map(np.array_equal, data.binning.layout, reference.binning.layout, strict=True))
         and np.array_equal(data.binning.cuts.values, reference.binning.cuts.values)
     ):
         raise ValueError("It is binned differently from the training data. Make it with reference=training_set.")

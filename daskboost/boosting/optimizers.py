@@ -49,7 +49,7 @@ class LastLosses(ShardStep):
         return [self.loss.per_block(before), self.loss.per_block(rows)]
 
     def combine(self, a: list[Any], b: list[Any]) -> list[Any]:
-        return list(map(self.loss.combine, a, b))
+        return list(map(self.loss.combine, a, b, strict=True))
 
 
 class Accelerated(Optimizer):

@@ -43,7 +43,7 @@ class _Trial(NamedTuple):
     higher_is_better: bool  # False also if the metric never moved.
 
     @classmethod
-    def of(cls, model: Model, n_earlier: int) -> "_Trial":
+    def of(cls, model: Model, n_earlier: int) -> _Trial:
         assert model.best_iteration is not None
         *_, values = model.history["valid_0"].values()
         best = model.best_iteration - n_earlier

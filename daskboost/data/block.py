@@ -72,12 +72,12 @@ class Block:
         return codes | {name: array for name, array in others.items() if array is not None}
 
     @classmethod
-    def from_arrays(cls, first_row: int, arrays: Mapping[str, Any]) -> "Block":
+    def from_arrays(cls, first_row: int, arrays: Mapping[str, Any]) -> Block:
         codes = arrays["codes"] if "codes" in arrays else SparseCodes(arrays["starts"], arrays["bins"])
         others: list[Any] = [arrays.get(name) for name in _ROW_ARRAYS]
         return cls(first_row, codes, *others)
 
-    def slice(self, start: int, stop: int) -> "Block":
+    def slice(self, start: int, stop: int) -> Block:
         """Return the rows from `start` to `stop`, counted within this block. Both must be query boundaries."""
         if start == 0 and stop == self.n_rows:
             return self
@@ -96,7 +96,7 @@ class Block:
             slice_queries(self.query_starts, start, stop),
         )
 
-    def take(self, rows: np.ndarray) -> "Block":
+    def take(self, rows: np.ndarray) -> Block:
         """Return a copy of these rows, which ascend. Queries that lose all their rows are gone."""
         codes: np.ndarray | SparseCodes
         if isinstance(self.codes, SparseCodes):

@@ -20,7 +20,7 @@ class DatasetInfo(NamedTuple):
     summary: Summary
     query_starts: np.ndarray | None
 
-    def followed_by(self, other: "DatasetInfo") -> "DatasetInfo":
+    def followed_by(self, other: DatasetInfo) -> DatasetInfo:
         """Describe these rows and then others in the same bins, which must come with the same arguments."""
         own, new = self.summary, other.summary
         for what, before, now in [

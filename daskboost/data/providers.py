@@ -147,7 +147,7 @@ class CachedBlocks(BlockProvider):
             held = [_trim(blocks, start, stop) if isinstance(blocks, list) else blocks for blocks in held]
         return Task(None, _recut, start, stop, max_rows, *held)
 
-    def followed_by(self, other: "CachedBlocks", query_starts: np.ndarray | None) -> "CachedBlocks":
+    def followed_by(self, other: CachedBlocks, query_starts: np.ndarray | None) -> CachedBlocks:
         graph = (self.graph or {}) | (other.graph or {})
         return CachedBlocks(
             [*self.sources, *other.sources], join_starts([self.edges, other.edges]), query_starts, graph or None

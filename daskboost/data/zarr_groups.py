@@ -31,7 +31,7 @@ def read_attributes(group: Location) -> dict[str, Any]:
     """Return a group's attributes. There are none if it is not a zarr group."""
     try:
         return dict(orjson.loads((group / METADATA).read())["attributes"])
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError, KeyError):
+    except FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError, KeyError:
         return {}
 
 

@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from dask.tokenize import normalize_token
@@ -32,10 +32,9 @@ _CLASSIFYING = one_of(_BINARY, _MULTICLASS, "multi:softmax")
 
 Arguments = dict[str, Any]  # of `train`: the data and the options
 EachSet = Sequence[Any] | None  # an entry for each evaluation set
-Kind = TypeVar("Kind", bound=type)
 
 
-def _suggesting_names(kind: Kind) -> Kind:
+def _suggesting_names[Kind: type](kind: Kind) -> Kind:
     """Have a dataclass's constructor answer an unknown name as `train` does, with the nearest option."""
     construct, known = vars(kind)["__init__"], {field.name for field in fields(kind)}
 

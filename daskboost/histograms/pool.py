@@ -43,7 +43,7 @@ class PoolSlots(NamedTuple):
     least_rows: int
 
     @classmethod
-    def of(cls, limits: PoolLimits, slot_bytes: int, n_columns: int = 0, least_rows: int = 0) -> "PoolSlots":
+    def of(cls, limits: PoolLimits, slot_bytes: int, n_columns: int = 0, least_rows: int = 0) -> PoolSlots:
         n_slots = min(limits.most_slots, limits.most_bytes // slot_bytes)
         is_splittable = np.empty((n_slots, n_columns), np.bool_)
         return cls(np.empty(n_slots, np.int32), is_splittable, np.zeros(1, _CURSORS), limits.max_depth, least_rows)

@@ -30,12 +30,12 @@ class SparseArena(NamedTuple):
     extent: np.ndarray  # _EXTENT (1,)
 
     @classmethod
-    def of(cls, n_slots: int, n_shares: int, most_bytes: int, lanes: int) -> "SparseArena":
+    def of(cls, n_slots: int, n_shares: int, most_bytes: int, lanes: int) -> SparseArena:
         extent = np.array([(0, 0, most_bytes // (8 * lanes + 4))], _EXTENT)
         runs, edges = np.zeros((n_slots + 1, n_shares, 2), np.int64), np.zeros(n_shares + 1, np.int64)
         return cls(ListedBins.empty(0, lanes), runs, edges, extent)
 
-    def with_room(self, n_bins: int, batch_bins: int, owners: np.ndarray, scale: FixedPoint) -> "SparseArena":
+    def with_room(self, n_bins: int, batch_bins: int, owners: np.ndarray, scale: FixedPoint) -> SparseArena:
         """Return the arena with room for this many bins at its top.
 
         It is allocated with room for a full cache and then `batch_bins`, which takes memory only once it is used.

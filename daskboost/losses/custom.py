@@ -133,7 +133,7 @@ class CustomMetric(Metric):
     @classmethod
     def of(
         cls, function: Callable[..., float], response: Callable[[np.ndarray], np.ndarray], link: Link | None
-    ) -> "CustomMetric":
+    ) -> CustomMetric:
         name = _name_of(function)
         # scikit-learn ends a name in "_score" exactly when higher is better.
         higher_is_better = bool(getattr(function, "higher_is_better", name.endswith("_score")))

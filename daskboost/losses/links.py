@@ -89,7 +89,7 @@ class Labels(NamedTuple):
     high: float = math.inf
     integers: bool = False
 
-    def covers(self, other: "Labels") -> bool:
+    def covers(self, other: Labels) -> bool:
         return self.low <= other.low and other.high <= self.high and (other.integers or not self.integers)
 
     def check(self, low: float, high: float, integers: bool, argument: str, user: str) -> None:

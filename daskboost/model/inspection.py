@@ -27,7 +27,7 @@ def feature_importance(model: Ensemble, kind: str) -> np.ndarray:
     return totals.astype(np.float64)
 
 
-def node_frame(model: Ensemble) -> "pd.DataFrame":
+def node_frame(model: Ensemble) -> pd.DataFrame:
     """Return the table that `Model.to_frame` gives, with the rounds' multipliers folded into the values."""
     import pandas as pd
 

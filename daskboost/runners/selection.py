@@ -79,7 +79,7 @@ def _cluster_runner(context: FitContext, options: Options, client: Any, on_error
     return ClusterCaller(context, options, monitor)
 
 
-def _should_run_here(context: FitContext, options: Options, monitor: "ClusterMonitor") -> bool:
+def _should_run_here(context: FitContext, options: Options, monitor: ClusterMonitor) -> bool:
     """Rows on the cluster are fetched only for an objective that cannot go to them. Rows in this process may stay."""
     from daskboost.runners.cluster.worker_group import can_send, upload_rate
 

@@ -29,7 +29,7 @@ class ThreadRunner(Runner):
 
     name, is_local = "threads", True
 
-    def __init__(self, context: FitContext, options: Options, monitor: "ClusterMonitor | None" = None) -> None:
+    def __init__(self, context: FitContext, options: Options, monitor: ClusterMonitor | None = None) -> None:
         super().__init__(context)
         self._monitor = monitor
         self.store = ShardStore(

@@ -70,7 +70,7 @@ def client_beside(worker: Any) -> Any:
     return Client(worker.scheduler.address, name="daskboost", set_as_default=False, **settings)
 
 
-def event_loop(node: Any) -> "asyncio.AbstractEventLoop":
+def event_loop(node: Any) -> asyncio.AbstractEventLoop:
     return node.loop.asyncio_loop
 
 

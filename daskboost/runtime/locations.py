@@ -30,7 +30,7 @@ def is_url(path: Any) -> bool:
     return isinstance(path, str | os.PathLike) and bool(_URL.match(os.fspath(path)))
 
 
-def locate(path: PathLike, storage_options: StorageOptions = None) -> "Location":
+def locate(path: PathLike, storage_options: StorageOptions = None) -> Location:
     """Return the place that a path or URL names now, whatever later happens to the working directory or to links."""
     check_storage_options(storage_options, path)
     text = os.fspath(path)

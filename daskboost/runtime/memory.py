@@ -31,7 +31,7 @@ class Budget(NamedTuple):
     favours_rows: bool = False  # Paging a sample would cost far more than the histograms that give way to it.
 
     @classmethod
-    def of(cls, memory_limit: int | str | None, worker: Any = None, favours_rows: bool = False) -> "Budget":
+    def of(cls, memory_limit: int | str | None, worker: Any = None, favours_rows: bool = False) -> Budget:
         """Return the stated limit, or else half of what the worker, job, container or machine has free.
 
         The other half is for raw chunks on their way to be binned, and for other fits.

@@ -86,7 +86,7 @@ class ClusterMonitor:
 
     def finished(
         self, futures: list[Future], on_poll: Callable[[], Any] = lambda: None, persists: bool = False
-    ) -> Generator[tuple[int, Any], None, None]:
+    ) -> Generator[tuple[int, Any]]:
         """Yield the position and result of each task as it ends, and release it. Dask reruns those on lost workers.
 
         If it `persists`, the results stay on the workers, and the futures are yielded in their place. Tasks that are

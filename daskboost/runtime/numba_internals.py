@@ -74,7 +74,7 @@ class _CompiledFiles:
     def load(self, key: Any) -> Any:
         try:
             return pickle.loads(self._path(key).read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except OSError, EOFError, pickle.UnpicklingError:
             return None
 
     def save(self, key: Any, compiled: Any) -> None:

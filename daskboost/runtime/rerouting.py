@@ -57,7 +57,7 @@ def compute(
     keys: Sequence[Any],
     on_poll: Callable[[], Any] = lambda: None,
     persists: bool = False,
-) -> Generator[tuple[int, Any], None, None]:
+) -> Generator[tuple[int, Any]]:
     """Yield the position and result of each key, once, as it ends. See `ClusterMonitor.finished`."""
     pending = dict(enumerate(keys))
     for _ in range(_MAX_ATTEMPTS):

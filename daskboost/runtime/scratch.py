@@ -6,7 +6,7 @@ Each thread keeps its own and reuses them: on a Dask worker, faulting in a fresh
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,8 @@ CACHE_LINE_BYTES = 64
 _LONGEST_KEPT_FLOATS = 2**18
 _of_thread = threading.local()
 
-Scratch = TypeVar("Scratch")
 
-
-def thread_scratch(purpose: str, length: int, make: Callable[[int], Scratch]) -> Scratch:
+def thread_scratch[Scratch](purpose: str, length: int, make: Callable[[int], Scratch]) -> Scratch:
     """Return what this thread keeps for `purpose`, after replacing it with ``make(length)`` if it is too short."""
     kept = vars(_of_thread)
     if purpose not in kept or kept[purpose][0] < length:

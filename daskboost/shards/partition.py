@@ -52,12 +52,12 @@ class PartitionScratch(NamedTuple):
     column: np.ndarray  # uint16 (n_rows,): one sparse column, spread out.
 
     @classmethod
-    def _allocate(cls, n_rows: int) -> "PartitionScratch":
+    def _allocate(cls, n_rows: int) -> PartitionScratch:
         goes_right, joint_goes_right = np.zeros(_MAX_CODES, np.uint8), np.zeros(MOST_JOINT_CODES, np.uint8)
         return cls(np.empty(n_rows, np.uint32), goes_right, joint_goes_right, np.zeros(n_rows, np.uint16))
 
     @classmethod
-    def of_thread(cls, n_rows: int) -> "PartitionScratch":
+    def of_thread(cls, n_rows: int) -> PartitionScratch:
         """Return this thread's scratch, with room for at least `n_rows`."""
         return thread_scratch("partition", max(n_rows, MAX_BLOCK_ROWS), cls._allocate)
 

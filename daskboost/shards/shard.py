@@ -52,7 +52,7 @@ class FitConfig:
         return ShardLayout(self.layout, self.n_outputs, self.margin_update.n_arrays)
 
     @cached_property
-    def for_samples(self) -> "FitConfig":
+    def for_samples(self) -> FitConfig:
         return replace(self, margin_update=MarginUpdate(), subsample=1.0, sample_gradients=None)
 
     def grows_trees_on(self, data_set: int) -> bool:
@@ -75,7 +75,7 @@ class Shard(RowState):
         data_set: int,
         config: FitConfig,
         routings: BlockRoutings | None = None,
-        source: "Shard | None" = None,
+        source: Shard | None = None,
     ) -> None:
         """A sample goes on from the round that its `source` has reached. `routings` follow several rounds at once."""
         super().__init__(arrays, first_row, data_set, config.shard_layout, source.bundling if source else None)

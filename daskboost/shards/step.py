@@ -64,7 +64,7 @@ class StepContext:
     def _take(self, shards: list[Shard]) -> None:
         self.shards, self.n_rows = shards, sum(shard.n_rows for shard in shards)
 
-    def _with(self, shards: list[Shard]) -> "StepContext":
+    def _with(self, shards: list[Shard]) -> StepContext:
         context = copy.copy(self)
         context._take(shards)
         return context
@@ -120,14 +120,14 @@ class StepContext:
 
         return run_in_threads(call, groups, n_threads)
 
-    def by_voter(self) -> list["StepContext"]:
+    def by_voter(self) -> list[StepContext]:
         """Return a context for each voter that has rows here."""
         return [self._with(list(shards)) for _, shards in itertools.groupby(self.shards, self._voter_of)]
 
     def _voter_of(self, shard: Shard) -> int:
         return voter_of(row_range_of(shard), self._store.voter_edges)
 
-    def of_round(self, start: RoundStart | None) -> "StepContext":
+    def of_round(self, start: RoundStart | None) -> StepContext:
         """Return the context of the rows that a round learns from. A sample is drawn when it is first needed."""
         if start is None or start.drawn_in is None or not self.shards[0].config.sample_gradients:
             return self

@@ -168,7 +168,7 @@ class TrialLosses(ShardStep):
         return [self.loss.per_block(rows._replace(margins=rows.margins + size * direction)) for size in self.step_sizes]
 
     def combine(self, a: list[Any], b: list[Any]) -> list[Any]:
-        return list(map(self.loss.combine, a, b))
+        return list(map(self.loss.combine, a, b, strict=True))
 
 
 @dataclass

@@ -46,7 +46,7 @@ class ShrunkWorkspace(NamedTuple):
     last: np.ndarray  # _LAST_SEARCH (1,)
 
     @classmethod
-    def of(cls, n_codes: int) -> "ShrunkWorkspace":
+    def of(cls, n_codes: int) -> ShrunkWorkspace:
         sums = np.empty((_N_BINS, 4), np.int64)
         return cls(np.empty(n_codes, _LEVEL), sums, np.empty(_N_BINS), np.empty(1, _LAST_SEARCH))
 

@@ -48,7 +48,7 @@ class SortedWorkspace(NamedTuple):
     items: np.ndarray
 
     @classmethod
-    def of(cls, options: Options, n_codes: int) -> "SortedWorkspace":
+    def of(cls, options: Options, n_codes: int) -> SortedWorkspace:
         return cls(
             max_moved=options.max_cat_threshold,
             max_to_onehot=options.max_cat_to_onehot,

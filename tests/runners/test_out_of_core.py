@@ -56,7 +56,7 @@ def test_scratch_files_are_private_and_always_go(rows, tmp_path, ending):
 
     try:
         fit(*rows, memory_limit="300kB", cache_dir=tmp_path, callbacks=in_round(1, look))
-    except (ZeroDivisionError, KeyboardInterrupt):
+    except ZeroDivisionError, KeyboardInterrupt:
         assert not scratch_files(tmp_path)  # Even while the traceback is alive.
     assert sum(file.st_size for file in files) > 200_000
     assert {file.st_mode & 0o077 for file in files} == {0}

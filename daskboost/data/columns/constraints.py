@@ -58,5 +58,5 @@ def _as_list(given: Any, argument: str) -> list[Any]:
     """Return constraints as a list. As in XGBoost, they may be given as text, such as "(1,0,-1)"."""
     try:
         return list(json.loads(given.replace("(", "[").replace(")", "]")) if isinstance(given, str) else given)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise ValueError(f"{argument} must be a list, but is {given!r}.") from None

@@ -196,7 +196,7 @@ def numbers(column: Any, subject: str) -> np.ndarray:
         raise ValueError(f"Complex data not supported: {subject} has dtype {column.dtype}.")
     try:
         array = _to_arrow(column)
-    except (pa.ArrowException, OverflowError):  # Python objects of several types.
+    except pa.ArrowException, OverflowError:  # Python objects of several types.
         return _mixed_numbers(column, subject)
     return _arrow_numbers(array, subject)
 

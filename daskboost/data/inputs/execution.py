@@ -90,7 +90,7 @@ class Executor(NamedTuple):
         """Return a context in which all graphs that read lazy data share what is known of the workers."""
         return watching(self.client, self.worker_timeout) if self.client and is_lazy else contextlib.nullcontext()
 
-    def monitor(self) -> "ClusterMonitor":
+    def monitor(self) -> ClusterMonitor:
         """Return a monitor of the cluster, for a `with` block."""
         from daskboost.runtime.monitor import ClusterMonitor
 

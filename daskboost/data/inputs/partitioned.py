@@ -28,7 +28,7 @@ class PartitionedArray(da.Array):
 
     __slots__ = ()
 
-    def _joined(self, n_chunks: int) -> "PartitionedArray":
+    def _joined(self, n_chunks: int) -> PartitionedArray:
         keys, name = list(flatten(self.__dask_keys__())), new_name("join")
         edges = [*(int(i * (len(keys) / n_chunks)) for i in range(n_chunks)), len(keys)]  # as Dask's `repartition`
         layer: Graph = {}

@@ -180,7 +180,7 @@ class Source:
         is_plain = isinstance(self.example, np.ndarray) and self.example.dtype.kind in NUMERIC_KINDS
         return self.n_rows * (self.entries_per_row * (self.example.itemsize if is_plain else 16) + 8 * len(self.chunks))
 
-    def only(self, *names: str) -> "Source":
+    def only(self, *names: str) -> Source:
         """Return a source that reads only these arguments."""
         held, chunks = ({name: own[name] for name in names if name in own} for own in (self.held, self.chunks))
         return replace(self, held=held, chunks=chunks)

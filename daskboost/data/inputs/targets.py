@@ -28,7 +28,7 @@ class Targets(NamedTuple):
     def take(self, rows: slice) -> Self:
         return type(self)(self.labels[rows], *(None if other is None else other[..., rows] for other in self[1:]))
 
-    def filled(self, summary: "Summary") -> Self:
+    def filled(self, summary: Summary) -> Self:
         """Replace the values in rows of weight zero that a loss could not take, since losses see those rows too."""
         labels, weights, margin = self
         if counted_rows(weights) is None:
@@ -150,7 +150,7 @@ def read_target(column: Any, argument: str, first_row: int, counted: np.ndarray 
     """Return what `as_column` gave as a new float64 array, rows last. It must be finite in the `counted` rows."""
     try:
         values = _as_numbers(column, argument)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         if counted is None:
             raise
         values = np.full(column.shape[::-1], np.nan)  # Perhaps only rows that do not count hold something else.

@@ -36,7 +36,7 @@ _MOST_INPUTS = 8  # A task that needs more shared results, as after a shuffle, w
 _PATIENCE_SECONDS = 60  # With no task ending for so long, the running ones may be waiting for this one.
 
 
-def throttle_for(executor: Executor, graph: Graph, X: Chunks) -> "Throttle":
+def throttle_for(executor: Executor, graph: Graph, X: Chunks) -> Throttle:
     """Return a throttle, which does nothing if every thread that will read X has room for its chunks."""
     if all(key not in graph or isinstance(graph[key], TaskRef) for keys in X.keys for key in keys):
         return Throttle()  # The chunks are persisted, so there is no need to ask the scheduler.

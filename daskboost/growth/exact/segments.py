@@ -24,7 +24,7 @@ class NodeEntries(NamedTuple):
     n_segments: np.ndarray  # int64 (n_columns,)
 
     @classmethod
-    def of(cls, table: np.ndarray, n_entries: int, most_nodes: int) -> "NodeEntries":
+    def of(cls, table: np.ndarray, n_entries: int, most_nodes: int) -> NodeEntries:
         room = np.clip(table["n_entries"], 1, most_nodes)
         return cls(
             np.empty(n_entries, np.int64), np.empty(room.sum(), SEGMENT), np.cumsum(room) - room, np.zeros_like(room)

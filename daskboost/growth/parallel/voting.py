@@ -94,7 +94,7 @@ class Voting(WorkerSearch):
             n_bins = starts[-1] + 1
         return iter(groups.values())
 
-    def _search_elected(self, wanted: "_Wanted", criteria: SplitCriteria) -> None:
+    def _search_elected(self, wanted: _Wanted, criteria: SplitCriteria) -> None:
         candidates = SplitCandidates.empty(1, 1, self._workspace.categorical.most_right_codes())
         candidates.nodes[0] = wanted.task["built"][0]
         finder = SplitFinder(

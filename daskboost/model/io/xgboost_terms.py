@@ -161,7 +161,7 @@ def feature_names(schema: Schema) -> list[str]:
         return names
     try:
         labels = list(map(ast.literal_eval, names))
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return names
     return [" ".join(map(str, label)) for label in labels] if all(type(x) is tuple for x in labels) else names
 

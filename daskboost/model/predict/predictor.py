@@ -115,7 +115,7 @@ class Predictor:
         return self._forest.narrowed()
 
     @cached_property
-    def _narrow(self) -> "Predictor":
+    def _narrow(self) -> Predictor:
         """The same model for rows that hold only the columns that it uses."""
         forest, columns = self._narrowed
         return Predictor(forest, self._n_levels[columns], self._absent_values[columns], self._n_outputs)

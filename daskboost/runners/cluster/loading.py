@@ -43,7 +43,7 @@ class ShardLoader:
         try:
             self._bin_on_workers([part for part in parts if datasets[part.data_set].is_lazy])
             self._bin_here([part for part in parts if not datasets[part.data_set].is_lazy], inventories)
-        except (WorkerLost, TrainingInterrupted, ScratchError):
+        except WorkerLost, TrainingInterrupted, ScratchError:
             raise
         except Exception as error:
             if is_first_reading:  # This is an error in the input.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from daskboost.runners.cluster.placement import balance_rows, balance_voters, tiling
 from daskboost.runners.cluster.session import Assignment, Inventory, WorkerSession
-from daskboost.runners.cluster.transport import Serial, T, WorkerRPC, all_of
+from daskboost.runners.cluster.transport import Serial, WorkerRPC, all_of
 from daskboost.runners.context import FitContext
 from daskboost.runtime.monitor import wait_for
 from daskboost.shards.row_state import TRAINING_SET
@@ -26,7 +26,7 @@ class Sessions(NamedTuple):
     check: Callable[[Collection[str]], None]  # It raises if one of the given workers is gone.
     serials: Iterator[Serial]
 
-    def call(self, method: Callable[..., T], arguments: Mapping[str, Any]) -> dict[str, T]:
+    def call[T](self, method: Callable[..., T], arguments: Mapping[str, Any]) -> dict[str, T]:
         """Call a method with one argument on the sessions of these addresses, all at once."""
         calls = all_of(lambda address: self.rpc.call(address, method, arguments[address]), arguments)
         return dict(zip(arguments, wait_for(self.rpc.start(calls), partial(self.check, self.addresses)), strict=True))

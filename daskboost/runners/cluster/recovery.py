@@ -2,17 +2,14 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from daskboost.runtime.errors import TrainingInterrupted, WorkerLost
 from daskboost.runtime.spilling import ScratchError
 
 _MAX_ATTEMPTS = 10  # A step that kills every worker it meets must not be tried for ever.
 
-T = TypeVar("T")
 
-
-def with_recovery(action: Callable[[], T], on_loss: Callable[[str], None]) -> T:
+def with_recovery[T](action: Callable[[], T], on_loss: Callable[[str], None]) -> T:
     """Return the result of `action`. Before each new attempt it calls `on_loss`, the first time with the cause."""
     for attempt in range(_MAX_ATTEMPTS):
         try:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
 
 from daskboost.runners.base import FAN_IN
 from daskboost.runners.cluster.sockets import Check, FramedSocket, has_socket
@@ -11,10 +10,8 @@ from daskboost.runners.cluster.transport import Payload, Reply, WorkerRPC
 from daskboost.runtime.errors import WorkerLost
 from daskboost.runtime.monitor import wait_for
 
-S = TypeVar("S", range, Sequence[str])
 
-
-def subtrees(members: S) -> list[S]:
+def subtrees[S: (range, Sequence[str])](members: S) -> list[S]:
     """Divide some workers into at most FAN_IN even runs."""
     n_runs = min(FAN_IN, len(members))
     return [members[len(members) * k // n_runs : len(members) * (k + 1) // n_runs] for k in range(n_runs)]

@@ -78,12 +78,12 @@ class FramedSocket:
             if rest := self._unsent.popleft()[n_sent:]:
                 self._unsent.appendleft(rest)
 
-    def read(self, check: Check, writers: Collection["FramedSocket"] = ()) -> list[memoryview]:
+    def read(self, check: Check, writers: Collection[FramedSocket] = ()) -> list[memoryview]:
         """Return the next frames. While it waits, `writers` go on sending."""
         [n_frames] = self._read(8, check, writers).cast("Q")
         return [self._read(size, check, writers) for size in self._read(8 * n_frames, check, writers).cast("Q")]
 
-    def _read(self, n_bytes: int, check: Check, writers: Collection["FramedSocket"]) -> memoryview:
+    def _read(self, n_bytes: int, check: Check, writers: Collection[FramedSocket]) -> memoryview:
         frame = (self._large_buffer(n_bytes) if n_bytes >= LEAST_FRAME_BYTES else np.empty(n_bytes, np.uint8)).data
         rest = frame
         while rest:
@@ -103,13 +103,13 @@ class FramedSocket:
         return lent
 
     @classmethod
-    def flush(cls, writers: Collection["FramedSocket"], check: Check) -> None:
+    def flush(cls, writers: Collection[FramedSocket], check: Check) -> None:
         """Wait until the system has taken all that these sockets have to send."""
         while any(writer._unsent for writer in writers):
             cls._wait(None, writers, check)
 
     @staticmethod
-    def _wait(reader: "FramedSocket | None", writers: Collection["FramedSocket"], check: Check) -> None:
+    def _wait(reader: FramedSocket | None, writers: Collection[FramedSocket], check: Check) -> None:
         events = {writer._socket: selectors.EVENT_WRITE for writer in writers if writer._unsent}
         if reader:
             events[reader._socket] = events.get(reader._socket, 0) | selectors.EVENT_READ
@@ -117,7 +117,7 @@ class FramedSocket:
             try:
                 for watched, mask in events.items():
                     selector.register(watched, mask)
-            except (OSError, ValueError):
+            except OSError, ValueError:
                 raise WorkerLost("a connection to a worker was closed") from None
             if not selector.select(POLL_SECONDS):
                 check()
@@ -129,7 +129,7 @@ class FramedSocket:
         """Return the number of bytes that could be moved without waiting."""
         try:
             n_moved = move(data)
-        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        except BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError:
             return 0
         except OSError as error:
             raise WorkerLost(f"a connection to a worker broke ({error})") from None

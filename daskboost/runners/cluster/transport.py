@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NamedTuple, Self
 
 import cloudpickle
 import numpy as np
@@ -23,9 +23,6 @@ PROBE_BYTES = 2**20  # What bandwidth is measured with. Less would pass a rate l
 
 # Smaller arrays are copied into the pickle, since a frame of their own costs more than the copy.
 LEAST_FRAME_BYTES = 2**16
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def probe_rate(seconds: float, latency: float) -> float:
@@ -151,7 +148,7 @@ class WorkerRPC:
     def start(self, coroutine: Coroutine) -> Future:
         return asyncio.run_coroutine_threadsafe(coroutine, event_loop(self.node))
 
-    async def call(
+    async def call[**P, T](
         self, address: str, method: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Return the result of a function that is called with the worker's session, and then these arguments."""

@@ -16,7 +16,7 @@ from daskboost.model.report import WorkerReport
 from daskboost.runners.cluster.recovery import with_recovery
 from daskboost.runners.cluster.session import Inventory, SessionSettings, WorkerSession
 from daskboost.runners.cluster.tasks import can_open, join_fit, keepalive, leave_fit
-from daskboost.runners.cluster.transport import PROBE_BYTES, P, Payload, T, WorkerRPC, all_of, probe_rate
+from daskboost.runners.cluster.transport import PROBE_BYTES, Payload, WorkerRPC, all_of, probe_rate
 from daskboost.runtime.errors import TrainingInterrupted, WorkerLost
 from daskboost.runtime.monitor import ClusterMonitor
 
@@ -71,7 +71,7 @@ class WorkerGroup:
             self._next_shown = time.monotonic() + _SHOWN_SECONDS
             self.monitor.start(_hold(self.client.submit(int, number, key=("daskboost-round", self.fit_id, number))))
 
-    def call(
+    def call[**P, T](
         self, address: str, method: Callable[Concatenate[WorkerSession, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Return the result of a function that is called with one worker's session."""
@@ -126,12 +126,12 @@ def upload_rate(monitor: ClusterMonitor) -> float:
     return with_recovery(measure, lambda cause: None)
 
 
-def _run_on_a_worker(monitor: ClusterMonitor, function: Callable[[Any], T], argument: Any) -> T:
+def _run_on_a_worker[T](monitor: ClusterMonitor, function: Callable[[Any], T], argument: Any) -> T:
     address = min(monitor.wait_for_workers())
     return monitor.result(_run(monitor.client, address, function, argument), [address])
 
 
-async def _run(client: Any, address: str, function: Callable[..., T], *arguments: Any) -> T:
+async def _run[T](client: Any, address: str, function: Callable[..., T], *arguments: Any) -> T:
     try:
         return (await client.run(function, *arguments, workers=[address]))[address]
     except OSError as error:
