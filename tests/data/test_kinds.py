@@ -174,7 +174,7 @@ def test_levels_are_found_inside_the_quotes_that_a_space_after_a_comma_leaves():
 )
 def test_a_trailing_separator_does_not_change_the_model(options):
     X = pd.DataFrame(np.random.default_rng(1).normal(size=(N, 7)), columns=list("abcdefg"))
-    saved = [pd.read_csv(io.StringIO(X.to_csv(index=False, lineterminator=end))) for end in ("\n", ",\n")]
+    saved = [pd.read_csv(io.StringIO(X.to_csv(index=False).replace("\n", end))) for end in ("\n", ",\n")]
     assert saved[1].shape[1] == 8
     clean, other = (daskboost.train(rows, X.sum(axis=1), n_estimators=5, **options).predict(rows) for rows in saved)
     assert_array_equal(other, clean)

@@ -107,9 +107,9 @@ def test_a_local_zarr_store_is_decompressed_on_the_fits_own_threads(rows, expect
     zarr.create_array(tmp_path / "X", data=rows[0], chunks=(3000, 3))
     threads, decode = set(), numcodecs.Zstd.decode
 
-    def noting_decode(*arguments):
+    def noting_decode(*arguments, **keywords):
         threads.add(threading.current_thread().name.partition("_")[0])
-        return decode(*arguments)
+        return decode(*arguments, **keywords)
 
     monkeypatch.setattr(numcodecs.Zstd, "decode", noting_decode)
     monkeypatch.setattr("daskboost.data.inputs.chunks._BAND_BYTES", (1, 2**27))  # Several, as a large store has.
