@@ -21,7 +21,7 @@ from daskboost.boosting.evaluation import (
     training_rows,
 )
 from daskboost.boosting.fit import final_report, open_booster, prepare
-from daskboost.boosting.progress import Display
+from daskboost.boosting.progress import Display, ModelAfter
 from daskboost.boosting.rounds import run_rounds
 from daskboost.boosting.stopping import chooses_round
 from daskboost.data.block import Block
@@ -37,8 +37,9 @@ from daskboost.data.folds import (
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.views import Ranges, Select
 from daskboost.losses.base import Reduce
+from daskboost.losses.catalog import objective_from
 from daskboost.losses.metrics import make_metrics
-from daskboost.losses.objectives import Objective, objective_from
+from daskboost.losses.objectives import Objective
 from daskboost.model.model import Model
 from daskboost.options import AUTO, FLAG, Options, check_argument, integer
 from daskboost.runners.base import Runner
@@ -174,11 +175,11 @@ def _selections(
     """Return what selects the training rows and then the held-out rows of each fold, in turn."""
     info = ranges.info
     if splitter:
-        labels = np.concatenate(ranges.each_block(operator.attrgetter("labels")))
+        labels = np.concatenate(ranges.each_block(operator.attrgetter("labels.T")))
         return listed_selections(splitter.split(np.empty((info.n_rows, 0)), labels, numbers), info.n_rows, _MOST_FOLDS)
     if numbers is not None:
         return numbered_selections(numbers, _MOST_FOLDS)
-    n_classes = count_classes(info.summary, objective.n_outputs)
+    n_classes = count_classes(info.summary, objective.n_classes)
     return Folds.deal(ranges.each_block, n_folds, n_classes, seed).selections(n_folds)
 
 
@@ -245,8 +246,15 @@ def _chosen_rounds(boosters: list[Booster], n_at_once: int, display: Display) ->
         rounds.append(next(boosted))
         return boosters[0].records[len(rounds) - 1]._replace(measured=_means(rounds[-1]), shown=None)
 
-    best = run_rounds(boost, boosters[0], display)
+    def models() -> ModelAfter:
+        return functools.partial(_fold_models, [booster.model_after() for booster in boosters])
+
+    best = run_rounds(boost, boosters[0], display, models)
     return rounds if best is None or options.keep_last_ensemble else rounds[: best + 1]
+
+
+def _fold_models(folds: list[ModelAfter], n_rounds: int) -> list[Model]:
+    return [model_after(n_rounds) for model_after in folds]
 
 
 def _means(folds: Sequence[Measured]) -> Measured:

@@ -63,8 +63,21 @@ def _is_callbacks(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(map(callable, value))
 
 
+def _is_list_of(value: Any, values: Range) -> bool:
+    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    return is_list and len(value) > 0 and all(map(values.accepts, value))
+
+
+def _is_quantiles(value: Any) -> bool:
+    return _OPEN_UNIT.accepts(value) or (_is_list_of(value, _OPEN_UNIT) and bool((np.diff(value) > 0).all()))
+
+
+def _is_rate(value: Any) -> bool:
+    return POSITIVE.accepts(value) or callable(value) or _is_list_of(value, NON_NEGATIVE)
+
+
 POSITIVE, NON_NEGATIVE = interval("(0, inf)"), interval("[0, inf)")
-FRACTION, UNIT = interval("(0, 1]"), interval("[0, 1]")
+FRACTION, UNIT, _OPEN_UNIT = interval("(0, 1]"), interval("[0, 1]"), interval("(0, 1)")
 FLAG = instance("True or False", bool, np.bool_)
 PATH = instance("a path", str, os.PathLike)
 LIST = Range("a list", lambda value: np.iterable(value) and not isinstance(value, str | Mapping))
@@ -82,7 +95,8 @@ def _when(name: str, *values: Any) -> Needs:
 
 
 HIST, EXACT = _when("tree_method", "hist"), _when("tree_method", "exact")
-RANKING, VOTING = _when("objective", "rank:ndcg"), _when("parallelism", "voting")
+NDCG, RANKING = _when("objective", "rank:ndcg"), _when("objective", "rank:ndcg", "rank:pairwise", "rank:map")
+SURVIVAL, VOTING = _when("objective", "survival:aft"), _when("parallelism", "voting")
 BUNDLING, TOLERANT = _when("cat_bundling", "aggregate", "adjacent"), _when("pruning", "tolerant")
 SORTED = Needs("cat_split='sorted'", lambda options: options.cat_split != "shrunk")
 LINE_SEARCH = Needs("line_search=True or an optimizer that implies it", lambda options: options.searches_line)
@@ -123,15 +137,18 @@ class Options:
     huber_hessian: Any = option(OBJECTIVE, None, one_of("exact", "scaled"),
         "The second derivative, as in XGBoost, or one that follows the size of the residuals. "
         "None: see [defaults](defaults.md).", _when("objective", "reg:pseudohubererror"))
-    quantile_alpha: float = option(OBJECTIVE, 0.5, interval("(0, 1)"),
-        "The quantile to predict.", _when("objective", "reg:quantileerror"))
+    quantile_alpha: Any = option(OBJECTIVE, 0.5, Range("a number in (0, 1), or a rising list of them", _is_quantiles),
+        "The quantile to predict, or [several](quantiles.md).", _when("objective", "reg:quantileerror"))
     tweedie_variance_power: float = option(OBJECTIVE, 1.5, interval("[1, 2]"),
         "The Tweedie index: 1 is Poisson, 2 is gamma.", _when("objective", "reg:tweedie"))
+    aft_loss_distribution: str = option(OBJECTIVE, "normal", one_of("normal", "logistic", "extreme"),
+        "The distribution of the noise in the logarithm of a [survival time](survival.md).", SURVIVAL)
+    aft_loss_distribution_scale: float = option(OBJECTIVE, 1.0, POSITIVE, "The scale of that noise.", SURVIVAL)
     label_gain: Any = option(OBJECTIVE, None, LIST,
-        "The gain of each relevance label, at least five. None: 2^label - 1.", RANKING)
+        "The gain of each relevance label, at least five. None: 2^label - 1.", NDCG)
     ndcg_truncation: int = option(OBJECTIVE, 100, integer(1),
-        "The number of top rows in the ideal DCG that normalises a query.", RANKING)
-    use_dcg: bool = option(OBJECTIVE, False, FLAG, "Optimise DCG: do not normalise queries.", RANKING)
+        "The number of top rows in the ideal DCG that normalises a query.", NDCG)
+    use_dcg: bool = option(OBJECTIVE, False, FLAG, "Optimise DCG: do not normalise queries.", NDCG)
     distance_weight: bool = option(OBJECTIVE, False, FLAG,
         "Divide each pair's weight by 0.01 plus the distance between its scores.", RANKING)
     normalize_lambdas: bool = option(OBJECTIVE, False, FLAG,
@@ -146,8 +163,14 @@ class Options:
         "None: 'auto', but 'plain' for the exact method and for gain='first_order'.",
         Needs("tree_method='hist' and gain='newton'",
               lambda options: options.defaults != "auto" or options.allows_automatic_defaults))
-    learning_rate: Any = option(TREES, None, POSITIVE,
-        "The factor on each tree's leaves. None: see [defaults](defaults.md).", FIXED_STEP)
+    learning_rate: Any = option(TREES, None, Range("a number in (0, inf), or a function or a list of rates", _is_rate),
+        "The factor on each tree's leaves, or `f(round)` that gives it, from round 0 on. "
+        "None: see [defaults](defaults.md).", FIXED_STEP)
+    num_parallel_tree: int = option(TREES, 1, integer(1, 100_000),
+        "The trees that a round averages for each output, each from its own draws: a [forest](forests.md).",
+        Needs("optimizer='gradient', and no line_search, dropout_rate, random_start or compress_ensemble",
+              lambda options: not (options.searches_line or options.dropout_rate or options.random_start
+                                   or options.compress_ensemble)))
     tree_method: str = option(TREES, "hist", one_of("hist", "exact"),
         "Search binned histograms, or every distinct value of data that fits in memory.")
     grow_policy: Any = option(TREES, None, one_of("depthwise", "lossguide"),
@@ -197,6 +220,10 @@ class Options:
     colsample_bynode: Any = option(SAMPLING, None, FRACTION,
         "The share of the level's columns that a node may use. None: see [defaults](defaults.md).",
         Needs(HIST.text, lambda options: HIST.holds(options) or options.colsample_bynode == 1))
+    feature_weights: Any = option(SAMPLING, None,
+        Range("a list or a dict", lambda value: np.iterable(value) and not isinstance(value, str)),
+        "Each column's odds in those three draws, or a dict of them by name or index, where others have 1. "
+        "A column of weight 0 is never used.")
     max_thresholds: Any = option(SAMPLING, None, integer(0),
         "The most thresholds that a node tries in a numeric column, drawn at random; 0 tries all, and 1 gives "
         "extremely randomised trees. None: see [defaults](defaults.md).", HIST)
@@ -206,7 +233,8 @@ class Options:
         "The most bins in a numeric column. At 256, one of them is kept for missing values.", HIST)
     missing: float = option(BINNING, math.nan, Range("a number", _is_number), "A value that means missing, beside NaN.")
     missing_labels: str = option(BINNING, "error", one_of("error", "drop"),
-        "Refuse rows whose label is NaN or null, or leave them out while reading, in evaluation sets and scores too.")
+        "Refuse rows whose label is NaN or null, or leave them out while reading, in evaluation sets and scores too. "
+        "A row with some of several targets then serves those.")
     feature_names: Any = option(BINNING, None, LIST, "A name for each column of an array.")
     categorical_features: Any = option(BINNING, None, LIST,
         "Names or indices of numeric columns that hold categories. String and category columns always do.")
@@ -264,6 +292,10 @@ class Options:
         "What to measure on `eval_set`; the last one decides stopping. None: the objective's own loss.")
     early_stopping_rounds: Any = option(STOPPING, None, integer(1),
         "Stop after this many rounds without a better value on the last evaluation set.")
+    early_stopping_min_delta: float = option(STOPPING, 0.0, NON_NEGATIVE,
+        "A value counts as better only if it beats the best by more than this.",
+        Needs("early_stopping_rounds, and no stopping_rule",
+              lambda options: bool(options.early_stopping_rounds) and options.stopping_rule is None))
     stopping_rule: Any = option(STOPPING, None,
         Range("a stopping rule, such as daskboost.Tolerant()", lambda value: hasattr(type(value), "needs_training")),
         "One of FastTree's rules, such as `daskboost.GeneralityLoss()`.")
@@ -334,6 +366,8 @@ class Options:
     def _check_combinations(self) -> None:
         if self.max_leaves == 1:
             raise ValueError("max_leaves must be at least 2, or 0 for no limit, but is 1.")
+        if self.n_estimators == AUTO and self.schedules_rate:
+            raise ValueError("n_estimators='auto' needs one learning_rate for all rounds. Give a number for either.")
         if self.smoothing and self.monotone_constraints is not None:
             raise ValueError("smoothing could break monotone_constraints. Use one or the other.")
         if self.tree_method == "exact":
@@ -387,6 +421,10 @@ class Options:
         return self.line_search or self.optimizer != "gradient"
 
     @property
+    def schedules_rate(self) -> bool:
+        return self.learning_rate is not None and not _is_number(self.learning_rate)
+
+    @property
     def seed(self) -> int:
         return self.random_state or 0
 
@@ -398,7 +436,7 @@ class ResolvedOptions(Options):
     """
 
     n_estimators: int
-    learning_rate: float
+    learning_rate: Any  # A number, or a list with one for each round, those of an initial model first.
     grow_policy: str
     max_depth: int
     max_leaves: int
@@ -423,7 +461,8 @@ class ResolvedOptions(Options):
         resolved = {name: getattr(self, name) for name in ResolvedOptions.__annotations__}
         learning = self.learning_options(n_columns)
         del learning["monotone_constraints"]  # A search's criteria hold them.
-        return resolved | {name: value for name, value in learning.items() if not is_default(name, value)}
+        given = {name: value for name, value in learning.items() if not is_default(name, value)}
+        return resolved | given | {"learning_rate": 1.0}  # No search reads it, and a schedule is long.
 
 
 def _plain(value: Any) -> Any:
@@ -454,5 +493,6 @@ _OTHER_NAMES = {
     "num_leaves": "max_leaves",
     "nthread": "n_jobs",
     "seed": "random_state",
+    "min_delta": "early_stopping_min_delta",
     "rate_drop": "dropout_rate",
 }

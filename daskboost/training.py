@@ -1,13 +1,15 @@
 """`train`: from a user's arguments to data sets, and from those to a model."""
 
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskboost.boosting.checkpoints import Checkpoint, reading_options
+from daskboost.boosting.evaluation import usual_set_names
 from daskboost.boosting.fit import fit, prepare
 from daskboost.boosting.progress import Display
 from daskboost.boosting.search import search
@@ -19,12 +21,14 @@ from daskboost.data.inputs.map_rows import is_lazy
 from daskboost.data.inputs.opening import prepared
 from daskboost.data.inputs.targets import EncodedLabels
 from daskboost.growth.exact.data import load_raw_dataset
+from daskboost.losses.catalog import objective_from
 from daskboost.losses.metrics import listed_metrics
-from daskboost.losses.objectives import objective_from
 from daskboost.model.model import Model, load
-from daskboost.options import AUTO, LEAST_MEMORY_LIMIT, Options
+from daskboost.options import AUTO, LEAST_MEMORY_LIMIT, Options, check_argument, instance
 from daskboost.runtime.locations import StorageOptions, check_storage_options, is_url
 from daskboost.runtime.memory import Budget
+
+EachSet = Sequence[Any] | Mapping[str, Any] | None  # An entry for each evaluation set, in their order or by name.
 
 
 class Given(NamedTuple):
@@ -53,10 +57,10 @@ def train(
     sample_weight: Any = None,
     base_margin: Any = None,
     qid: Any = None,
-    eval_set: Sequence[Any] | None = None,
-    sample_weight_eval_set: Sequence[Any] | None = None,
-    base_margin_eval_set: Sequence[Any] | None = None,
-    eval_qid: Sequence[Any] | None = None,
+    eval_set: EachSet = None,
+    sample_weight_eval_set: EachSet = None,
+    base_margin_eval_set: EachSet = None,
+    eval_qid: EachSet = None,
     init_model: Model | str | os.PathLike | None = None,
     **options: Any,
 ) -> Model:
@@ -66,16 +70,18 @@ def train(
     ----------
     X : Dask array or DataFrame, zarr or NumPy array, DataFrame, SciPy sparse matrix, xarray object or Dataset
         The features, of shape (n, n_columns). A `Dataset` brings its own labels, weights, margins and queries.
-    y : array of shape (n,)
-        The labels. This and the other row arguments may be chunked differently from X, or be in memory.
+    y : array of shape (n,) or (n, n_targets)
+        The labels, or for survival the two bounds of each time. This and the other row arguments may be chunked
+        differently from X, or be in memory.
     sample_weight : array of shape (n,), optional
     base_margin : array of shape (n,) or (n, n_outputs), optional
         Each row's margin before any tree, in place of `base_score`.
     qid : array of shape (n,), optional
         Each row's query, for ranking. A query's rows must be consecutive.
-    eval_set : list of (X, y) pairs or Datasets, optional
-        Measured after each round, as "valid_0", "valid_1" and so on. The last one decides early stopping.
-    sample_weight_eval_set, base_margin_eval_set, eval_qid : lists, optional
+    eval_set : list or dict of (X, y) pairs or Datasets, optional
+        Measured after each round, under the dict's keys or as "valid_0", "valid_1" and so on. The last one decides
+        early stopping.
+    sample_weight_eval_set, base_margin_eval_set, eval_qid : lists or dicts, optional
         An array, or None, for each evaluation set.
     init_model : Model, path or open file, optional
         Add `n_estimators` rounds to this model.
@@ -96,7 +102,8 @@ def train(
         "base_margin_eval_set": base_margin_eval_set,
         "eval_qid": eval_qid,
     }
-    sets = [Given(X, y, sample_weight, base_margin, qid), *evaluation_sets(eval_set, extras)]
+    evaluated = evaluation_sets(eval_set, extras)
+    sets = [Given(X, y, sample_weight, base_margin, qid), *evaluated.values()]
     check_validation(checked, has_validation=len(sets) > 1)
     check_storage_options(checked.storage_options, checked.checkpoint_dir, init_model)
     initial = _initial_model(init_model, checked.storage_options)
@@ -111,18 +118,18 @@ def train(
             datasets = [as_dataset(sets[0], None, for_reading, client, initial, display)]
         if is_searched:
             datasets[0] = datasets[0].persisted(checked, client)
-        for position, given in enumerate(sets[1:]):
+        for key, given in zip(eval_set if isinstance(eval_set, Mapping) else itertools.count(), sets[1:], strict=False):
             try:
                 datasets.append(as_dataset(given, datasets[0], checked, client, initial, display))
             except ValueError as error:
-                raise ValueError(f"In eval_set[{position}]: {error}") from error
+                raise ValueError(f"In eval_set[{key!r}]: {error}") from error
         named = [name for name, value in options.items() if value is not None]
         checkpoint = Checkpoint(datasets, checked, initial) if checked.checkpoint_dir else None
         if checkpoint:
             checked = checkpoint.with_recorded_defaults(checked, named, prepare(datasets, checked, initial)[0])
         if checked.n_estimators == AUTO:
             checked = search(datasets, checked, client, initial, display)
-        model = fit(datasets, checked, checkpoint, client, initial, display)
+        model = fit(datasets, checked, checkpoint, client, initial, display, list(evaluated))
     if checkpoint and is_searched:
         checkpoint.remove_trials()
     return model
@@ -160,19 +167,34 @@ def with_shared_memory(options: Options, client: Any, n_shares: int) -> Options:
     return replace(options, memory_limit=max(Budget.of(options.memory_limit).total // n_shares, LEAST_MEMORY_LIMIT))
 
 
-def evaluation_sets(eval_set: Sequence[Any] | None, extras: dict[str, Sequence[Any] | None]) -> list[Given]:
-    entries = [] if eval_set is None else eval_set
+def evaluation_sets(eval_set: EachSet, extras: dict[str, EachSet]) -> dict[str, Given]:
+    """Return the evaluation sets by name."""
+    entries: Any = list(eval_set.values()) if isinstance(eval_set, Mapping) else [] if eval_set is None else eval_set
     if not isinstance(entries, list | tuple) or not all(
         isinstance(entry, Dataset) or (isinstance(entry, list | tuple) and len(entry) == 2) for entry in entries
     ):
-        raise ValueError("eval_set must be a list of (X, y) pairs or Datasets, such as [(X_valid, y_valid)].")
-    for name, values in extras.items():
-        if values is not None and not (isinstance(values, list | tuple) and len(values) == len(entries)):
-            raise ValueError(f"{name} must be a list with an entry for each of the {len(entries)} evaluation sets.")
-    return [
-        Given(*((entry, None) if isinstance(entry, Dataset) else entry), *(v and v[i] for v in extras.values()))
-        for i, entry in enumerate(entries)
-    ]
+        raise ValueError(
+            "eval_set must be a list of (X, y) pairs or Datasets, such as [(X_valid, y_valid)], or a dict of them."
+        )
+    names = list(eval_set) if isinstance(eval_set, Mapping) else usual_set_names(len(entries))
+    for name in names:
+        check_argument("The name of an evaluation set", name, instance("a string", str))
+    listed = [_for_each_set(argument, values, names) for argument, values in extras.items()]
+    return {
+        name: Given(*((entry, None) if isinstance(entry, Dataset) else entry), *own)
+        for name, entry, *own in zip(names, entries, *listed, strict=True)
+    }
+
+
+def _for_each_set(argument: str, values: Any, names: list[str]) -> Sequence[Any]:
+    values = {} if values is None else values
+    if isinstance(values, Mapping):
+        if unknown := [name for name in values if name not in names]:
+            raise ValueError(f"{argument} names the set {unknown[0]!r}, but the evaluation sets are {names}.")
+        return [values.get(name) for name in names]
+    if not (isinstance(values, list | tuple) and len(values) == len(names)):
+        raise ValueError(f"{argument} must be a list with an entry for each of the {len(names)} evaluation sets.")
+    return values
 
 
 def _initial_model(init_model: Any, storage_options: StorageOptions) -> Model | None:

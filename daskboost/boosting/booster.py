@@ -1,7 +1,9 @@
 """The rounds of a fit so far, and the model that they add up to."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from daskboost.boosting.evaluation import Evaluation, Measured, history_of
 from daskboost.boosting.progress import is_logged
 from daskboost.model.model import Model
-from daskboost.model.tree import Round
+from daskboost.model.tree import Ensemble, Round
 from daskboost.options import Options, ResolvedOptions
 from daskboost.runners.base import Runner
 from daskboost.shards.journal import RoundStart
@@ -19,7 +21,7 @@ class Record(NamedTuple):
     """All that is known of a finished round. Rounds are numbered within this fit, without those of an initial model."""
 
     round: Round
-    start: RoundStart
+    starts: tuple[RoundStart, ...]  # One for each of its parallel trees.
     step_size: float | None  # None in checkpoints of release 0.1.0, until a round has had a split
     measured: Measured
     shown: Measured | None = None  # In a round that is logged, the same with the training metrics.
@@ -71,17 +73,32 @@ class Booster(ABC):
 
     def model(self, n_rounds: int | None = None, best_round: int | None = None) -> Model:
         """Return the initial model's rounds and the first `n_rounds` of this fit, with all of this fit's history."""
-        earlier, schema = self.initial.rounds if self.initial else [], self.context.training_set.schema
-        own = [
-            replace(record.round, dropped=tuple(len(earlier) + number for number in record.round.dropped))
-            for record in self.records[:n_rounds]
-        ]
-        return Model(
+        return _extended(self._before_rounds(), self.records, n_rounds, best_round)
+
+    def model_after(self) -> Callable[[int], Model]:
+        """Return what gives the model as it was after some of this fit's rounds. It keeps no rows or runner alive."""
+        return partial(_after, self._before_rounds(), self.records)
+
+    def _before_rounds(self) -> Ensemble:
+        schema = self.context.training_set.schema
+        return Ensemble(
             schema=schema,
             objective=self.context.config.objective.describe(),
             base_margin=self.base_margin,
-            rounds=earlier + own,
+            rounds=self.initial.rounds if self.initial else [],
             options=self.options.learning_options(schema.n_columns),
-            history=history_of(self.measured),
-            best_iteration=None if best_round is None else len(earlier) + best_round,
         )
+
+
+def _after(before: Ensemble, records: list[Record], n_rounds: int) -> Model:
+    return _extended(before, records[:n_rounds])
+
+
+def _extended(before: Ensemble, records: list[Record], n_rounds: int | None = None, best: int | None = None) -> Model:
+    own = [
+        replace(record.round, dropped=tuple(before.n_rounds + number for number in record.round.dropped))
+        for record in records[:n_rounds]
+    ]
+    history = history_of([record.measured for record in records])
+    best_iteration = None if best is None else before.n_rounds + best
+    return Model(**vars(replace(before, rounds=before.rounds + own, history=history, best_iteration=best_iteration)))

@@ -140,6 +140,17 @@ def _splits_at_cuts(model: Model, data: Dataset) -> bool:
     )
 
 
+def _choices_of(record: Record) -> dict[str, Any]:
+    first, *others = (start._asdict() for start in record.starts)
+    return {"start": first, "step_size": record.step_size} | ({"parallel": others} if others else {})
+
+
+def _read_start(stored: dict[str, Any]) -> RoundStart:
+    start = RoundStart(**stored)
+    dropped = tuple((earlier, factor) for earlier, factor in start.dropped)
+    return start._replace(dropped=dropped, chance_factors=tuple(start.chance_factors), row_factors=())
+
+
 class Checkpoint:
     """One file in `checkpoint_dir`: the rounds so far, what the optimiser chose for each, and what they belong to."""
 
@@ -185,14 +196,13 @@ class Checkpoint:
     def _read_records(self) -> None:
         model, rounds = self._model, self._document["rounds"]
         outputs = {tuple(tree.output for tree in finished.trees) for finished in model.rounds}
-        if len(rounds) != model.n_rounds or outputs - {(), tuple(range(model.n_outputs))}:
+        n_parallel = self._document["identity"].get("num_parallel_tree", 1)
+        if len(rounds) != model.n_rounds or outputs - {(), tuple(range(model.n_outputs)) * n_parallel}:
             raise self._refusal("is damaged: its rounds do not match its trees")
         for number, (finished, chosen) in enumerate(zip(model.rounds, rounds, strict=True)):
-            start = RoundStart(**chosen["start"])
-            dropped = tuple((earlier, factor) for earlier, factor in start.dropped)
-            start = start._replace(dropped=dropped, chance_factors=tuple(start.chance_factors))
+            starts = tuple(map(_read_start, [chosen["start"], *chosen.get("parallel", ())]))
             measured = {name: {key: v[number] for key, v in values.items()} for name, values in model.history.items()}
-            self.records.append(Record(finished, start, chosen["step_size"], measured))
+            self.records.append(Record(finished, starts, chosen["step_size"], measured))
         self._n_saved = len(self.records)
 
     def with_recorded_defaults(self, options: Options, named: Collection[str], objective: Objective) -> Options:
@@ -230,8 +240,10 @@ class Checkpoint:
             skipped = {"cuts", "code", "is_searched", "defaults"}  # What the last two led to is compared.
             skipped |= {name for name in WEIGHTED_DEFAULTS if getattr(options, name) is None}
             skipped |= {"n_estimators"} if current["n_estimators"] > stored["n_estimators"] else set()
+            if isinstance(stored.get("learning_rate"), list) and isinstance(current.get("learning_rate"), list):
+                del current["learning_rate"][len(stored["learning_rate"]) :]  # More rounds bring more rates.
             if changes := [
-                f"{name} was {stored.get(name)!r} and is now {current.get(name)!r}"
+                f"{name} was {stored.get(name)!r:.200} and is now {current.get(name)!r:.200}"
                 for name in dict.fromkeys(names)
                 if name not in skipped and stored.get(name) != current.get(name)
             ]:
@@ -249,6 +261,11 @@ class Checkpoint:
         others = [path for path, digest in stored.items() if current.get(path) != digest]
         if others := others + [name for name in self._functions if name not in stored]:
             raise self._refusal(f"was made with other code, or another version of Python: {others[0]} has changed")
+
+    def check_set_names(self, names: Collection[str]) -> None:
+        """Refuse other names for the evaluation sets than the history has."""
+        if self.records and list(self.records[0].measured) != list(names):
+            raise self._refusal(f"measured the sets {list(self.records[0].measured)}, which are now {list(names)}")
 
     def with_recorded_voters(self, options: Options) -> Options:
         """Return `options` with the voters that the fit began with, however many workers there are now."""
@@ -274,7 +291,7 @@ class Checkpoint:
         )
         model = own.to_bytes()
         self._identity["code"] = unchanged(self._identity["code"], digest_code(self._functions))
-        rounds = [{"start": record.start._asdict(), "step_size": record.step_size} for record in records]
+        rounds = list(map(_choices_of, records))
         document = {
             "format": FORMAT,
             "version": VERSION,

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from daskboost.boosting.sampling import can_learn_alone
-from daskboost.data.columns.constraints import interaction_groups, monotone_directions
+from daskboost.data.columns.constraints import column_weights, interaction_groups, monotone_directions
 from daskboost.data.dataset import Dataset
 from daskboost.losses.base import Reduce, Rows
 from daskboost.losses.links import Link
-from daskboost.losses.objectives import Objective, Poisson, PseudoHuber, QuantileError, Tweedie
+from daskboost.losses.objectives import Objective, Poisson, PseudoHuber, QuantileError, SquaredLogError, Tweedie
 from daskboost.losses.score_histogram import label_quantile
 from daskboost.losses.sums import add_totals, ratio, total_to_float, weighted_totals
 from daskboost.options import Options, ResolvedOptions
@@ -49,6 +49,7 @@ _LEAST_SAMPLE, _SAMPLE_PER_ROOT, _SAMPLE_PER_LEVEL, _MOST_DEFAULT_SHARE = 1_500_
 _SAMPLE_PER_ROUND, _MOST_SHARING = 50_000, 10
 _SMALL_LEAVES, _ROWS_PER_LEAF, _GROWN_ROWS = 63, 4000, 1_000_000
 _MOST_SEARCHED_ROWS = 250_000  # Past this, neither small trees nor random thresholds are worth their rounds.
+_FOREST_SHARE = 0.632  # Of the rows, as many as a bootstrap sample has distinct ones.
 _TYPICAL_WEIGHTS = 0.999  # Weights are clipped at this quantile, so that a few rows cannot set the defaults.
 
 
@@ -57,6 +58,8 @@ def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Opti
 
     Under unequal weights, automatic `max_leaves` and `reg_lambda` may stay None until `resolve`.
     """
+    # Several outputs share the defaults of one. Of quantiles, the furthest out needs the largest leaves.
+    objective = max(objective.parts, key=lambda part: abs(getattr(part, "quantile_alpha", 0.5) - 0.5))
     defaults: dict[str, Any] = {"max_delta_step": objective.default_max_delta_step, "random_state": 0}
     if isinstance(objective, PseudoHuber):
         is_narrow = data.summary.label_max - data.summary.label_min <= _WIDEST_EXACT_HUBER * objective.huber_slope
@@ -69,13 +72,19 @@ def fill_defaults(options: Options, data: Dataset, objective: Objective) -> Opti
     defaults |= _sampling_defaults(options, data, objective)
     if _is_automatic(options):
         defaults |= _grown_with_data(defaults, n_rows)
+        defaults |= _for_draws(options)
     directions = monotone_directions(options.monotone_constraints, data.schema)
-    return replace(
+    filled = replace(
         with_unset(options, defaults),
         **data.binning_options,
         monotone_constraints=directions.tolist() if directions.any() else None,
         interaction_constraints=interaction_groups(options.interaction_constraints, data.schema),
+        feature_weights=column_weights(options.feature_weights, data.schema),
     )
+    draws_columns = min(filled.colsample_bytree, filled.colsample_bylevel, filled.colsample_bynode) < 1
+    if not draws_columns and len(set(filled.feature_weights or ()) - {0}) > 1:
+        raise ValueError("feature_weights would be ignored: it needs a colsample_by... option below 1.")
+    return filled
 
 
 def with_first_release_defaults(options: Options, data: Dataset, objective: Objective) -> Options:
@@ -192,7 +201,7 @@ def _automatic(
     is_tiny = n_rows < _LEAST_SHRUNK_ROWS
     # The hessians of these overstate the loss's curvature, as in XGBoost, which about halves their steps.
     steps_are_halved = objective.link is Link.SOFTMAX or isinstance(objective, Poisson)
-    hessians_scale_with_y = isinstance(objective, Poisson | Tweedie)
+    hessians_scale_with_y = isinstance(objective, Poisson | Tweedie | SquaredLogError)
     defaults = {
         "defaults": "auto",
         "max_thresholds": 0,
@@ -235,6 +244,19 @@ def _grown_with_data(small: dict[str, Any], n_rows: int) -> dict[str, Any]:
         return columns
     rate = round(small["learning_rate"] * (1 + growth / 4), 2)
     return columns | {"learning_rate": rate, "split_shrinkage": round(35 - 10 * growth)}
+
+
+def _for_draws(options: Options) -> dict[str, Any]:
+    """Return the defaults that a forest or `feature_weights` needs, since neither does anything without draws."""
+    is_forest, defaults = options.num_parallel_tree > 1, {}
+    if (
+        is_forest or options.feature_weights is not None
+    ) and options.colsample_bytree == options.colsample_bylevel == 1:
+        defaults["colsample_bynode"] = 0.5
+    if is_forest and options.sampling_method != "gradient_based":
+        defaults["subsample"] = _FOREST_SHARE
+    # No later round completes a random forest's step, and the mean of its trees needs no shrinking.
+    return defaults | ({"learning_rate": 1.0, "split_shrinkage": 0} if is_forest and options.n_estimators == 1 else {})
 
 
 def search_candidates(options: Options, filled: Options, data: Dataset) -> list[dict[str, Any]]:

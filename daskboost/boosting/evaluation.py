@@ -56,12 +56,13 @@ class Evaluation:
     logs_training: bool = False  # Whether a log shows the training rows even if they are not among the sets.
 
     @classmethod
-    def of_fit(cls, options: Options, objective: Objective, n_valid: int) -> Self:
+    def of_fit(cls, options: Options, objective: Objective, names: Sequence[str]) -> Self:
+        """An evaluation set that the user has named "train" stands for the training rows."""
         sets: dict[str, Callable[[Runner], Reduce]] = {}
-        if stops_on_training(options) or (options.eval_metric and not n_valid):
+        if TRAIN not in names and (stops_on_training(options) or (options.eval_metric and not names)):
             sets[TRAIN] = training_rows
-        sets |= {f"valid_{i}": partial(reducer, data_set=i + 1) for i in range(n_valid)}
-        is_watched = chooses_round(options) and n_valid > 0
+        sets |= {name: partial(reducer, data_set=position) for position, name in enumerate(names, 1)}
+        is_watched = chooses_round(options) and bool(names)
         return cls(make_metrics(options.eval_metric, objective), sets, is_watched, logs_training=True)
 
     def measure(self, runner: Runner) -> Measured:
@@ -85,6 +86,10 @@ class Evaluation:
         """Return the deciding metric on the validation rows, and on the training rows if they were measured."""
         name = self.metrics[-1].name
         return measured[next(reversed(self.sets))][name], measured.get(TRAIN, {}).get(name)
+
+
+def usual_set_names(n_sets: int) -> list[str]:
+    return [f"valid_{i}" for i in range(n_sets)]
 
 
 def stops_on_training(options: Options) -> bool:

@@ -20,18 +20,22 @@ from daskboost.boosting.progress import Display
 from daskboost.boosting.remote import RemoteBooster
 from daskboost.boosting.rounds import run_rounds
 from daskboost.boosting.sampling import sample_gradients
+from daskboost.data.columns.schema import Schema
 from daskboost.data.dataset import Dataset
+from daskboost.losses.catalog import make_objective
 from daskboost.losses.metrics import make_metrics
-from daskboost.losses.objectives import Objective, make_objective
+from daskboost.losses.objectives import Objective
 from daskboost.model.model import Model
 from daskboost.model.report import Report
 from daskboost.model.tree import has_split
-from daskboost.options import Options
+from daskboost.options import NON_NEGATIVE, Options, check_argument, integer
 from daskboost.runners.base import RemoteRunner
 from daskboost.runners.selection import open_runner
 from daskboost.runtime.errors import TrainingInterrupted
 from daskboost.runtime.spilling import ScratchError
 from daskboost.shards.shard import FitConfig
+
+_MOST_SCHEDULED_ROUNDS = 1_000_000
 
 logger = logging.getLogger("daskboost")
 
@@ -43,16 +47,19 @@ def fit(
     client: Any,
     initial: Model | None,
     display: Display,
+    set_names: Sequence[str],
     is_trial: bool = False,
 ) -> Model:
-    """Train on the first data set and evaluate on the others. A trial is part of a search, and reports nothing."""
+    """Train on the first data set and evaluate on the others, under `set_names`. A search's trial reports nothing."""
     objective, options = prepare(datasets, options, initial)
     if checkpoint:
         checkpoint.check_options(options)
     with_voters = checkpoint.with_recorded_voters(options) if checkpoint else options
     phase = "Loading" if options.tree_method == "exact" else "Binning"
     display.begin(phase, "row", sum(data.n_rows for data in datasets))
-    evaluation = Evaluation.of_fit(options, objective, len(datasets) - 1)
+    evaluation = Evaluation.of_fit(options, objective, set_names)
+    if checkpoint:
+        checkpoint.check_set_names(evaluation.sets)
     plan = Plan(with_voters, evaluation, initial, checkpoint.records if checkpoint else [])
     model = None
     try:
@@ -87,12 +94,13 @@ def final_report(booster: Booster, display: Display) -> Report:
 
 def prepare(datasets: Sequence[Dataset], options: Options, initial: Model | None) -> tuple[Objective, Options]:
     """Check that the data and the initial model suit the options. Return the objective and the filled-in options."""
-    if initial and initial.n_outputs > 1 and options.num_class is None:
+    if initial and "num_class" in initial.objective and options.num_class is None:
         options = replace(options, num_class=initial.n_outputs)
     objective = make_objective(options, datasets[0].summary)
     make_metrics(options.eval_metric, objective)
     for position, data in enumerate(datasets):
         objective.check_labels(data.summary, f"eval_set[{position - 1}]'s y" if position else "y")
+        _check_same_targets(datasets[0].schema, data.schema, f"eval_set[{position - 1}]")
         if data.summary.base_margin_outputs not in (0, objective.n_outputs):
             raise ValueError(
                 f"base_margin has {data.summary.base_margin_outputs} values for each row, "
@@ -105,8 +113,31 @@ def prepare(datasets: Sequence[Dataset], options: Options, initial: Model | None
             )
     if initial:
         _check_continues(initial, objective, options)
+        _check_same_targets(datasets[0].schema, initial.schema, "init_model")
+    if options.schedules_rate:
+        options = replace(options, learning_rate=_listed_rates(options, initial.n_rounds if initial else 0))
     options = fill_defaults(options, datasets[0], objective)
     return make_objective(options, datasets[0].summary), options  # The objective reads some of the defaults.
+
+
+def _check_same_targets(training: Schema, other: Schema, argument: str) -> None:
+    if training.target_names and other.target_names not in (None, training.target_names):
+        raise ValueError(
+            f"{argument} has the targets {other.target_names!r:.200}, but the training rows have "
+            f"{training.target_names!r:.200}. Give the same ones, in the same order."
+        )
+
+
+def _listed_rates(options: Options, n_earlier: int) -> list[float]:
+    """Return the rate of each round. A function is called here, so it need not reach the workers or a checkpoint."""
+    schedule, n_rounds = options.learning_rate, n_earlier + options.n_estimators
+    check_argument("With a rate for each round, n_estimators", n_rounds, integer(1, _MOST_SCHEDULED_ROUNDS))
+    rates = list(map(schedule, range(n_rounds))) if callable(schedule) else list(schedule)[:n_rounds]
+    if len(rates) < n_rounds:
+        raise ValueError(f"learning_rate lists {len(rates)} rates, but the model will have {n_rounds} rounds.")
+    for number, rate in enumerate(rates):
+        check_argument(f"learning_rate({number})", rate, NON_NEGATIVE)
+    return list(map(float, rates))
 
 
 def _check_continues(initial: Model, objective: Objective, options: Options) -> None:
@@ -160,7 +191,7 @@ def _boost(booster: Booster, checkpoint: Checkpoint | None, display: Display) ->
             checkpoint.save(booster, only_if_due=True)
         return record
 
-    best = run_rounds(boost, booster, display)
+    best = run_rounds(boost, booster, display, booster.model_after)
     if checkpoint:
         checkpoint.save(booster)
     return best

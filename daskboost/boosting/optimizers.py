@@ -13,7 +13,7 @@ from daskboost.options import Options
 from daskboost.runners.base import Runner
 from daskboost.runtime.randomness import DROPOUT, RANDOM_START, stream, uniforms
 from daskboost.shards.journal import Journal, RoundStart
-from daskboost.shards.margin_updates import ConjugateUpdate, DropoutUpdate, MarginUpdate, MomentumUpdate
+from daskboost.shards.margin_updates import ConjugateUpdate, DropoutUpdate, ForestUpdate, MarginUpdate, MomentumUpdate
 from daskboost.shards.shard import Shard
 from daskboost.shards.steps import GradientProducts, ShardStep
 
@@ -25,6 +25,8 @@ class Optimizer:
 
     def __init__(self, options: Options, objective: Objective) -> None:
         self.options, self.objective = options, objective
+        if options.num_parallel_tree > 1:
+            self.margin_update = ForestUpdate(options.num_parallel_tree)
 
     def start(self, rounds: list[Round], runner: Runner) -> RoundStart:
         """Return where the round after `rounds` takes its gradients."""

@@ -2,8 +2,9 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from daskboost.boosting.evaluation import Measured
@@ -13,12 +14,24 @@ from daskboost.runtime.dask_internals import current_worker
 _QUIET_SECONDS = 2.0  # A fit that ends sooner shows no bar.
 
 
-class Progress(NamedTuple):
-    """What a callback is given after each round."""
+ModelAfter = Callable[[int], Any]  # It gives the model after a number of rounds.
 
+
+class _Counts(NamedTuple):
     round: int  # the number of rounds done
     n_rounds: int  # the number asked for
     metrics: Measured  # the latest values, as in ``metrics["valid_0"]["rmse"]``
+
+
+class Progress(_Counts):
+    """What a callback is given after each round: the named tuple (round, n_rounds, metrics), and `model`."""
+
+    model_after: ModelAfter | None = None
+
+    @cached_property
+    def model(self) -> Any:
+        """The model after this round, which is put together only if it is asked for. In `cv`, a list of the folds'."""
+        return self.model_after and self.model_after(self.round)
 
 
 def is_logged(options: Options, n_done: int) -> bool:

@@ -6,16 +6,22 @@ import numpy as np
 
 from daskboost.boosting.booster import Booster, Record
 from daskboost.boosting.evaluation import Measured
-from daskboost.boosting.progress import Display, Progress, is_logged
+from daskboost.boosting.progress import Display, ModelAfter, Progress, is_logged
 from daskboost.boosting.stopping import Curve, chosen_round, stopping_rules
 from daskboost.options import Options
 
 
-def run_rounds(boost: Callable[[], Record], booster: Booster, display: Display) -> int | None:
-    """Call `boost` for each round that `booster` lacks. Returns the best round, from 0, if anything asks for it."""
+def run_rounds(
+    boost: Callable[[], Record], booster: Booster, display: Display, models: Callable[[], ModelAfter]
+) -> int | None:
+    """Call `boost` for each round that `booster` lacks. Returns the best round, from 0, if anything asks for it.
+
+    `models` is called if there are callbacks, for what shows them the model.
+    """
     options, evaluation, resumed = booster.options, booster.evaluation, booster.measured
     rules, n_done, is_watched = stopping_rules(options), len(resumed), evaluation.is_watched
-    valid, train = Curve(booster.higher_is_better()), list[float]()
+    valid, train = Curve(booster.higher_is_better(), min_delta=options.early_stopping_min_delta), list[float]()
+    model_after = models() if options.callbacks else None
 
     def watch(measured: Measured) -> None:
         if is_watched:
@@ -30,7 +36,9 @@ def run_rounds(boost: Callable[[], Record], booster: Booster, display: Display) 
     while n_done < options.n_estimators and not (n_done and any(rule.should_stop(valid, train) for rule in rules)):
         record, n_done = boost(), n_done + 1
         watch(record.measured)
-        if _report(Progress(n_done, options.n_estimators, record.shown or record.measured), options, display):
+        progress = Progress(n_done, options.n_estimators, record.shown or record.measured)
+        progress.model_after = model_after
+        if _report(progress, options, display):
             break
     return chosen_round(valid, options) if is_watched else None
 

@@ -9,7 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from daskboost.losses.objectives import LambdaMart, Objective
+from daskboost.losses.objectives import Objective
+from daskboost.losses.ranking import Pairwise
 from daskboost.losses.sums import ONE, add_totals, exact_sum, ratio
 from daskboost.options import Options, ResolvedOptions
 from daskboost.runners.base import Runner
@@ -34,8 +35,8 @@ _MOST_COPIED_SHARE, _LEAST_COPIED_FROM = 0.3, 200_000
 
 def can_learn_alone(options: Options, objective: Objective) -> bool:
     """Return whether a sample can take a round without the other rows."""
-    keeps_state = options.searches_line or options.dropout_rate or options.random_start
-    return not (keeps_state or isinstance(objective, LambdaMart))
+    keeps_state = options.searches_line or options.dropout_rate or options.random_start or options.num_parallel_tree > 1
+    return not (keeps_state or isinstance(objective, Pairwise))
 
 
 def sample_gradients(options: Options, objective: Objective, n_rows: int) -> Literal["own", "copied"] | None:
@@ -47,8 +48,8 @@ def sample_gradients(options: Options, objective: Objective, n_rows: int) -> Lit
         return "own" if is_small or options.sampling_method != "uniform" or options.subsample_freq > 1 else None
     if options.subsample_freq > 1:
         raise ValueError(
-            f"subsample_freq={options.subsample_freq} leaves the other rows behind, but ranking, line search, "
-            "dropout and random_start need all of them in every round. Pass subsample_freq=1."
+            f"subsample_freq={options.subsample_freq} leaves the other rows behind, but ranking, forests, line "
+            "search, dropout and random_start need all of them in every round. Pass subsample_freq=1."
         )
     return None if options.sampling_method == "uniform" else "copied"
 

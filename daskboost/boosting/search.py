@@ -29,6 +29,7 @@ _HASTE, _MOST_SLOWING = 1.5, 8  # A trial's rate is this many times the default,
 _FURTHER = 1.1  # Short steps overfit a little later than long ones.
 _AS_A_TRIAL: dict[str, Any] = {
     "early_stopping_rounds": _PATIENCE,
+    "early_stopping_min_delta": 0.0,
     "allow_empty_trees": True,
     "keep_last_ensemble": False,
     "verbose": False,
@@ -45,7 +46,7 @@ class _Trial(NamedTuple):
     @classmethod
     def of(cls, model: Model, n_earlier: int) -> _Trial:
         assert model.best_iteration is not None
-        *_, values = model.history["valid_0"].values()
+        *_, values = model.history["held_out"].values()
         best = model.best_iteration - n_earlier
         return cls(best + 1, values[best], values[best] > min(values))
 
@@ -69,7 +70,7 @@ def search(
         trial = replace(trial, num_class=objective.n_outputs) if isinstance(objective, Softprob) else trial
         checkpoint = Checkpoint(split, trial, initial, next(numbers)) if trial.checkpoint_dir else None
         with Display(False, client) as quiet:
-            model = fit(split, trial, checkpoint, client, initial, quiet, is_trial=True)
+            model = fit(split, trial, checkpoint, client, initial, quiet, ["held_out"], is_trial=True)
         display.advance(1)
         return _Trial.of(model, initial.n_rounds if initial else 0)
 
@@ -103,6 +104,6 @@ def _hold_out(data: Dataset, objective: Objective, options: Options, client: Any
     if n_rows > _N_FOLDS * _MOST_HELD_OUT and data.query_starts is None:
         folds = Folds.holdout(_MOST_HELD_OUT / n_rows, options.seed)
     else:
-        folds = Folds.deal(ranges.each_block, _N_FOLDS, count_classes(data.summary, objective.n_outputs), options.seed)
+        folds = Folds.deal(ranges.each_block, _N_FOLDS, count_classes(data.summary, objective.n_classes), options.seed)
     views = data.views(ranges, folds.selections(n_splits))
     return list(zip(views[::2], views[1::2], strict=True))

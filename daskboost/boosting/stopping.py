@@ -16,8 +16,9 @@ Values = Sequence[float]
 class Curve:
     """A metric's value after each round. It keeps track of the best, so that a round's work does not grow."""
 
-    def __init__(self, higher_is_better: bool, values: Iterable[float] = ()) -> None:
-        self.higher_is_better = higher_is_better
+    def __init__(self, higher_is_better: bool, values: Iterable[float] = (), min_delta: float = 0.0) -> None:
+        """A value is the new best only if it beats the last best by more than `min_delta`."""
+        self.higher_is_better, self._min_delta = higher_is_better, min_delta
         self.values: list[float] = []
         self.best_round = 0  # The earliest, from 0, with the best value. NaN is the worst.
         self._least_loss = math.inf
@@ -26,7 +27,7 @@ class Curve:
 
     def append(self, value: float) -> None:
         loss = -value if self.higher_is_better else value
-        if loss < self._least_loss:
+        if loss < self._least_loss - self._min_delta:
             self.best_round, self._least_loss = len(self.values), loss
         self.values.append(value)
 

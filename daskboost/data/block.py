@@ -39,14 +39,14 @@ class Block:
 
     first_row: int
     codes: np.ndarray | SparseCodes  # dense: uint8 or uint16 (n_rows, n_columns), the same in all blocks of a dataset
-    labels: np.ndarray  # float64 (n_rows,)
+    labels: np.ndarray  # float64 (n_rows,), or (n_targets, n_rows)
     weights: np.ndarray | None  # float64 (n_rows,)
     base_margin: np.ndarray | None  # float64 (n_outputs, n_rows)
     query_starts: np.ndarray | None  # int64 (n_queries + 1,), from 0 to n_rows
 
     @property
     def n_rows(self) -> int:
-        return len(self.labels)
+        return self.labels.shape[-1]
 
     @property
     def n_entries(self) -> int:
@@ -90,7 +90,7 @@ class Block:
         return Block(
             self.first_row + start,
             codes,
-            self.labels[start:stop],
+            np.ascontiguousarray(self.labels[..., start:stop]),
             None if self.weights is None else self.weights[start:stop],
             None if self.base_margin is None else np.ascontiguousarray(self.base_margin[:, start:stop]),
             slice_queries(self.query_starts, start, stop),
@@ -109,7 +109,7 @@ class Block:
         return Block(
             self.first_row,
             codes,
-            self.labels.take(rows),
+            self.labels.take(rows, axis=-1),
             None if self.weights is None else self.weights.take(rows),
             None if self.base_margin is None else self.base_margin.take(rows, axis=1),
             None if self.query_starts is None else np.unique(rows.searchsorted(self.query_starts)),
@@ -137,6 +137,6 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
     joined = {}
     for name in each[0]:
         arrays = [block[name] for block in each]
-        axis = 1 if name == "base_margin" else 0
+        axis = 0 if name == "codes" else -1
         joined[name] = join_starts(arrays) if name.endswith("starts") else np.concatenate(arrays, axis)
     return Block.from_arrays(blocks[0].first_row, joined)

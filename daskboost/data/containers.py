@@ -47,7 +47,7 @@ def as_container(X: Any) -> Any:
         return as_csr(X)
     if is_instance(X, "zarr", "Group"):
         raise TypeError(_what_to_do_with(X))
-    if not isinstance(X, np.ndarray | list | tuple) and (frame := _foreign_frame(X)) is not None:
+    if not isinstance(X, np.ndarray | list | tuple) and (frame := foreign_frame(X)) is not None:
         return frame
     array = as_array(X, "X")
     if not array.ndim and not isinstance(X, np.ndarray | np.number | int | float):
@@ -126,7 +126,7 @@ def as_csr(X: Any) -> Any:
     return scipy.sparse.csr_array(X.tocsr() if is_sparse(X) else X)
 
 
-def _foreign_frame(X: Any) -> Any:
+def foreign_frame(X: Any) -> Any:
     """Return a Polars, Arrow or similar table as a DataFrame over the same buffers, and None for anything else."""
     import narwhals
 
@@ -142,7 +142,7 @@ def _foreign_frame(X: Any) -> Any:
     return frame.to_arrow().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=False)
 
 
-def frame_column_names(X: Any) -> tuple[str, ...] | None:
+def frame_column_names(X: Any, argument: str = "X") -> tuple[str, ...] | None:
     """Return a DataFrame's column names as text, or None for an array or a frame whose columns are just numbered."""
     if not is_frame(X):
         return None
@@ -152,7 +152,7 @@ def frame_column_names(X: Any) -> tuple[str, ...] | None:
     names = tuple(map(str, labels))
     if len(set(names)) < len(names):
         repeated = [name for name, count in Counter(names).items() if count > 1]
-        raise ValueError(f"X has duplicate column names: {repeated}. Rename or drop them.")
+        raise ValueError(f"{argument} has duplicate column names: {repeated}. Rename or drop them.")
     return names
 
 

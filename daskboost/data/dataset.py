@@ -27,6 +27,7 @@ from daskboost.data.inputs.execution import Executor, active_client
 from daskboost.data.inputs.keeping import KeptChunks
 from daskboost.data.inputs.opening import open_source, prepared
 from daskboost.data.inputs.source import RawRows, Source
+from daskboost.data.inputs.target_names import in_target_order
 from daskboost.data.inputs.targets import Summary, join_columns
 from daskboost.data.providers import (
     Binner,
@@ -184,7 +185,9 @@ class Dataset:
         on_progress: Callable[[int], None] | None = None,
     ) -> None:
         """Find the schema and the cuts, or take those of `reference`. `hashes` says whether to hash the rows too."""
-        schema = infer_schema(source.example, source.profiles, options, reference, initial, source.names)
+        schema = infer_schema(
+            source.example, source.profiles, options, reference, initial, source.names, source.target_names
+        )
         limits = (count_bins(options.max_bin), options.max_categories) if reference is None else (0, 0)
         sketch = sketch_source(source, SketchSpec(schema, source.n_rows, *limits, hashes), executor, on_progress)
         if reference is None:
@@ -271,8 +274,11 @@ class Dataset:
         if y is None:
             raise ValueError("with_targets requires y to be passed, but the target y is None.")
         ranges = self.ranges(self._options, self.client or active_client())
+        y = in_target_order(y, None, None)
         arguments = open_cubes({"y": y, "sample_weight": sample_weight, "base_margin": base_margin})
-        return self.views(ranges.with_targets(Source.beside(ranges.executor, self.n_rows, **arguments)), [None])[0]
+        targets = Source.beside(ranges.executor, self.n_rows, **arguments)
+        targets = dataclasses.replace(targets, allows_gaps=self._options.missing_labels == "drop")
+        return self.views(ranges.with_targets(targets), [None])[0]
 
     def gather(self, argument: str, value: Any, executor: Executor, convert: Callable[[Any], Any] = np.asarray) -> Any:
         """Bring one converted entry for each row here, from an argument that was read with X or else from `value`."""
@@ -342,7 +348,9 @@ class Dataset:
         """About how much memory all blocks take."""
         codes = self._info.n_entries * (4 if self.is_sparse else self.binning.dtype.itemsize)
         n_margins = max(self.summary.base_margin_outputs, self._initial_outputs)
-        return codes + 8 * self.n_rows * (1 + self.is_sparse + self.summary.has_weights + n_margins)
+        return codes + 8 * self.n_rows * (
+            self.summary.n_targets + self.is_sparse + self.summary.has_weights + n_margins
+        )
 
     def __repr__(self) -> str:
         kind = "sparse " if self.is_sparse else ""

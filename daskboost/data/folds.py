@@ -24,11 +24,11 @@ _STRAY = 20.0
 _N_BUCKETS = 2**16
 
 
-def count_classes(summary: Summary, n_outputs: int) -> int:
+def count_classes(summary: Summary, n_classes: int) -> int:
     """Return the number of classes to spread evenly, or 1 if the labels are not classes or queries must stay whole."""
-    n_classes = max(n_outputs, 2)
+    n_classes = max(n_classes, 2)
     are_classes = summary.labels_are_integers and summary.label_min >= 0 and summary.label_max < n_classes
-    return n_classes if are_classes and not summary.has_queries else 1
+    return n_classes if are_classes and summary.n_targets == 1 and not summary.has_queries else 1
 
 
 class FoldDraws(NamedTuple):

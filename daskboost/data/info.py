@@ -24,6 +24,7 @@ class DatasetInfo(NamedTuple):
         """Describe these rows and then others in the same bins, which must come with the same arguments."""
         own, new = self.summary, other.summary
         for what, before, now in [
+            ("as many columns of y", own.n_targets, new.n_targets),
             ("sample_weight", own.has_weights, new.has_weights),
             ("qid", own.has_queries, new.has_queries),
             ("as many columns of base_margin", own.base_margin_outputs, new.base_margin_outputs),

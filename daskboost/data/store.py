@@ -172,7 +172,7 @@ class DatasetStore:
             "schema": info.schema.to_json(),
             "max_bin": info.binning_options["max_bin"],
             "max_categories": info.binning_options["max_categories"],
-            "summary": info.summary._asdict(),
+            "summary": info.summary.to_json(),
             "is_sparse": info.is_sparse,
             "fingerprint": fingerprint,
             "lengths": {name: len(array) for name, array in arrays.items()},
@@ -302,6 +302,11 @@ def _read_info(contents: dict[str, Any], arrays: dict[str, np.ndarray], entries:
     _require(entries and all(0 < entry.n_rows <= longest for entry in entries), "a block has no rows or too many")
     _require(len(cuts) == schema.n_columns and _are_starts(cuts.starts, len(cuts.values), 0), "cuts are misplaced")
     _require(np.isfinite(cuts.values).all() and _ascend_within(cuts.values, cuts.starts), "cuts are out of order")
+    _require(len(schema.target_names or ()) in (0, summary.n_targets), "targets are misnamed")
+    _require(
+        np.isfinite(summary.label_min) and (np.isfinite(summary.label_max) or summary.n_targets == 2),
+        "a label is not finite",
+    )
     _require(summary.has_queries == (queries is not None), "queries are missing")
     _require(queries is None or _are_starts(queries, n_rows, 1), "queries are out of order")
     binning = Binning.of(schema, cuts)
@@ -325,7 +330,7 @@ def _expected_arrays(info: DatasetInfo, entry: BlockEntry, queries: np.ndarray |
         ("codes", not info.is_sparse, (n_rows, info.schema.n_columns), info.binning.dtype),
         ("starts", info.is_sparse, (n_rows + 1,), np.int64),
         ("bins", info.is_sparse, (entry.n_entries,), np.uint32),
-        ("labels", True, (n_rows,), np.float64),
+        ("labels", True, (summary.n_targets, n_rows) if summary.target_ranges else (n_rows,), np.float64),
         ("weights", summary.has_weights, (n_rows,), np.float64),
         ("base_margin", summary.base_margin_outputs, (summary.base_margin_outputs, n_rows), np.float64),
         ("query_starts", queries is not None, () if queries is None else queries.shape, np.int64),
@@ -348,6 +353,6 @@ def _check_codes(codes: np.ndarray | SparseCodes, binning: Binning) -> None:
 
 def _check_targets(targets: Targets, summary: Summary) -> None:
     """Refuse targets that contradict the summary. Objectives rely on it, for instance to use labels as indices."""
-    _require(all(target is None or np.isfinite(target).all() for target in targets), "a value is not finite")
+    _require(all(target is None or np.isfinite(target).all() for target in targets[1:]), "a value is not finite")
     _require(targets.weights is None or targets.weights.min() >= 0, "a weight is negative")
     _require(summary.covers(targets), "labels or weights are out of range")

@@ -95,9 +95,9 @@ class Ranges(NamedTuple):
     targets: Source | None = None
 
     def with_targets(self, targets: Source) -> Self:
-        return self._replace(
-            targets=targets, graph=(self.graph or {}) | targets.graph if targets.is_lazy else self.graph
-        )
+        info = self.info._replace(schema=dataclasses.replace(self.info.schema, target_names=targets.target_names))
+        graph = (self.graph or {}) | targets.graph if targets.is_lazy else self.graph
+        return self._replace(info=info, targets=targets, graph=graph)
 
     def _tasks(self, function: Callable[..., Any], shared: Any, *each: Sequence[Any]) -> tuple[Any, list[Task]]:
         """Return a graph, and for each range the task ``function(shared, blocks, targets, *its own)``."""

@@ -24,8 +24,8 @@ class RoundTrees(NamedTuple):
 
 
 class Builder(Protocol):
-    def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
-        """Fit trees to the gradients that the shards have just taken."""
+    def grow(self, start: RoundStart, stats: list[GradientStats]) -> RoundTrees:
+        """Fit trees to the gradients that the shards have just taken. `stats` are those of the objective's parts."""
 
     def resume(self, finished: Round) -> Routing:
         """Take note of a round from a checkpoint, and say how rows follow its trees."""

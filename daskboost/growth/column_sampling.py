@@ -6,8 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from daskboost.options import ResolvedOptions
-from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.heap import pop, push
+from daskboost.runtime.jit import helper, kernel, subroutine
+from daskboost.runtime.math import log
 from daskboost.runtime.randomness import LEVEL_COLUMNS, NODE_COLUMNS, TREE_COLUMNS, mix, stream, uniform
+
+
+class ColumnOdds(NamedTuple):
+    """The weights of the columns, and a heap to draw by them. All are empty if every column has the same odds."""
+
+    weights: np.ndarray  # float64 (n_columns,)
+    heap_keys: np.ndarray
+    heap_items: np.ndarray
 
 
 class NodeColumnSampler(NamedTuple):
@@ -18,6 +28,7 @@ class NodeColumnSampler(NamedTuple):
     by_level: float
     by_node: float
     groups: np.ndarray  # bool (n_groups, n_columns): the interaction constraints.
+    odds: ColumnOdds
 
 
 class ColumnSampler:
@@ -27,6 +38,9 @@ class ColumnSampler:
         """The `empty` columns take no place in a sample, so that a CSV's trailing separator changes nothing."""
         self._seed, self._is_filled = options.seed, np.ones(n_columns, np.uint8)
         self._is_filled[list(empty)] = len(empty) == n_columns
+        weights = np.array(options.feature_weights or (), np.float64)
+        self._is_filled[np.flatnonzero(weights == 0)] = False
+        self._odds = ColumnOdds(weights, np.empty(len(weights)), np.empty(len(weights), np.int64))
         self._by_tree = float(options.colsample_bytree)
         self._by_level, self._by_node = float(options.colsample_bylevel), float(options.colsample_bynode)
         groups = options.interaction_constraints or []
@@ -44,7 +58,7 @@ class ColumnSampler:
         if self._by_tree == 1:
             return self._filled
         is_chosen = self._is_filled.copy()
-        _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number))
+        _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number), self._odds)
         return is_chosen.nonzero()[0]
 
     def for_nodes(self, number: int) -> NodeColumnSampler | None:
@@ -52,7 +66,7 @@ class ColumnSampler:
         if not self.restricts_nodes:
             return None
         key = stream(self._seed, LEVEL_COLUMNS, number)
-        return NodeColumnSampler(self.of_round(number), key, self._by_level, self._by_node, self._groups)
+        return NodeColumnSampler(self.of_round(number), key, self._by_level, self._by_node, self._groups, self._odds)
 
     def of_nodes(self, number: int, nodes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """Return which columns each of the `wanted` nodes may use: uint8 (n, n_columns), or (n, 0) for the round's."""
@@ -62,15 +76,31 @@ class ColumnSampler:
         return is_allowed
 
 
+@subroutine
+def _thin_by_weight(is_chosen: np.ndarray, n_wanted: int, key: int, odds: ColumnOdds) -> None:
+    """Keep those whose exponential waiting times end first, which is a weighted draw without replacement."""
+    size = np.int64(0)
+    for column in range(len(is_chosen)):
+        if is_chosen[column]:
+            wait = -log(1 - uniform(key, column)) / odds.weights[column]
+            size = push(odds.heap_keys, odds.heap_items, size, wait, column)
+            if size > n_wanted:
+                is_chosen[pop(odds.heap_keys, odds.heap_items, size)] = False
+                size -= 1
+
+
 @kernel
-def _thin(is_chosen: np.ndarray, fraction: float, key: int) -> None:
-    """Keep exactly max(1, floor(fraction * n)) of the n chosen, all sets being equally likely."""
+def _thin(is_chosen: np.ndarray, fraction: float, key: int, odds: ColumnOdds) -> None:
+    """Keep exactly max(1, floor(fraction * n)) of the n chosen. Without weights, all sets are equally likely."""
     if fraction == 1:
         return
     n_left = 0
     for column in range(len(is_chosen)):
         n_left += is_chosen[column]
     n_wanted = max(1, int(fraction * n_left + 1e-9))
+    if len(odds.weights):
+        _thin_by_weight(is_chosen, n_wanted, key, odds)
+        return
     for column in range(len(is_chosen)):
         if is_chosen[column]:
             is_chosen[column] = uniform(key, column) * n_left < n_wanted
@@ -104,7 +134,7 @@ def allow_columns(nodes: np.ndarray, wanted: np.ndarray, sampler: NodeColumnSamp
             is_allowed[column] = False
         for column in sampler.columns:
             is_allowed[column] = True
-        _thin(is_allowed, sampler.by_level, mix(sampler.level_key, nodes[index].depth))
-        _thin(is_allowed, sampler.by_node, mix(nodes[index].key, NODE_COLUMNS))
+        _thin(is_allowed, sampler.by_level, mix(sampler.level_key, nodes[index].depth), sampler.odds)
+        _thin(is_allowed, sampler.by_node, mix(nodes[index].key, NODE_COLUMNS), sampler.odds)
         if len(sampler.groups) and nodes[index].parent >= 0:
             _keep_interacting(nodes, index, sampler.groups, is_allowed)

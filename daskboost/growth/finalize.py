@@ -28,7 +28,7 @@ from daskboost.runtime.jit import kernel
 from daskboost.shards.journal import BinnedRouting
 from daskboost.shards.partition import SPLIT, Splits
 from daskboost.splitting.gain import child_bounds
-from daskboost.splitting.records import SplitCriteria, int_sums_of, value_of
+from daskboost.splitting.records import SplitCriteria, criteria_of, int_sums_of, value_of
 
 _ROWS_PER_SHRINKAGE = 3
 
@@ -94,13 +94,14 @@ def _renumber(
     out: _Finished,
 ) -> None:
     """Write the kept nodes breadth first, with `origins` as the queue, and mark the splits that were not kept."""
-    params, scale, origins = criteria.params, criteria.scale, out.origins
+    origins = out.origins
     for row in splits.table:
         if not growing[row.node].is_kept:
             row.feature = -1
     n_nodes = n_categories = 0
     for root in range(len(out.node_ends) - 1):
-        first_node, first_category = n_nodes, n_categories
+        own = criteria_of(growing[root], criteria)
+        params, scale, first_node, first_category = own.params, own.scale, n_nodes, n_categories
         origins[n_nodes], n_nodes = root, n_nodes + 1
         position = first_node
         while position < n_nodes:
@@ -155,7 +156,7 @@ def routing_of(finished: Round, thresholds: Thresholds) -> BinnedRouting:
 
 
 def shrink(frontier: Frontier, criteria: SplitCriteria) -> ShrunkNodes:
-    n_nodes = frontier.n_nodes if criteria.params.dispersion else 0
+    n_nodes = frontier.n_nodes if criteria.params.dispersion or any(criteria.trees["dispersion"]) else 0
     shrunk = ShrunkNodes(np.empty(n_nodes), np.empty(n_nodes))
     if n_nodes:
         _shrink(frontier.nodes, frontier.best, criteria, np.ones(n_nodes), np.empty((n_nodes, 2)), shrunk)
@@ -172,9 +173,11 @@ def _shrink(
     shrunk: ShrunkNodes,
 ) -> None:
     """Shrunk values need monotone bounds of their own, since they drift from those that the search kept to."""
-    params, scale, values = criteria.params, criteria.scale, shrunk.values
+    values = shrunk.values
     for index in range(len(values)):  # Parents come before their children.
         node, split = nodes[index], best[index]
+        own = criteria_of(node, criteria)
+        params, scale = own.params, own.scale
         step = value_of(int_sums_of(node), node, params, scale)
         if node.parent < 0:
             values[index], bounds[index, 0], bounds[index, 1] = step, -params.max_delta_step, params.max_delta_step

@@ -22,6 +22,7 @@ from daskboost.splitting.records import (
     GROWING_NODE,
     SplitCriteria,
     clear_candidate,
+    criteria_of,
     int_sums_of,
     outranks,
     set_int_sums,
@@ -145,10 +146,10 @@ class Frontier:
         """The pairs of nodes to search next. There are none once the trees are complete."""
         return self.arrays.siblings[: self._size["n_pairs"]]
 
-    def init_roots(self, seed: int, number: int) -> None:
-        """Start the round of this number."""
+    def init_roots(self, seed: int, number: int, criteria: SplitCriteria) -> None:
+        """Start the round of this number. Trees with scales of their own all draw what a lone tree would."""
         self._sizes[0] = self.n_trees, 0, 0, self.n_trees
-        _init_roots(self.arrays, stream(seed, NODE_COLUMNS, number))
+        _init_roots(self.arrays, stream(seed, NODE_COLUMNS, number), not len(criteria.trees))
 
     def best_of(self, nodes: np.ndarray) -> SplitCandidates:
         """Return a copy of these nodes' best splits so far, for another frontier to accept."""
@@ -181,9 +182,11 @@ def _create(node: Any, best: Any, parent: int, depth: int, key: int, bounds: tup
 
 
 @kernel
-def _init_roots(frontier: FrontierArrays, key: int) -> None:
+def _init_roots(frontier: FrontierArrays, key: int, draws_apart: bool) -> None:
     for root in range(len(frontier.settled)):
-        _create(frontier.nodes[root], frontier.best[root], np.int64(-1), np.int64(0), mix(key, root), (-np.inf, np.inf))
+        node, own_key = frontier.nodes[root], mix(key, root * draws_apart)
+        _create(node, frontier.best[root], np.int64(-1), np.int64(0), own_key, (-np.inf, np.inf))
+        node.tree = root
         tree, link = frontier.settled[root], frontier.links[root]
         frontier.siblings[root, 0], frontier.siblings[root, 1] = root, -1
         tree.n_splits, tree.last, tree.next = 0, -1, -1
@@ -212,8 +215,9 @@ def _split(
     nodes: np.ndarray, best: np.ndarray, parent: int, left: int, may_open: bool, criteria: SplitCriteria, row: Any
 ) -> None:
     """Create a node's children, and write its split to `row` of the table."""
-    params, scale = criteria.params, criteria.scale
     node, split = nodes[parent], best[parent]
+    own = criteria_of(node, criteria)
+    params, scale = own.params, own.scale
     node.left = left
     row.node, row.feature, row.cut, row.missing_left = parent, split.feature, split.cut, split.missing_left
     row.codes_start, row.n_codes = split.codes_start, split.n_codes
@@ -224,7 +228,7 @@ def _split(
         child = nodes[left + side]
         _create(child, best[left + side], parent, node.depth + 1, mix(node.key, -2 - side), bounds[side])
         set_int_sums(child, sums[side])
-        child.parent_feature = split.feature
+        child.parent_feature, child.tree = split.feature, node.tree
         is_heavy = child.hessian * (1 / scale.hessian_factor) >= 2 * params.min_child_weight
         child.is_open = may_open and is_heavy and child.count >= 2 * params.min_child_samples
 

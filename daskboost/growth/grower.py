@@ -1,5 +1,6 @@
 """The histogram method's tree builder."""
 
+import itertools
 import math
 
 import numpy as np
@@ -13,9 +14,9 @@ from daskboost.growth.parallel.data import DataParallel, Parallelism
 from daskboost.growth.parallel.feature import FeatureParallel
 from daskboost.growth.parallel.reduce_scatter import ReduceScatter
 from daskboost.growth.parallel.voting import Voting
-from daskboost.growth.precision import allows_coarse_rows, choose_scale, factor, row_bits
+from daskboost.growth.precision import allows_coarse_rows, choose_scales, factor, row_bits
 from daskboost.histograms.bundling import MOST_JOINT_CODES, Bundling
-from daskboost.histograms.fixed_point import WIDE, FixedPoint
+from daskboost.histograms.fixed_point import WIDE
 from daskboost.model.tree import LEAF, Round
 from daskboost.options import ResolvedOptions
 from daskboost.runners.base import Runner
@@ -25,7 +26,7 @@ from daskboost.shards.journal import BundleColumns, RoundStart, Routing
 from daskboost.shards.sampling import LEAST_CHANCE
 from daskboost.shards.shard import Shard
 from daskboost.shards.steps import CatchUp, GradientStats, LowestCodes, SquaredGradients
-from daskboost.splitting.records import SplitCriteria
+from daskboost.splitting.records import TREE_SCALE, SplitCriteria
 
 # A wrong guess wastes a pass over a node's rows. A right one saves a step, which costs more on disk.
 _IN_MEMORY_SPECULATION, _PAGED_SPECULATION = 0.15, 1.0
@@ -119,7 +120,7 @@ class Grower:
             return ReduceScatter(context, runner, options, frontier)
         return DataParallel(context, runner, options, frontier, pauses, shards)
 
-    def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
+    def grow(self, start: RoundStart, stats: list[GradientStats]) -> RoundTrees:
         shards = self._runner.in_memory_shards(start)
         if self._made_for != (self._runner.placement, bool(shards)):
             self._made_for = self._runner.placement, bool(shards)
@@ -128,11 +129,14 @@ class Grower:
         elif shards and start.drawn_in == start.number:
             self._parallelism.take_sample(shards)
         frontier, criteria = self._frontier, self._criteria(stats)
+        if len(criteria.trees):
+            factors = criteria.trees[["gradient_factor", "hessian_factor"]].tolist()
+            start = start._replace(row_factors=tuple(itertools.chain(*factors)))
         current = RoundContext(start, self._sampler.of_round(start.number), criteria)
-        frontier.init_roots(self._options.seed, start.number)
+        frontier.init_roots(self._options.seed, start.number, criteria)
         while not frontier.is_complete:
             if self._params.confidence:
-                self._sum_squares(start, frontier.siblings[frontier.siblings >= 0], criteria.scale, stats)
+                self._sum_squares(start, frontier.siblings[frontier.siblings >= 0], criteria, stats)
             self._parallelism.search(current)
             if not frontier.is_complete:
                 n_splits = frontier.n_splits
@@ -144,21 +148,37 @@ class Grower:
         self._penalties.count_round(finished)
         return routing_of(finished, self._thresholds)
 
-    def _criteria(self, stats: GradientStats) -> SplitCriteria:
-        params, summary = split_params_of_round(self._params, stats), self._data.summary
+    def _criteria(self, stats: list[GradientStats]) -> SplitCriteria:
+        params, summary = self._params, self._data.summary
         is_weighted = self._context.config.is_gradient_based
         # A weighted sample's noise grows with its rows' average weight, and so may its rounding.
         row_weight = 1 / self._options.subsample if is_weighted else 1.0
         most_weight = summary.max_weight * (1.001 * row_weight / LEAST_CHANCE if is_weighted else 1.0)
-        scale = choose_scale(
+        scales = choose_scales(
             stats,
             least_denominator=(params.reg_lambda + params.min_child_weight) * row_weight,
             may_be_coarse=self._may_be_coarse,
             summed_weight=most_weight if params.first_order and (summary.has_weights or is_weighted) else 0.0,
         )
-        return SplitCriteria(params, scale, self._monotone, self._penalties.values, stats.least_hessian >= 0)
+        each = [split_params_of_round(params, own) for own in stats]
+        are_positive = all(own.least_hessian >= 0 for own in stats)
+        if len(stats) == 1:
+            return SplitCriteria(each[0], scales[0], self._monotone, self._penalties.values, are_positive)
+        # The shards multiply each output's rows by its factors beforehand, so that one kernel sums them all.
+        scale = scales[0]._replace(gradient_factor=1.0, hessian_factor=1.0)
+        trees = [
+            (own.gradient_factor, own.hessian_factor, shrunk.split_shrinkage, shrunk.dispersion)
+            for own, shrunk in zip(scales, each, strict=True)
+        ]
+        return SplitCriteria(
+            params, scale, self._monotone, self._penalties.values, are_positive, trees=np.array(trees, TREE_SCALE)
+        )
 
-    def _sum_squares(self, start: RoundStart, nodes: np.ndarray, scale: FixedPoint, stats: GradientStats) -> None:
-        units = factor(stats.largest_gradient**2, row_bits(self._data.n_rows))
-        sums = self._runner.run(SquaredGradients(start, self._frontier.splits, nodes, scale, units))
-        self._frontier.nodes["squares"][nodes] = sums / units
+    def _sum_squares(
+        self, start: RoundStart, nodes: np.ndarray, criteria: SplitCriteria, stats: list[GradientStats]
+    ) -> None:
+        factors = criteria.trees["gradient_factor"] if len(criteria.trees) else np.ones(self._frontier.n_trees)
+        largest = max(factors * [own.largest_gradient for own in stats])
+        units = factor(largest**2, row_bits(self._data.n_rows))
+        sums = self._runner.run(SquaredGradients(start, self._frontier.splits, nodes, criteria.scale, units))
+        self._frontier.nodes["squares"][nodes] = sums / units / factors[self._frontier.nodes["tree"][nodes]] ** 2

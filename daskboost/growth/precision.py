@@ -1,6 +1,7 @@
 """Choosing each round's fixed-point format, from statistics of all rows and so alike on any layout."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 from daskboost.histograms.fixed_point import (
     MOST_ROW_BITS,
@@ -12,7 +13,8 @@ from daskboost.histograms.fixed_point import (
     FixedPoint,
 )
 from daskboost.losses.links import Link
-from daskboost.losses.objectives import LambdaMart, Objective
+from daskboost.losses.objectives import Objective
+from daskboost.losses.ranking import Pairwise
 from daskboost.shards.steps import GradientStats
 
 # Packed words give a row these bits. With a constant hessian the count stands for it, and the gradient has the rest.
@@ -29,19 +31,27 @@ _LEAST_GRADIENT_BITS, _LEAST_HESSIAN_BITS = 29, 20
 
 def allows_coarse_rows(objective: Objective, n_rows: int, n_columns: int) -> bool:
     """Return whether rows may be rounded to fit packed words. Only margins with no unit can show that it is safe."""
-    has_no_unit = objective.link is not Link.IDENTITY or isinstance(objective, LambdaMart)
-    is_large = n_rows >= _LEAST_PACKED_ROWS and n_rows * n_columns * objective.n_outputs >= _LEAST_PACKED_UPDATES
+    has_no_unit = objective.link is not Link.IDENTITY or isinstance(objective, Pairwise)
+    is_large = n_rows >= _LEAST_PACKED_ROWS and n_rows * n_columns * objective.n_classes >= _LEAST_PACKED_UPDATES
     return has_no_unit and is_large
 
 
-def choose_scale(
-    stats: GradientStats, least_denominator: float, may_be_coarse: bool, summed_weight: float
-) -> FixedPoint:
-    """Return the cheapest format whose rounding is far below the sampling noise of any leaf.
+def choose_scales(
+    stats: Sequence[GradientStats], least_denominator: float, may_be_coarse: bool, summed_weight: float
+) -> list[FixedPoint]:
+    """Return the cheapest format whose rounding is far below the sampling noise of any leaf, for each of `stats`.
 
-    `least_denominator` is what the options guarantee of H + lambda. `summed_weight` is the largest weight if weights
-    are summed, else 0.
+    They differ only in their factors. `least_denominator` is what the options guarantee of H + lambda. `summed_weight`
+    is the largest weight if weights are summed, else 0.
     """
+    formats = zip(*(_formats(own, least_denominator, may_be_coarse, summed_weight) for own in stats), strict=True)
+    return next([scale for scale, _ in each] for each in formats if all(suits for _, suits in each))
+
+
+def _formats(
+    stats: GradientStats, least_denominator: float, may_be_coarse: bool, summed_weight: float
+) -> Iterator[tuple[FixedPoint, bool]]:
+    """Yield the formats from the cheapest on, each with whether it suits these gradients. The last always does."""
     gradient, hessian, least_hessian, n_rows = stats[:4]
     count_bits = n_rows.bit_length()
     wide_bits = row_bits(n_rows)
@@ -49,27 +59,25 @@ def choose_scale(
     narrow_bits = min(WIDE_SUM_BITS - 2 * count_bits, narrow_gradient_bits)  # of the hessian, above the count
     denominator = max(least_hessian, least_denominator)
 
-    if summed_weight:
-        factors = factor(gradient, wide_bits), factor(hessian, wide_bits), factor(summed_weight, wide_bits)
-        return FixedPoint(*factors, count_bits, 0, WIDE)
-    if hessian == least_hessian > 0:
-        lanes, bits = (
-            (NARROW, narrow_gradient_bits) if narrow_gradient_bits >= _LEAST_GRADIENT_BITS else (WIDE, wide_bits)
+    if not summed_weight:
+        is_narrow, is_constant = narrow_gradient_bits >= _LEAST_GRADIENT_BITS, hessian == least_hessian > 0
+        bits = min(narrow_gradient_bits if is_narrow else wide_bits, _PACKED_GRADIENT_ONLY_BITS)
+        factors = factor(gradient, bits), 1 / hessian if is_constant else 0.0
+        yield FixedPoint(*factors, 0.0, count_bits, PACKED_COUNT_BITS, NARROW if is_narrow else WIDE), is_constant
+
+        factors = factor(gradient, _PACKED_GRADIENT_BITS), factor(hessian, _PACKED_HESSIAN_BITS)
+        shift, lanes = (
+            2 * PACKED_COUNT_BITS + _PACKED_HESSIAN_BITS,
+            NARROW if narrow_bits >= _PACKED_HESSIAN_BITS else WIDE,
         )
-        gradient_factor = factor(gradient, min(bits, _PACKED_GRADIENT_ONLY_BITS))
-        return FixedPoint(gradient_factor, 1 / hessian, 0.0, count_bits, PACKED_COUNT_BITS, lanes)
-    if may_be_coarse:
-        gradient_factor = factor(gradient, _PACKED_GRADIENT_BITS)
-        hessian_factor = factor(hessian, _PACKED_HESSIAN_BITS)
-        if min(gradient_factor, hessian_factor) * denominator >= 2**_PACKED_MARGIN_BITS:
-            shift = 2 * PACKED_COUNT_BITS + _PACKED_HESSIAN_BITS
-            lanes = NARROW if narrow_bits >= _PACKED_HESSIAN_BITS else WIDE
-            return FixedPoint(gradient_factor, hessian_factor, 0.0, count_bits, shift, lanes)
-    if narrow_bits >= _LEAST_HESSIAN_BITS and factor(hessian, narrow_bits) * denominator >= 2**_FINE_MARGIN_BITS:
-        return FixedPoint(
-            factor(gradient, narrow_gradient_bits), factor(hessian, narrow_bits), 0.0, count_bits, 0, NARROW
-        )
-    return FixedPoint(factor(gradient, wide_bits), factor(hessian, wide_bits), 0.0, count_bits, 0, WIDE)
+        suits = may_be_coarse and min(factors) * denominator >= 2**_PACKED_MARGIN_BITS
+        yield FixedPoint(*factors, 0.0, count_bits, shift, lanes), suits
+
+        factors = factor(gradient, narrow_gradient_bits), factor(hessian, narrow_bits)
+        suits = narrow_bits >= _LEAST_HESSIAN_BITS and factors[1] * denominator >= 2**_FINE_MARGIN_BITS
+        yield FixedPoint(*factors, 0.0, count_bits, 0, NARROW), suits
+    weight_factor = summed_weight and factor(summed_weight, wide_bits)
+    yield FixedPoint(factor(gradient, wide_bits), factor(hessian, wide_bits), weight_factor, count_bits, 0, WIDE), True
 
 
 def factor(largest: float, bits: int) -> float:

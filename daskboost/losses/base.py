@@ -15,10 +15,15 @@ class Rows(NamedTuple):
     """One shard's rows, never empty. The arrays may be paged out afterwards, so a result must not be a view of them."""
 
     first_row: int
-    labels: np.ndarray  # float64 (n_rows,)
+    labels: np.ndarray  # float64 (n_rows,), or (n_targets, n_rows)
     weights: np.ndarray | None  # float64 (n_rows,); a row of weight 0 counts for nothing
     query_starts: np.ndarray | None  # int64 (n_queries + 1,)
     margins: np.ndarray  # float64 (n_outputs, n_rows)
+    has_gaps: bool = False  # Whether some of several targets may be NaN, which a row then does not serve.
+
+    @property
+    def n_rows(self) -> int:
+        return self.margins.shape[1]
 
 
 class Reduce(Protocol):

@@ -58,20 +58,20 @@ def _name_of(function: Any) -> str:
 
 
 def _counted(rows: Rows) -> tuple[np.ndarray | slice, np.ndarray, np.ndarray]:
-    """Return which rows have weight, and copies of their labels and (n_rows, n_outputs) margins."""
+    """Return which rows have weight, and copies of their labels and margins, with the rows along the first axis."""
     kept = slice(None) if rows.weights is None or rows.weights.all() else rows.weights > 0
-    return kept, rows.labels[kept].copy(), rows.margins.T[kept].copy()
+    return kept, rows.labels.T[kept].copy(), rows.margins.T[kept].copy()
 
 
 def custom_gradients(function: Callable[..., Any], rows: Rows, out: np.ndarray) -> None:
     """Call the user's objective on the rows that have weight, and check and weight its result into `out`."""
     kept, labels, margins = _counted(rows)
-    if len(labels) < len(rows.labels):
+    if len(labels) < rows.n_rows:
         out[:] = 0
     if not len(labels):
         return
     margins = margins[:, 0] if len(out) == 1 else margins
-    shape = margins.shape
+    shape, is_gap = margins.shape, np.isnan(labels) if rows.has_gaps else None
     returned = function(labels, margins)
     if not isinstance(returned, tuple | list) or len(returned) != 2:
         raise ValueError(f"objective must return the pair (gradient, hessian), but returned {type(returned).__name__}.")
@@ -83,6 +83,7 @@ def custom_gradients(function: Callable[..., Any], rows: Rows, out: np.ndarray) 
                 f"objective must return a {kind} of numbers with the margin's shape {shape}, but returned "
                 f"{values.dtype} of shape {values.shape}. It is called on one part of the rows at a time."
             )
+        values = values if is_gap is None else np.where(is_gap, 0, values)
         with np.errstate(over="ignore"):
             weighted = (values.T.astype(np.float64) * weights).astype(np.float32)
         if not np.isfinite(weighted).all():
@@ -102,11 +103,23 @@ def _gathered(reduce: Reduce) -> list[np.ndarray]:
     return [np.concatenate(column) for column in list(zip(*parts, strict=True))[1:]]
 
 
-def _trial_margins(labels: np.ndarray, n_outputs: int, link: Link | None) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _trial_margins(
+    labels: np.ndarray, n_outputs: int, n_classes: int, link: Link | None
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Return some (n_rows, n_outputs) margins that predict the labels all but perfectly, and some that do badly."""
-    if n_outputs > 1:
-        perfect = -math.log(_DOUBT) * (labels[:, None] == np.arange(n_outputs))
+    if n_classes > 1:
+        perfect = -math.log(_DOUBT) * (labels[:, None] == np.arange(n_classes))
         return [perfect], [np.roll(perfect, 1, axis=1)]
+    table = labels.reshape(len(labels), -1)
+    if table.shape[1] > n_outputs:  # The bounds of a time.
+        table = np.where((table[:, :1] == 0) & (table[:, 1:] < np.inf), table[:, 1:], table[:, :1])
+    table = np.where(np.isnan(table), np.fmin.reduce(table, axis=0), table)
+    good, bad = zip(*(_trials_of(own, link) for own in np.broadcast_to(table, (len(table), n_outputs)).T), strict=True)
+    return list(np.concatenate(good, axis=2)), list(np.concatenate(bad, axis=2))
+
+
+def _trials_of(labels: np.ndarray, link: Link | None) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return the good and the bad margins of one output, each of shape (n_rows, 1)."""
     # A custom objective's margins for two classes are read as logits, and others as being on the labels' scale.
     scale = link or (Link.LOGIT if np.isin(labels, (0, 1)).all() else Link.IDENTITY)
     if scale is Link.LOGIT:
@@ -129,15 +142,20 @@ class CustomMetric(Metric):
     function: Callable[..., float]
     response: Callable[[np.ndarray], np.ndarray]
     link: Link | None  # The objective's, or None if that is the user's own.
+    n_classes: int
 
     @classmethod
     def of(
-        cls, function: Callable[..., float], response: Callable[[np.ndarray], np.ndarray], link: Link | None
+        cls,
+        function: Callable[..., float],
+        response: Callable[[np.ndarray], np.ndarray],
+        link: Link | None,
+        n_classes: int,
     ) -> CustomMetric:
         name = _name_of(function)
         # scikit-learn ends a name in "_score" exactly when higher is better.
         higher_is_better = bool(getattr(function, "higher_is_better", name.endswith("_score")))
-        return cls(name, function, response, link, higher_is_better=higher_is_better)
+        return cls(name, function, response, link, n_classes, higher_is_better=higher_is_better)
 
     def evaluate(self, reduce: Reduce) -> float:
         return self._value(*_gathered(reduce))
@@ -149,7 +167,7 @@ class CustomMetric(Metric):
         labels, margins, weights = _gathered(reduce)
         good, bad = (
             [self._trial_value(labels, trial, weights) for trial in trials]
-            for trials in _trial_margins(labels, margins.shape[1], self.link)
+            for trials in _trial_margins(labels, margins.shape[1], self.n_classes, self.link)
         )
         leads = np.array([one - other for one in good for other in bad])
         rounding = 1e-6 * np.abs(leads[np.isfinite(leads)]).max(initial=0.0)

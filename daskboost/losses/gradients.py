@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from daskboost.runtime.jit import helper, kernel
-from daskboost.runtime.math import exp, exp32
+from daskboost.runtime.math import exp, exp32, log
 
 _ONE, _LEAST_HESSIAN = np.float32(1), np.float32(1e-16)
 _TILE = 1024
+_LEAST_SHIFTED = 0.1
 # The absolute and quantile losses are rounded off within this share of a typical residual. XGBoost rounds the absolute
 # loss over the whole of one, which on skewed noise finds the 59th percentile.
 CORNER = 0.04
@@ -75,6 +76,20 @@ def tweedie_gradients(
         observed = labels[i] * (1.0 if power == 1 else exp((1 - power) * margins[i]))
         expected = 1.0 if power == 2 else exp((2 - power) * margins[i])
         store(out, weights, i, expected - observed, ((2 - power) * expected + (power - 1) * observed) * factor)
+
+
+@kernel
+def squared_log_gradients(labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray) -> None:
+    """The hessian is Gauss and Newton's, since the exact one turns negative where a prediction is far too high.
+
+    The loss has a pole at -1, so below -0.9 it is continued as a parabola.
+    """
+    for i in range(len(labels)):
+        shifted = margins[i] + 1
+        bounded = _LEAST_SHIFTED if shifted < _LEAST_SHIFTED else shifted
+        slope = 1 / bounded
+        difference = log(bounded / (labels[i] + 1)) + (shifted - bounded) * slope
+        store(out, weights, i, difference * slope, slope * slope)
 
 
 @kernel

@@ -9,35 +9,47 @@ from daskboost.losses.gradients import store
 from daskboost.losses.ndcg import Queries, QueryOrder, gain_of_row, ideal_dcg, order_query, prepare_queries
 from daskboost.runtime.jit import helper, kernel, subroutine
 from daskboost.runtime.math import exp32, log
-from daskboost.runtime.simd import N_LANES, larger, load_lanes, repeated, store_lanes, sum_lanes
+from daskboost.runtime.simd import N_LANES, exceeds, larger, load_lanes, repeated, store_lanes, sum_lanes
 
 # A longer query takes every pair of its top rows, and a sample of the others in which a row has twice _N_GAPS partners.
 _MOST_PAIRED_ROWS, _N_TOP_ROWS, _N_GAPS = 10_000, 64, 64
 _WIDEST_SPREAD = 40.0  # Of a query's margins, for one exponential per row to serve all its pairs in float32.
 
 
-class _QueryTable(NamedTuple):
-    """One query's rows, as float32 arrays with room for the longest query and for padding."""
+BY_NDCG, BY_PRECISION, EQUALLY = range(3)
 
-    gains: np.ndarray  # divided by the query's ideal DCG
-    discounts: np.ndarray  # at each row's present rank
+
+class PairWeights(NamedTuple):
+    """How the pairs of a query are weighted."""
+
+    kind: int  # One of the three above.
+    truncation: int  # Of the ideal DCG that divides the gains. With 0 they are left as they are.
+    by_distance: bool
+    normalises: bool
+
+
+class _QueryTable(NamedTuple):
+    """One query's rows, as float32 arrays with room for the longest query and for padding.
+
+    A pair weighs the difference of its gains, times what the better row would lose by falling to the other's rank or
+    win by rising to it. That is a difference of their `falling` or of their `rising` discounts.
+    """
+
+    gains: np.ndarray  # divided by the query's ideal DCG, or by its number of relevant rows
+    falling: np.ndarray  # These two are at each row's present rank. They are equal for NDCG.
+    rising: np.ndarray
     margins: np.ndarray  # less the query's highest
     odds: np.ndarray  # the exponentials of `margins`
     gradients: np.ndarray
     hessians: np.ndarray
 
 
-def lambda_gradients(
-    rows: Rows, out: np.ndarray, gains: tuple[float, ...], truncation: int, by_distance: bool, normalise: bool
-) -> None:
-    """Write each row's gradient and hessian to `out` (2 * n_rows,).
-
-    A `truncation` of 0 leaves queries unnormalised, which optimises DCG.
-    """
-    queries, order = prepare_queries(rows, gains, "objective 'rank:ndcg'")
+def lambda_gradients(rows: Rows, out: np.ndarray, gains: tuple[float, ...], pairs: PairWeights) -> None:
+    """Write each row's gradient and hessian to `out` (2 * n_rows,)."""
+    queries, order = prepare_queries(rows, gains, "A ranking objective")
     table = _QueryTable._make(np.zeros((len(_QueryTable._fields), len(order.rows)), np.float32))
     out[:] = 0
-    _lambdas(queries, rows.weights, order, table, truncation, by_distance, normalise, out)
+    _lambdas(queries, rows.weights, order, table, pairs, out)
 
 
 @kernel
@@ -46,15 +58,15 @@ def _lambdas(
     weights: np.ndarray | None,
     order: QueryOrder,
     table: _QueryTable,
-    truncation: int,
-    by_distance: bool,
-    normalise: bool,
+    pairs: PairWeights,
     out: np.ndarray,
 ) -> None:
     for query in range(len(queries.starts) - 1):
         count = order_query(queries, query, weights, order)
         listed, margins = order.rows[:count], order.margins[:count]
-        ideal = ideal_dcg(queries, listed, truncation) if truncation else 1.0
+        ideal = ideal_dcg(queries, listed, pairs.truncation) if pairs.truncation else 1.0
+        if pairs.kind == BY_PRECISION:
+            ideal = float(count - order.counts[0])
         if count < 2 or ideal == 0:
             continue
         highest = order.falling[0]
@@ -64,16 +76,24 @@ def _lambdas(
             for i in range(count):
                 order.spare[i] = listed[order.places[i]]
             listed, margins = order.spare[:count], order.falling[:count]
+        n_relevant = reciprocals = 0.0
         for i in range(count):
             table.gains[i] = gain_of_row(queries, listed[i]) / ideal
-            table.discounts[np.uint64(i) if is_sampled else order.places[i]] = queries.discounts[i]
             table.margins[i] = margins[i] - highest
+            place = np.uint64(i) if is_sampled else order.places[i]
+            table.falling[place] = table.rising[place] = queries.discounts[i]
+            if pairs.kind == BY_PRECISION:
+                relevance = gain_of_row(queries, listed[place])
+                n_relevant, reciprocals = n_relevant + relevance, reciprocals + relevance / (i + 1)
+                table.falling[place] = n_relevant / (i + 1) - reciprocals
+                table.rising[place] = (n_relevant + 1) / (i + 1) - reciprocals
+        by_distance, are_equal = pairs.by_distance and spread > 0, pairs.kind == EQUALLY
         if is_sampled:
-            total = _add_sampled_pairs(table, count, by_distance and spread > 0)
+            total = _add_sampled_pairs(table, count, by_distance, are_equal)
         else:
-            total = _add_pairs(table, margins, spread > _WIDEST_SPREAD, by_distance and spread > 0)
+            total = _add_pairs(table, margins, spread > _WIDEST_SPREAD, by_distance, are_equal)
         factor = 1.0
-        if normalise and total > 0:
+        if pairs.normalises and total > 0:
             # FastTree's shape, on the scale of LightGBM's and XGBoost's, so that their penalties mean the same here.
             factor = 2 * (log(1 + total) / total if total > 1e-8 else 1.0)
         for i in range(count):
@@ -81,17 +101,17 @@ def _lambdas(
 
 
 @helper
-def _add_pairs(table: _QueryTable, scores: np.ndarray, is_wide: bool, by_distance: bool) -> float:
+def _add_pairs(table: _QueryTable, scores: np.ndarray, is_wide: bool, by_distance: bool, are_equal: bool) -> float:
     """Fill in gradients and hessians from every pair of rows, which are by rising gain, and return 4 Σ lambda.
 
     `scores` are the rows' margins in float64. `is_wide` says that they spread too far for the table's own.
     """
-    gains, discounts, margins, odds, gradients, hessians = table
+    gains, falling, rising, margins, odds, gradients, hessians = table
     count, zero = len(scores), repeated(0)
     for i in range(count):
         odds[i], gradients[i], hessians[i] = exp32(margins[i]), 0, 0
     for i in range(count, count + N_LANES):  # Padding: a row whose gain is not lower adds nothing.
-        gains[i], discounts[i], odds[i], margins[i] = gains[count - 1], 0, 1, 0
+        gains[i], falling[i], rising[i], odds[i], margins[i] = gains[count - 1], 0, 0, 1, 0
     n_lower, total = 0, 0.0
     for high in range(count):
         while gains[n_lower] < gains[high]:
@@ -103,12 +123,15 @@ def _add_pairs(table: _QueryTable, scores: np.ndarray, is_wide: bool, by_distanc
                 margins[i] = scores[i] - scores[high]
                 odds[i] = exp32(min(margins[i], np.float32(_WIDEST_SPREAD)))
             margins[high], odds[high] = 0, 1
-        gain, discount = repeated(gains[high]), repeated(discounts[high])
+        gain, from_above, from_below = repeated(gains[high]), repeated(falling[high]), repeated(rising[high])
         high_odds, margin = repeated(odds[high]), repeated(margins[high])
         pull = curvature = zero
         for low in range(0, n_lower, N_LANES):
-            gap = discount - load_lanes(discounts, low)
-            change = larger(gain - load_lanes(gains, low), zero) * larger(gap, zero - gap)
+            if are_equal:
+                change = exceeds(gain, load_lanes(gains, low))
+            else:
+                gap = larger(from_above - load_lanes(falling, low), load_lanes(rising, low) - from_below)
+                change = larger(gain - load_lanes(gains, low), zero) * gap
             if by_distance:
                 distance = margin - load_lanes(margins, low)
                 change = change / (repeated(0.01) + larger(distance, zero - distance))
@@ -126,7 +149,7 @@ def _add_pairs(table: _QueryTable, scores: np.ndarray, is_wide: bool, by_distanc
 
 
 @subroutine
-def _add_sampled_pairs(table: _QueryTable, count: int, by_distance: bool) -> float:
+def _add_sampled_pairs(table: _QueryTable, count: int, by_distance: bool, are_equal: bool) -> float:
     """Do as `_add_pairs` does, in linear time, for rows that are listed by rank.
 
     The top rows, whose pairs matter most, meet every other row. The rest stand in a ring, and each meets those at
@@ -138,7 +161,7 @@ def _add_sampled_pairs(table: _QueryTable, count: int, by_distance: bool) -> flo
     for top in range(_N_TOP_ROWS):
         gradient = hessian = 0.0
         for other in range(top + 1, count):
-            pull, curvature = _add_pair(table, top, other, 1.0, by_distance)
+            pull, curvature = _add_pair(table, top, other, 1.0, by_distance, are_equal)
             gradient, hessian, total = gradient + pull, hessian + curvature, total + abs(pull)
         table.gradients[top] += gradient
         table.hessians[top] += hessian
@@ -147,7 +170,7 @@ def _add_sampled_pairs(table: _QueryTable, count: int, by_distance: bool) -> flo
         gap = 1 + int((number + 0.5) * spacing)
         for row in range(_N_TOP_ROWS, count):
             other = row + gap if row + gap < count else row + gap - n_others
-            pull, curvature = _add_pair(table, row, other, spacing, by_distance)
+            pull, curvature = _add_pair(table, row, other, spacing, by_distance, are_equal)
             table.gradients[row] += pull
             table.hessians[row] += curvature
             total += abs(pull)
@@ -155,13 +178,17 @@ def _add_sampled_pairs(table: _QueryTable, count: int, by_distance: bool) -> flo
 
 
 @helper
-def _add_pair(table: _QueryTable, row: int, other: int, weight: float, by_distance: bool) -> tuple[float, float]:
+def _add_pair(
+    table: _QueryTable, row: int, other: int, weight: float, by_distance: bool, are_equal: bool
+) -> tuple[float, float]:
     """Add a pair's gradient and hessian to those of `other`, and return the ones that `row` is due."""
     gain = table.gains[row] - table.gains[other]
     if gain == 0:
         return 0.0, 0.0
     lead = table.margins[row] - table.margins[other]
-    change = weight * gain * abs(table.discounts[row] - table.discounts[other])
+    high, low = (row, other) if gain > 0 else (other, row)
+    gap = max(table.falling[high] - table.falling[low], table.rising[low] - table.rising[high])
+    change = (weight if gain > 0 else -weight) if are_equal else weight * gain * gap
     if by_distance:
         change /= 0.01 + abs(lead)
     odds = exp32(min(lead if gain > 0 else -lead, np.float32(_WIDEST_SPREAD)))  # Of the pair being in order.

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +21,11 @@ class Link(enum.Enum):
     SOFTMAX = enum.auto()
 
     def response(self, margins: np.ndarray) -> np.ndarray:
-        """Return responses in the shape of `margins`: (n_rows, n_classes) for softmax, and else (n_rows,)."""
+        """Return responses in the shape of `margins`, which is (n_rows, n_classes) for softmax."""
         if self is Link.IDENTITY:
             return margins
-        out = np.empty(margins.shape)
-        _RESPONSES[self](np.ascontiguousarray(margins, np.float64), out)
+        out, shape = np.empty(margins.shape), margins.shape if self is Link.SOFTMAX else -1
+        _RESPONSES[self](np.ascontiguousarray(margins, np.float64).reshape(shape), out.reshape(shape))
         return out
 
     def margin(self, responses: np.ndarray) -> np.ndarray:
@@ -85,8 +86,8 @@ class Labels(NamedTuple):
     """A range of labels, with the `text` that describes it in errors."""
 
     text: str
-    low: float = -math.inf
-    high: float = math.inf
+    low: float = -sys.float_info.max
+    high: float = sys.float_info.max
     integers: bool = False
 
     def covers(self, other: Labels) -> bool:
@@ -102,11 +103,12 @@ class Labels(NamedTuple):
             )
 
     def check_values(self, labels: np.ndarray, argument: str, user: str) -> None:
-        integers = self.integers and bool((labels == np.floor(labels)).all())
-        self.check(labels.min(), labels.max(), integers, argument, user)
+        """Do as `check` does for an array, in which NaN is a label that a row lacks."""
+        low, high = np.fmin.reduce(labels, initial=math.inf), np.fmax.reduce(labels, initial=-math.inf)
+        self.check(low, high, self.integers and not (np.floor(labels) < labels).any(), argument, user)
 
 
-ANY_LABELS = Labels("numbers")
+ANY_LABELS = Labels("finite numbers")
 PROBABILITIES = Labels("in [0, 1]", 0, 1)
 NON_NEGATIVE_LABELS = Labels("at least 0", 0)
 POSITIVE_LABELS = Labels("above 0", math.ulp(0))

@@ -2,16 +2,20 @@
 
 import contextlib
 import difflib
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from daskboost.losses.aft import aft_losses
 from daskboost.losses.auc import CurveArea, precision_terms, roc_terms
-from daskboost.losses.base import Metric
+from daskboost.losses.base import Metric, Rows
+from daskboost.losses.concordance import Concordance
 from daskboost.losses.custom import CustomMetric
 from daskboost.losses.links import POSITIVE_LABELS, PROBABILITIES, Labels, Link, indices
-from daskboost.losses.ndcg import DEFAULT_GAINS, Ndcg
+from daskboost.losses.ndcg import BINARY_GAINS, BINARY_LABELS, DEFAULT_GAINS, QueryMetric
+from daskboost.losses.over_outputs import over_outputs
 from daskboost.losses.row_losses import MEAN_METRICS, MeanLoss
 from daskboost.options import POSITIVE, Options, Range, integer, interval
 
@@ -19,11 +23,19 @@ from daskboost.options import POSITIVE, Options, Range, integer, interval
 class Measured(Protocol):
     """What metrics need to know of the `Objective` whose margins they measure."""
 
-    name: ClassVar[str]
-    link: ClassVar[Link]
+    @property
+    def name(self) -> str: ...
 
     @property
-    def n_outputs(self) -> int: ...
+    def link(self) -> Link: ...
+
+    @property
+    def n_classes(self) -> int: ...
+
+    @property
+    def parts(self) -> Sequence[Measured]: ...
+
+    def as_measured(self, rows: Rows) -> list[Rows]: ...
 
     @property
     def labels(self) -> Labels: ...
@@ -35,7 +47,8 @@ class Measured(Protocol):
 
 
 _CURVES = {"auc": roc_terms, "aucpr": precision_terms}
-METRIC_NAMES = [*MEAN_METRICS, *_CURVES, "ndcg"]
+_OF_QUERIES, _OF_TIMES = ("ndcg", "map"), ("aft-nloglik", "concordance")
+METRIC_NAMES = [*MEAN_METRICS, *_CURVES, *_OF_QUERIES, *_OF_TIMES]
 
 
 class _Parameter(NamedTuple):
@@ -54,6 +67,7 @@ _PARAMETERS = {
     "tweedie-nloglik": _POWER,
     "tweedie-deviance": _POWER,
     "ndcg": _Parameter(integer(1), 2**31 - 1),
+    "map": _Parameter(integer(1), 2**31 - 1),
 }
 
 
@@ -74,7 +88,11 @@ def make_metrics(eval_metric: Any, objective: Measured) -> list[Metric]:
     metrics: dict[str, Metric] = {}
     link = None if objective.name == "custom" else objective.link
     for position, item in enumerate(wanted):
-        metric = CustomMetric.of(item, objective.response, link) if callable(item) else metric_named(item, objective)
+        metric = (
+            CustomMetric.of(item, objective.response, link, objective.n_classes)
+            if callable(item)
+            else metric_named(item, objective)
+        )
         if metric.name in metrics:
             metric = replace(metric, name=f"{metric.name}_{position}")
         metrics[metric.name] = metric
@@ -83,30 +101,41 @@ def make_metrics(eval_metric: Any, objective: Measured) -> list[Metric]:
 
 def metric_named(name: str, objective: Measured) -> Metric:
     """Return a built-in metric for the margins of `objective`, or raise ValueError if it does not suit them."""
+    if len(objective.parts) > 1:
+        return over_outputs([metric_named(name, part) for part in objective.parts], objective.as_measured)
     family, parameters = _parse(name, objective)
-    is_multiclass = objective.n_outputs > 1
+    noise = getattr(objective, "noise", None)
+    if bool(noise) != (family in _OF_TIMES):
+        way_out = "Use 'aft-nloglik' or 'concordance'" if noise else "It needs objective='survival:aft'"
+        raise ValueError(f"eval_metric {name!r} does not suit objective {objective.name!r}. {way_out}.")
+    if noise:
+        return (
+            Concordance(name, higher_is_better=True) if family == "concordance" else MeanLoss(name, aft_losses, noise)
+        )
+    is_multiclass = objective.n_classes > 1
     if family not in _CURVES and is_multiclass != (
         family in MEAN_METRICS and MEAN_METRICS[family].link is Link.SOFTMAX
     ):
         way_out = "Use 'mlogloss', 'merror', 'auc' or 'aucpr'" if is_multiclass else "It needs a multiclass objective"
         raise ValueError(f"eval_metric {name!r} does not suit objective {objective.name!r}. {way_out}.")
     metric: Metric
-    if family == "ndcg":
-        gains = getattr(objective, "gains", DEFAULT_GAINS)
-        metric = Ndcg(name, gains, int(parameters[0]), float(not name.endswith("-")), higher_is_better=True)
-        labels = indices(len(gains), "label_gain")
+    if family in _OF_QUERIES:
+        is_map, if_empty = family == "map", float(not name.endswith("-"))
+        gains = BINARY_GAINS if is_map else getattr(objective, "gains", DEFAULT_GAINS)
+        metric = QueryMetric(name, gains, int(parameters[0]), if_empty, is_map, higher_is_better=True)
+        labels = BINARY_LABELS if is_map else indices(len(gains), "label_gain")
     elif family in _CURVES:
-        metric, labels = CurveArea(name, _CURVES[family], objective.n_outputs, higher_is_better=True), PROBABILITIES
+        metric, labels = CurveArea(name, _CURVES[family], objective.n_classes, higher_is_better=True), PROBABILITIES
     else:
         metric, labels = _mean_loss(name, family, parameters, objective)
     if is_multiclass:
-        labels = indices(objective.n_outputs, "num_class")
+        labels = indices(objective.n_classes, "num_class")
     return metric if labels.covers(objective.labels) else replace(metric, labels=labels)
 
 
 def _parse(name: str, objective: Measured | None) -> tuple[str, tuple[float, ...]]:
     """Return the family and the parameters in a name such as "quantile@0.9"."""
-    family, at, text = (name.removesuffix("-") if name.startswith("ndcg") else name).partition("@")
+    family, at, text = (name.removesuffix("-") if name.startswith(_OF_QUERIES) else name).partition("@")
     if family not in METRIC_NAMES:
         nearest = difflib.get_close_matches(family, METRIC_NAMES, n=1, cutoff=0.0)[0]
         raise ValueError(f"Unknown eval_metric {name!r}. Did you mean {nearest!r}? Known: {', '.join(METRIC_NAMES)}.")

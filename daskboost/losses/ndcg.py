@@ -1,4 +1,7 @@
-"""NDCG, and the ordering of each query's rows that it shares with LambdaMART. Memory follows the longest query."""
+"""NDCG and average precision, and the ordering of each query's rows that they share with LambdaMART.
+
+Memory follows the longest query.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -7,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from daskboost.losses.base import OnePassMetric, Rows
-from daskboost.losses.links import logarithms
+from daskboost.losses.links import Labels, logarithms
 from daskboost.losses.sums import weighted_totals
 from daskboost.runtime.jit import helper, kernel, subroutine
 from daskboost.runtime.simd import N_LANES, exceeds, load_lanes, repeated, sum_lanes
 
 DEFAULT_GAINS = tuple(2.0**label - 1 for label in range(32))
+BINARY_GAINS, BINARY_LABELS = (0.0, 1.0), Labels("0 or 1", 0, 1, integers=True)
 _MOST_COUNTED_ROWS = 2048  # Up to here, ranking by counting is faster than merging.
 
 
@@ -36,22 +40,25 @@ class QueryOrder(NamedTuple):
     spare: np.ndarray  # uint64: scratch, like the rest
     ranks: np.ndarray  # uint64
     keys: np.ndarray  # float32
-    counts: np.ndarray  # int64 (n_labels + 1,)
+    counts: np.ndarray  # int64 (n_labels + 1,): how many rows have each label or a lower one
 
 
 @dataclass
-class Ndcg(OnePassMetric):
-    """Tied rows share their positions' discounts, as in scikit-learn. A query weighs the mean of its rows' weights."""
+class QueryMetric(OnePassMetric):
+    """NDCG or average precision, over all orders of tied rows. A query weighs the mean of its rows' weights."""
 
     gains: tuple[float, ...]
     truncation: int
     score_without_gain: float = 1.0
+    is_precision: bool = False
 
     def per_block(self, rows: Rows) -> tuple[int, int]:
         self.check_labels(rows)
         queries, order = prepare_queries(rows, self.gains, f"eval_metric {self.name!r}")
         scores, weights = np.zeros((2, len(queries.starts) - 1))
-        _ndcg(queries, rows.weights, order, self.truncation, self.score_without_gain, scores, weights)
+        _score_queries(
+            queries, rows.weights, order, self.truncation, self.score_without_gain, self.is_precision, scores, weights
+        )
         return weighted_totals(scores, weights)
 
 
@@ -171,32 +178,47 @@ def ideal_dcg(queries: Queries, listed: np.ndarray, truncation: int) -> float:
     return total
 
 
+@helper
+def _tied_precisions(start: int, stop: int, n_tied: float, n_hits: float, n_above: float) -> float:
+    """Sum the precision that a hit can expect at each of these positions, which start a tie with `n_hits` in it."""
+    total, share = 0.0, (n_hits - 1) / max(n_tied - 1, 1.0)
+    for position in range(start, stop):
+        total += (n_above + 1 + (position - start) * share) / (position + 1)
+    return total
+
+
 @kernel
-def _ndcg(
+def _score_queries(
     queries: Queries,
     weights: np.ndarray | None,
     order: QueryOrder,
     truncation: int,
     score_without_gain: float,
+    is_precision: bool,
     out: np.ndarray,
     out_weights: np.ndarray,
 ) -> None:
-    """Write each query's NDCG to `out`, and its weight to `out_weights`."""
+    """Write each query's score to `out`, and its weight to `out_weights`."""
     for query in range(len(out)):
         count = order_query(queries, query, weights, order)
         listed = order.rows[:count]
-        dcg = tied_gain = tied_discount = n_tied = weight = 0.0
+        total = gain_above = tied_gain = tied_discount = n_tied = weight = 0.0
         for position in range(count):
             tied_gain += gain_of_row(queries, listed[order.places[position]])
             tied_discount += queries.discounts[position] if position < truncation else 0.0
             n_tied += 1
             if position + 1 == count or order.falling[position + 1] != order.falling[position]:
-                dcg += tied_gain / n_tied * tied_discount
+                if is_precision:
+                    first = position + 1 - int(n_tied)
+                    tied_discount = _tied_precisions(
+                        first, min(position + 1, truncation), n_tied, tied_gain, gain_above
+                    )
+                total, gain_above = total + tied_gain / n_tied * tied_discount, gain_above + tied_gain
                 tied_gain = tied_discount = n_tied = 0.0
                 if position >= truncation:
                     break
         for i in range(count):
             weight += 1.0 if weights is None else weights[listed[i]]
-        ideal = ideal_dcg(queries, listed, truncation)
-        out[query] = dcg / ideal if ideal > 0 else score_without_gain
+        ideal = min(count - order.counts[0], truncation) if is_precision else ideal_dcg(queries, listed, truncation)
+        out[query] = total / ideal if ideal > 0 else score_without_gain
         out_weights[query] = weight / max(count, 1)

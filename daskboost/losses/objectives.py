@@ -1,11 +1,8 @@
-"""The objectives. Each is a small frozen dataclass whose fields are the options that it reads."""
+"""What an objective is, and those that take each row alone. Each is a frozen dataclass of the options that it reads."""
 
-import difflib
-import functools
-import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
@@ -21,9 +18,9 @@ from daskboost.losses.gradients import (
     quantile_gradients,
     softmax_gradients,
     squared_gradients,
+    squared_log_gradients,
     tweedie_gradients,
 )
-from daskboost.losses.lambdamart import lambda_gradients
 from daskboost.losses.links import (
     ANY_LABELS,
     NON_NEGATIVE_LABELS,
@@ -35,14 +32,15 @@ from daskboost.losses.links import (
     logarithms,
 )
 from daskboost.losses.metrics import make_metrics, metric_named
-from daskboost.losses.ndcg import DEFAULT_GAINS
 from daskboost.losses.row_losses import MeanLoss, logistic_losses, root_errors
 from daskboost.losses.score_histogram import label_quantile
 from daskboost.losses.sums import ONE, add_totals, exact_sum, ratio, weighted_totals
-from daskboost.options import NON_NEGATIVE, Options
+from daskboost.options import Options
 
 _ABSENT = 1e-6  # Stands in for the mean of labels that are all 0, and the share of a class with no rows.
-_MOST_CLASSES = 10_000
+ROOT_ERROR = MeanLoss("", root_errors)  # Its square is a typical residual, which outliers hardly move.
+
+Constant = Any  # A float, or one for each part.
 
 
 @dataclass(frozen=True)
@@ -67,8 +65,36 @@ class Objective(ABC):
         return {"name": self.name} | {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
-    def n_outputs(self) -> int:
+    def n_classes(self) -> int:
+        """The number of margins that compete for one label, or 1."""
         return getattr(self, "num_class", 1)
+
+    @property
+    def n_outputs(self) -> int:
+        return self.n_classes
+
+    @property
+    def n_targets(self) -> int:
+        """The number of columns in y."""
+        return 1
+
+    @property
+    def parts(self) -> tuple[Objective, ...]:
+        """The objectives of the outputs that are fitted apart, each with its own scale. Most have just themselves."""
+        return (self,)
+
+    def split(self, rows: Rows) -> list[Rows]:
+        """Return the rows as each of the `parts` sees them."""
+        return [rows]
+
+    def as_measured(self, rows: Rows) -> list[Rows]:
+        """Return the rows as metrics see them, for each of the `parts`."""
+        return self.split(rows)
+
+    @property
+    def is_smoothed(self) -> bool:
+        """Whether the gradients need `constant_for` the mean of `ROOT_ERROR`."""
+        return False
 
     @property
     def labels(self) -> Labels:
@@ -87,7 +113,14 @@ class Objective(ABC):
     def check_labels(self, summary: Any, argument: str) -> None:
         """Raise ValueError unless the labels in a Dataset's `summary` suit the loss. `argument` names them."""
         user = f"objective {self.name!r}"
+        if summary.n_targets != self.n_targets:
+            raise ValueError(
+                f"{user} needs {self.n_targets} column(s) of labels here, but {argument} has {summary.n_targets}."
+            )
         self.labels.check(summary.label_min, summary.label_max, summary.labels_are_integers, argument, user)
+
+    def check_rows(self, reduce: Reduce, argument: str) -> None:  # noqa: B027
+        """Raise ValueError for faults in the labels that a summary cannot show."""
 
     def base_margin(self, reduce: Reduce, base_score: float | None) -> np.ndarray:
         """Return the (n_outputs,) margins before any tree: those of `base_score`, or an estimate from the labels."""
@@ -107,12 +140,15 @@ class Objective(ABC):
             mean = 1 - _ABSENT
         return self.link.margin(np.array([mean]))
 
-    def round_constant(self, reduce: Reduce) -> float:
+    def round_constant(self, reduce: Reduce) -> Constant:
         """Return a statistic of all rows, which this round's `gradients` receive as `constant`."""
-        return 0.0
+        return self.constant_for(ROOT_ERROR.evaluate(reduce)) if self.is_smoothed else 0.0
+
+    def constant_for(self, mean_root: float) -> float:
+        return mean_root * mean_root
 
     @abstractmethod
-    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+    def gradients(self, rows: Rows, constant: Constant, out: np.ndarray) -> None:
         """Write weighted gradients and hessians to `out`, C-contiguous float32 (n_outputs, n_rows, 2)."""
 
     def response(self, margins: np.ndarray) -> np.ndarray:
@@ -133,12 +169,27 @@ class SquaredError(Objective):
 
 
 @dataclass(frozen=True)
+class SquaredLogError(Objective):
+    name = "reg:squaredlogerror"
+    labels = NON_NEGATIVE_LABELS
+    default_metric = "rmsle"
+
+    def _estimate_margin(self, reduce: Reduce) -> np.ndarray:
+        return Link.LOG.response(np.array([ratio(*reduce(_shifted_log_totals, add_totals))])) - 1
+
+    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
+        squared_log_gradients(rows.labels, rows.margins[0], rows.weights, out.ravel())
+
+
+def _shifted_log_totals(rows: Rows) -> tuple[int, int]:
+    return weighted_totals(logarithms(rows.labels + 1), rows.weights)
+
+
+@dataclass(frozen=True)
 class _Smoothed(Objective):
     """A loss with a corner, which is rounded off in proportion to the current residuals so that sums suffice."""
 
-    def round_constant(self, reduce: Reduce) -> float:
-        mean_root = MeanLoss("", root_errors).evaluate(reduce)
-        return mean_root * mean_root
+    is_smoothed = True
 
     def _estimate_margin(self, reduce: Reduce) -> float:
         return label_quantile(reduce, getattr(self, "quantile_alpha", 0.5))
@@ -168,8 +219,12 @@ class PseudoHuber(_Smoothed):
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "huber_slope": self.huber_slope}  # The hessian is no part of the loss.
 
-    def round_constant(self, reduce: Reduce) -> float:
-        return max(super().round_constant(reduce), self.huber_slope) if self.huber_hessian == "scaled" else 0.0
+    @property
+    def is_smoothed(self) -> bool:  # type: ignore[override]
+        return self.huber_hessian == "scaled"
+
+    def constant_for(self, mean_root: float) -> float:
+        return max(super().constant_for(mean_root), self.huber_slope)
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
         if self.huber_hessian == "scaled":
@@ -305,54 +360,6 @@ class Tweedie(Objective):
 
 
 @dataclass(frozen=True)
-class LambdaMart(Objective):
-    name = "rank:ndcg"
-    default_metric = "ndcg"
-    label_gain: Any = None
-    ndcg_truncation: int = Options.ndcg_truncation
-    use_dcg: bool = False
-    distance_weight: bool = False
-    normalize_lambdas: bool = False
-
-    @classmethod
-    def from_options(cls, options: Options) -> Self:
-        objective = super().from_options(options)
-        if options.label_gain is None:
-            return objective
-        gains = list(options.label_gain)
-        are_numbers = all(NON_NEGATIVE.accepts(gain) and gain <= 1e30 for gain in gains)
-        if len(gains) < 5 or not are_numbers or any(a > b for a, b in itertools.pairwise(gains)):
-            raise ValueError(
-                f"label_gain must list at least 5 numbers from 0 to 1e30 that never fall, but is {gains!r:.200}."
-            )
-        return replace(objective, label_gain=[float(gain) for gain in gains])
-
-    @functools.cached_property
-    def gains(self) -> tuple[float, ...]:
-        return tuple(self.label_gain or DEFAULT_GAINS)
-
-    @property
-    def labels(self) -> Labels:
-        return indices(len(self.gains), "label_gain")
-
-    @property
-    def line_search_loss(self) -> Metric:
-        return metric_named(f"ndcg@{self.ndcg_truncation}", self)
-
-    def check_labels(self, summary: Any, argument: str) -> None:
-        if not summary.has_queries:
-            raise ValueError(f"objective {self.name!r} needs qid, the query of each row, to go with {argument}.")
-        super().check_labels(summary, argument)
-
-    def _estimate_margin(self, reduce: Reduce) -> float:
-        return 0.0
-
-    def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
-        truncation = 0 if self.use_dcg else self.ndcg_truncation
-        lambda_gradients(rows, out.reshape(-1), self.gains, truncation, self.distance_weight, self.normalize_lambdas)
-
-
-@dataclass(frozen=True)
 class Custom(Objective):
     """The user's function. A saved model keeps only the number of outputs, and responds with margins."""
 
@@ -391,43 +398,3 @@ class Custom(Objective):
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
         assert self.objective, "A loaded model does not hold the function."
         custom_gradients(self.objective, rows, out)
-
-
-OBJECTIVES: dict[str, type[Objective]] = {
-    kind.name: kind
-    for kind in (
-        *(SquaredError, AbsoluteError, PseudoHuber, QuantileError, Poisson, Gamma, Tweedie),
-        *(Logistic, LogisticRegression, Softprob, Softmax, LambdaMart),
-    )
-}
-
-
-def make_objective(options: Options, summary: Any) -> Objective:
-    """Return the objective that `options` ask for, once the training labels in `summary` are seen to suit it."""
-    objective = _kind(options.objective).from_options(options)
-    if isinstance(objective, Softprob) and options.num_class is None:
-        objective = replace(objective, num_class=min(max(int(summary.label_max) + 1, 2), _MOST_CLASSES))
-    objective.check_labels(summary, "y")
-    return objective
-
-
-def objective_from(description: Mapping[str, Any]) -> Objective:
-    """Return the objective that `Objective.describe` described. It is checked, since it may come from a file."""
-    parameters = dict(description)
-    name = parameters.pop("name", None)
-    if not isinstance(name, str):
-        raise ValueError(f"The objective has no name: {description!r:.200}.")
-    kind = Custom if name == Custom.name else _kind(name)
-    if unknown := parameters.keys() - kind().describe().keys() - ({"num_class"} if kind is Custom else set()):
-        raise ValueError(f"objective {name!r} has no parameter {min(unknown)!r}.")
-    options = Options.checked({"objective": Softprob.name if kind is Custom else name, **parameters})
-    return Custom(num_class=options.num_class or 1) if kind is Custom else kind.from_options(options)
-
-
-def _kind(objective: Any) -> type[Objective]:
-    if callable(objective):
-        return Custom
-    if objective not in OBJECTIVES:
-        nearest = difflib.get_close_matches(objective, OBJECTIVES, n=1, cutoff=0.0)[0]
-        raise ValueError(f"Unknown objective {objective!r}. Did you mean {nearest!r}? Known: {', '.join(OBJECTIVES)}.")
-    return OBJECTIVES[objective]

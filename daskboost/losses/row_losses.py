@@ -35,7 +35,7 @@ class MeanLoss(OnePassMetric):
         scores = rows.margins if len(rows.margins) > 1 else rows.margins[0]
         if self.links:
             scores = self.links[1].margin(self.links[0].response(scores))
-        losses = scratch_floats("losses", len(rows.labels))
+        losses = scratch_floats("losses", rows.n_rows)
         with np.errstate(invalid="ignore"):  # Rows of weight 0 may hold anything.
             self.losses(rows.labels, scores, losses, *self.parameters)
         return weighted_totals(losses, rows.weights)
@@ -44,60 +44,60 @@ class MeanLoss(OnePassMetric):
         return math.sqrt(ratio(*total)) if self.root else ratio(*total)
 
 
-def _row_loss(function: RowLoss) -> RowLoss:
+def row_loss(function: RowLoss) -> RowLoss:
     """Compile a kernel that pickles as a reference, as plain functions do. Every worker would compile a copy anew."""
     compiled = kernel(function)
     compiled.__reduce_ex__ = lambda protocol: function.__qualname__
     return compiled
 
 
-@_row_loss
+@row_loss
 def squared_errors(labels: np.ndarray, predictions: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         residual = predictions[i] - labels[i]
         out[i] = residual * residual
 
 
-@_row_loss
+@row_loss
 def absolute_errors(labels: np.ndarray, predictions: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         out[i] = abs(predictions[i] - labels[i])
 
 
-@_row_loss
+@row_loss
 def root_errors(labels: np.ndarray, predictions: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         out[i] = math.sqrt(abs(predictions[i] - labels[i]))
 
 
-@_row_loss
+@row_loss
 def relative_errors(labels: np.ndarray, predictions: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         out[i] = abs(predictions[i] - labels[i]) / (abs(labels[i]) if labels[i] != 0 else 2.0**-52)
 
 
-@_row_loss
+@row_loss
 def squared_log_errors(labels: np.ndarray, predictions: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         difference = log((1.0 if predictions[i] < 0 else 1 + predictions[i]) / (1 + labels[i]))
         out[i] = difference * difference
 
 
-@_row_loss
+@row_loss
 def huber_losses(labels: np.ndarray, predictions: np.ndarray, out: np.ndarray, slope: float) -> None:
     for i in range(len(out)):
         square = (predictions[i] - labels[i]) * (predictions[i] - labels[i])
         out[i] = square / (math.sqrt(1 + square / (slope * slope)) + 1)  # This form does not cancel near 0.
 
 
-@_row_loss
+@row_loss
 def pinball_losses(labels: np.ndarray, predictions: np.ndarray, out: np.ndarray, alpha: float) -> None:
     for i in range(len(out)):
         residual = predictions[i] - labels[i]
         out[i] = residual * (1 - alpha if residual >= 0 else -alpha)
 
 
-@_row_loss
+@row_loss
 def logistic_losses(labels: np.ndarray, margins: np.ndarray, out: np.ndarray, positive_weight: float) -> None:
     for i in range(len(out)):
         label, margin = labels[i], margins[i]
@@ -105,7 +105,7 @@ def logistic_losses(labels: np.ndarray, margins: np.ndarray, out: np.ndarray, po
         out[i] = loss * (positive_weight if label == 1 else 1.0)
 
 
-@_row_loss
+@row_loss
 def binary_errors(labels: np.ndarray, margins: np.ndarray, out: np.ndarray, threshold: float) -> None:
     for i in range(len(out)):
         out[i] = 1 - labels[i] if margins[i] > threshold else labels[i]
@@ -119,13 +119,13 @@ def _tweedie_loss(label: float, margin: float, power: float) -> float:
     return expected - label * observed
 
 
-@_row_loss
+@row_loss
 def tweedie_losses(labels: np.ndarray, margins: np.ndarray, out: np.ndarray, power: float) -> None:
     for i in range(len(out)):
         out[i] = _tweedie_loss(labels[i], margins[i], power)
 
 
-@_row_loss
+@row_loss
 def tweedie_deviances(labels: np.ndarray, margins: np.ndarray, out: np.ndarray, power: float) -> None:
     for i in range(len(out)):
         label = labels[i]
@@ -133,7 +133,7 @@ def tweedie_deviances(labels: np.ndarray, margins: np.ndarray, out: np.ndarray, 
         out[i] = 2 * (_tweedie_loss(label, margins[i], power) - least)
 
 
-@_row_loss
+@row_loss
 def poisson_losses(labels: np.ndarray, margins: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         out[i] = _tweedie_loss(labels[i], margins[i], 1.0) + log_factorial(labels[i])
@@ -171,7 +171,7 @@ def softmax_losses(labels: np.ndarray, margins: np.ndarray, out: np.ndarray) -> 
     np.subtract(log_normalisers(margins), margins[labels.astype(np.intp), np.arange(len(labels))], out=out)
 
 
-@_row_loss
+@row_loss
 def class_errors(labels: np.ndarray, margins: np.ndarray, out: np.ndarray) -> None:
     """Write 1 unless the first of the largest `margins` (n_classes, n_rows) is that of the label."""
     for i in range(len(out)):

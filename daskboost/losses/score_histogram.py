@@ -5,7 +5,7 @@ units of 2**-61 of their class's total, so that they add up to the same bits in 
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -94,17 +94,22 @@ def refine_distributions(
 
 def label_quantile(reduce: Reduce, alpha: float) -> float:
     """Return the least label at which the cumulative weight reaches the share `alpha` of the total."""
+    return label_quantiles(reduce, [alpha]).item()
 
-    def position(bins: Bins) -> int:
+
+def label_quantiles(reduce: Reduce, alphas: Sequence[float]) -> np.ndarray:
+    """Return `label_quantile` for each of `alphas`, from the same few passes."""
+
+    def positions(bins: Bins) -> np.ndarray:
         cumulative = np.cumsum(bins.positives)
-        return int(np.searchsorted(cumulative, alpha * cumulative[-1] * (1 - 1e-12)))
+        return np.searchsorted(cumulative, np.multiply(alphas, cumulative[-1]) * (1 - 1e-12))
 
     def choose(distribution: Distribution) -> np.ndarray:
-        index = position(distribution.bins)
-        return np.array([] if distribution.bins.are_ties[index] else [index], np.intp)
+        indices = np.unique(positions(distribution.bins))
+        return indices[~distribution.bins.are_ties[indices]][:MOST_SPLIT]
 
     bins = refine_distributions(reduce, _labels_as_scores, choose)[0].bins
-    return float(bins.lows[position(bins)])
+    return bins.lows[positions(bins)]
 
 
 def _labels_as_scores(rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -7,7 +7,7 @@ import numpy as np
 from daskboost.data.columns.schema import Schema
 from daskboost.model.forest import Forest
 from daskboost.model.tree import Ensemble
-from daskboost.options import check_argument, one_of
+from daskboost.options import Range, check_argument, one_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,13 +18,26 @@ def display_names(schema: Schema) -> list[Any]:
     return list(schema.names) if schema.names is not None else [f"f{j}" for j in range(schema.n_columns)]
 
 
-def feature_importance(model: Ensemble, kind: str) -> np.ndarray:
+def feature_importance(model: Ensemble, kind: str, output: Any = None) -> np.ndarray:
     """Return the total gain, cover or count of each column's splits, as float64 (n_columns,)."""
     check_argument("kind", kind, one_of("gain", "cover", "count"))
     forest = Forest.of(model.rounds)
-    weights = None if kind == "count" else forest.nodes[kind][forest.splits]
-    totals = np.bincount(forest.nodes["feature"][forest.splits], weights, model.schema.n_columns)
-    return totals.astype(np.float64)
+    splits, names = forest.splits, model.output_names
+    if output is not None:
+        check_argument("output", output, Range(f"one of {names!r:.200}", names.__contains__))
+        splits = splits[forest.outputs[forest.tree_of_node[splits]] == names.index(output)]
+    weights = None if kind == "count" else forest.nodes[kind][splits]
+    return np.bincount(forest.nodes["feature"][splits], weights, model.schema.n_columns).astype(np.float64)
+
+
+def gain_shares(model: Ensemble) -> np.ndarray:
+    """Return each column's share of all gain. Several targets count alike, whatever their units."""
+    forest = Forest.of(model.rounds)
+    gains, outputs = forest.nodes["gain"][forest.splits], forest.outputs[forest.tree_of_node[forest.splits]]
+    if model.output_kind == "target":
+        gains = gains / np.maximum(np.bincount(outputs, gains), np.finfo(float).tiny)[outputs]
+    totals = np.bincount(forest.nodes["feature"][forest.splits], gains, model.schema.n_columns)
+    return totals / (totals.sum() or 1.0)
 
 
 def node_frame(model: Ensemble) -> pd.DataFrame:

@@ -10,9 +10,9 @@ import numpy as np
 from daskboost.data.columns.schema import Encoded, Schema
 from daskboost.data.containers import as_container, is_cube
 from daskboost.data.inputs.map_rows import is_lazy, map_rows, rows_beside
-from daskboost.losses.objectives import objective_from
+from daskboost.losses.catalog import objective_from
 from daskboost.model.forest import Forest, count_levels
-from daskboost.model.inspection import feature_importance, node_frame, summary
+from daskboost.model.inspection import display_names, feature_importance, node_frame, summary
 from daskboost.model.io.json_format import decode, encode
 from daskboost.model.io.xgboost_export import encode_for_xgboost
 from daskboost.model.plots import plot_history, plot_importance, plot_tree
@@ -50,6 +50,8 @@ class Model(Ensemble):
         The loss's name and parameters.
     base_margin : float64 array of shape (n_outputs,)
         The margin before any tree.
+    output_names : list
+        For each output, its target's name, its quantile, or else its number.
     rounds : list of Round
     options : dict
         The learning options, with defaults resolved.
@@ -129,8 +131,8 @@ class Model(Ensemble):
         """Return a DataFrame of the `keep` columns and "prediction", on the frame's own index. It is lazy for Dask.
 
         Each partition is predicted where it is made, so ids stay with their rows after any filter, join or shuffle.
-        Several outputs are "prediction_0" and so on. `output` is "response", "margin" or "leaf", and `base_margin`
-        names a column.
+        Several outputs are "prediction_" and their `output_names`. `output` is "response", "margin" or "leaf", and
+        `base_margin` names a column.
         """
         check_argument("output", output, one_of("response", "margin", "leaf"))
         request = self._checked_request(output, n_rounds, base_margin, None)
@@ -139,10 +141,10 @@ class Model(Ensemble):
     def _axes(self, request: _Request) -> dict[str, list[Any]]:
         """Return the dimensions of one cell's prediction, with their coordinates."""
         shape = self._predict_encoded(np.empty((0, self.schema.n_columns)), None, request).shape[1:]
-        if request.output != "contributions":
-            return {"tree" if request.output == "leaf" else "class": list(range(n)) for n in shape}
-        names = self.schema.names or [f"f{j}" for j in range(self.schema.n_columns)]
-        return ({"class": list(range(shape[0]))} if shape[1:] else {}) | {"feature": [*names, "bias"]}
+        if request.output == "leaf":
+            return {"tree": list(range(shape[0]))}
+        features = {"feature": [*display_names(self.schema), "bias"]} if request.output == "contributions" else {}
+        return ({self.output_kind: self.output_names} if len(shape) > len(features) else {}) | features
 
     def _checked_request(self, output: str, n_rounds: int | None, base_margin: Any, n_jobs: int | None) -> _Request:
         check_argument("output", output, _OUTPUTS)
@@ -193,17 +195,20 @@ class Model(Ensemble):
         numeric = forest.splits[~forest.nodes["is_categorical"][forest.splits]]
         return forest.nodes["feature"][numeric], forest.nodes["threshold"][numeric]
 
-    def feature_importance(self, kind: str = "gain") -> np.ndarray:
-        """Return for each column, in order, the total "gain" or "cover" of the splits on it, or their "count"."""
-        return feature_importance(self, kind)
+    def feature_importance(self, kind: str = "gain", *, output: Any = None) -> np.ndarray:
+        """Return for each column, in order, the total "gain" or "cover" of the splits on it, or their "count".
+
+        With `output`, one of `output_names`, only that output's trees count. Gains are in the units of each target.
+        """
+        return feature_importance(self, kind, output)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a DataFrame with one row for each node of each tree."""
         return node_frame(self)
 
-    def plot_importance(self, kind: str = "gain", *, max_features: int = 20, ax: Any = None) -> Any:
+    def plot_importance(self, kind: str = "gain", *, output: Any = None, max_features: int = 20, ax: Any = None) -> Any:
         """Draw `feature_importance` for the leading columns. Returns the matplotlib axes."""
-        return plot_importance(self, kind, max_features, ax)
+        return plot_importance(self, kind, output, max_features, ax)
 
     def plot_history(self, metric: str | None = None, *, ax: Any = None) -> Any:
         """Draw one metric, by default the last, against rounds for each evaluation set. Returns the matplotlib axes."""
@@ -261,9 +266,10 @@ def load(path: File, *, storage_options: StorageOptions = None) -> Model:
 
 def _named_outputs(shared: tuple[Model, _Request], X: Any, base_margin: Any) -> dict[str, np.ndarray]:
     predicted = _predict_rows(shared, X, base_margin)
-    return (
-        {"prediction": predicted} if predicted.ndim == 1 else {f"prediction_{k}": p for k, p in enumerate(predicted.T)}
-    )
+    if predicted.ndim == 1:
+        return {"prediction": predicted}
+    names = range(predicted.shape[1]) if shared[1].output == "leaf" else shared[0].output_names
+    return {f"prediction_{name}": own for name, own in zip(names, predicted.T, strict=True)}
 
 
 def _predict_rows(shared: tuple[Model, _Request], X: Any, base_margin: Any = None) -> np.ndarray:

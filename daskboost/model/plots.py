@@ -16,9 +16,9 @@ _MAX_DRAWN_DEPTH = 8
 _SPLIT_COLOUR, _LEAF_COLOUR, _CUT_COLOUR = "#e3edf7", "#e5f3e0", "#eeeeee"
 
 
-def plot_importance(model: Ensemble, kind: str, max_features: int, ax: Any) -> Any:
+def plot_importance(model: Ensemble, kind: str, output: Any, max_features: int, ax: Any) -> Any:
     check_argument("max_features", max_features, integer(1))
-    importance, names = feature_importance(model, kind), display_names(model.schema)
+    importance, names = feature_importance(model, kind, output), display_names(model.schema)
     leading = np.argsort(-importance, kind="stable")[:max_features][::-1]
     ax = ax or _new_axes(7, 1 + 0.28 * len(leading))
     ax.barh(range(len(leading)), importance[leading])
@@ -75,7 +75,9 @@ def plot_tree(model: Ensemble, index: int, max_depth: int, ax: Any) -> Any:
         text += f"\n{node['count']:,} rows" if node["count"] else f"\ncover {node['cover']:.4g}"
         box = {"boxstyle": "round", "facecolor": colour, "edgecolor": "grey"}
         ax.text(x, y, text, ha="center", va="center", fontsize=8, bbox=box, **_PLAIN)
-    ax.set(xlim=(-0.5, depth + 0.5), ylim=(height + 0.6, -0.6), title=f"tree {index}")
+    ax.set(xlim=(-0.5, depth + 0.5), ylim=(height + 0.6, -0.6))
+    whose = f", for {model.output_kind} {_shorten(model.output_names[tree.output], 40)}" if model.n_outputs > 1 else ""
+    ax.set_title(f"tree {index}{whose}", **_PLAIN)
     ax.set_axis_off()
     return ax
 

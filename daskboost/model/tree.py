@@ -46,7 +46,7 @@ class Round:
     With d > 0 earlier rounds dropped, those are scaled by d / (d + 1) for good, and `trees` by 1 / (d + 1).
     """
 
-    trees: tuple[Tree, ...]  # at most one per output; may be empty
+    trees: tuple[Tree, ...]  # one for each output, and that again for each further parallel tree; may have fewer
     momentum: float = 0.0
     dropped: tuple[int, ...] = ()
 
@@ -78,6 +78,19 @@ class Ensemble:
     @property
     def n_outputs(self) -> int:
         return len(self.base_margin)
+
+    @property
+    def output_kind(self) -> str:
+        """What several outputs stand for: "target", "quantile" or "class"."""
+        if "num_target" in self.objective:
+            return "target"
+        return "quantile" if "quantile_alpha" in self.objective else "class"
+
+    @property
+    def output_names(self) -> list[Any]:
+        """The name of each output: that of its target, its quantile, or else its number."""
+        names = {"target": self.schema.target_names, "quantile": self.objective.get("quantile_alpha")}
+        return np.ravel(names.get(self.output_kind) or range(self.n_outputs)).tolist()
 
 
 def has_split(trees: Iterable[Tree]) -> bool:

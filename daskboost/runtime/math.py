@@ -24,7 +24,7 @@ _LN2_HIGH32, _LN2_LOW32 = np.float32(0.693359375), np.float32(LN2 - 0.693359375)
 _ROUNDER, _ROUNDER32 = 1.5 * 2**52 + 1023, np.float32(1.5 * 2**23 + 127)
 
 
-def _polynomial(coefficients: list[float]) -> Any:
+def polynomial(coefficients: list[float]) -> Any:
     """A polynomial, constant term first, in its argument's precision. Estrin's order keeps dependency chains short."""
 
     def evaluate(_: Any, x: Any) -> Any:
@@ -42,11 +42,11 @@ def _polynomial(coefficients: list[float]) -> Any:
     return intrinsic(evaluate)
 
 
-_exp_series = _polynomial([1 / math.factorial(n) for n in range(13)])
-_short_exp_series = _polynomial([1 / math.factorial(n) for n in range(7)])
-_twice_atanh_series = _polynomial([2 / n for n in range(1, 20, 2)])
-_stirling_series = _polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360])
-_rising_product = _polynomial([40320, 109584, 118124, 67284, 22449, 4536, 546, 36, 1])  # (x + 1)(x + 2)...(x + 8)
+_exp_series = polynomial([1 / math.factorial(n) for n in range(13)])
+_short_exp_series = polynomial([1 / math.factorial(n) for n in range(7)])
+_twice_atanh_series = polynomial([2 / n for n in range(1, 20, 2)])
+_stirling_series = polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360])
+_rising_product = polynomial([40320, 109584, 118124, 67284, 22449, 4536, 546, 36, 1])  # (x + 1)(x + 2)...(x + 8)
 
 
 @helper

@@ -6,7 +6,7 @@ from daskboost.runtime.jit import helper, kernel
 
 # What a draw is for. Each purpose has its own stream.
 ROW_SAMPLE, TREE_COLUMNS, LEVEL_COLUMNS, NODE_COLUMNS, SOFTMAX, DROPOUT, RANDOM_START, FOLDS, COMPRESSION = range(9)
-NOISE_SAMPLE, THRESHOLDS = 9, 10
+NOISE_SAMPLE, THRESHOLDS, CONCORDANCE = 9, 10, 11
 
 
 @helper

@@ -127,25 +127,28 @@ def _sum_moments(
     return n_terms
 
 
-def variance_before_trees(objective: Objective, reduce: Reduce) -> float:
-    """Return the variance of the gradients at the best constant margin.
+def variances_before_trees(objective: Objective, margin: np.ndarray, reduce: Reduce) -> list[float]:
+    """Return the variance of the gradients of each of the objective's parts at the best constant `margin`.
 
     It depends on the labels alone, so a resumed fit finds it again.
     """
-    margin = objective.base_margin(reduce, None)
 
     def at_start(per_block: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Any:
         return reduce(partial(_at_margin, margin, per_block), combine)
 
     constant = objective.round_constant(at_start)
-    return at_start(partial(_moments_of_rows, objective, constant), Moments.plus).variance
+    return [moments.variance for moments in at_start(partial(_moments_of_rows, objective, constant), _add_each)]
 
 
 def _at_margin(margin: np.ndarray, per_block: Callable[[Rows], Any], rows: Rows) -> Any:
-    return per_block(rows._replace(margins=np.repeat(margin[:, None], len(rows.labels), axis=1)))
+    return per_block(rows._replace(margins=np.repeat(margin[:, None], rows.n_rows, axis=1)))
 
 
-def _moments_of_rows(objective: Objective, constant: float, rows: Rows) -> Moments:
+def _moments_of_rows(objective: Objective, constant: Any, rows: Rows) -> list[Moments]:
     derivatives = np.empty((*rows.margins.shape, 2), np.float32)
     objective.gradients(rows, constant, derivatives)
-    return Moments.of(derivatives, rows.first_row)
+    return [Moments.of(own, rows.first_row) for own in derivatives.reshape(len(objective.parts), -1, rows.n_rows, 2)]
+
+
+def _add_each(first: list[Moments], second: list[Moments]) -> list[Moments]:
+    return list(map(Moments.plus, first, second, strict=True))

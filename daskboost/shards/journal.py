@@ -4,7 +4,7 @@ It is a list of entries. `RareBins` and `BundleColumns`, if there are any, and `
 rounds, in that order.
 """
 
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -14,16 +14,22 @@ from daskboost.shards.row_state import RowState
 
 
 class RoundStart(NamedTuple):
-    """What the driver chose before a round's trees were grown."""
+    """What the driver chose before a round's trees were grown.
+
+    To the shards, each of a forest's parallel trees is a round of its own.
+    """
 
     number: int  # From 0.
     momentum: float = 0.0
     dropped: tuple[tuple[int, float], ...] = ()  # The number and the present multiplier of each round that is left out.
     beta: float = 0.0  # Of conjugate descent.
-    loss_constant: float = 0.0
+    loss_constant: Any = 0.0  # The objective's `round_constant`.
     noise_key: int | None = None  # Of a random start.
     drawn_in: int | None = None  # The round that drew the sample which this one uses, if samples are copied.
     chance_factors: tuple[float, ...] = ()  # Of a gradient-based draw: for each output's gradient and hessian in turn.
+    # If outputs have scales of their own: the fixed-point factors of each one's gradient and hessian in turn. They are
+    # known only once the gradients are, so the journal has none.
+    row_factors: tuple[float, ...] = ()
 
 
 class Routing(Protocol):

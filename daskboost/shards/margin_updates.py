@@ -61,6 +61,22 @@ class DropoutUpdate(MarginUpdate):
         super().finish(shard, finished._replace(values=finished.values * new_share))
 
 
+class ForestUpdate(MarginUpdate):
+    """A forest's trees are all fitted to the same gradients, so the margins move only after the last of them."""
+
+    n_arrays = 1
+
+    def __init__(self, n_trees: int) -> None:
+        self.n_trees = n_trees
+
+    def finish(self, shard: RowState, finished: FinishedRound) -> None:
+        margins, (pending,) = shard.arrays.margins, shard.arrays.optimizer_state
+        finished.routing.add_to(shard, finished.start.number, finished.values, pending)
+        if (finished.start.number + 1) % self.n_trees == 0:
+            margins += pending
+            pending[:] = 0
+
+
 class ConjugateUpdate(MarginUpdate):
     """Polak and Ribière's method fits the gradient plus beta times the last direction."""
 

@@ -132,12 +132,14 @@ def sample_roots(
     others_address: int,
     gradients: np.ndarray,
     weights: np.ndarray,
+    labels: np.ndarray,
     sampling: RowSampling,
     spare: np.ndarray,
 ) -> None:
     """Start two partitions afresh: of the rows that the trees learn from, and of the others, which are only scored.
 
-    `gradients` is float32 (n_outputs, n_rows, 2), and `weights` may be empty.
+    `gradients` is float32 (n_outputs, n_rows, 2), and `weights` may be empty. `labels` is (n_outputs, n_rows), with NaN
+    for the targets that a row lacks, or is empty.
     """
     sampled, others = view_at(sampled_address), view_at(others_address)
     (order, ranges), other_ranges = _arrays_of(sampled), _arrays_of(others)[1]
@@ -150,6 +152,8 @@ def sample_roots(
             is_out = sampling.subsample < 1 and uniform(sampling.key, first_row + row) >= sampling.subsample
             if len(weights):
                 is_out |= weights[row] == 0
+            if len(labels):
+                is_out |= np.isnan(labels[output, row])
             if sampling.skips_zero_gradients:
                 is_out |= gradients[output, row, 0] == 0
             rows[n_in] = spare[n_out] = row
@@ -158,6 +162,16 @@ def sample_roots(
         _copy(spare, rows[np.int64(n_in) :])
         ranges[output, 0], other_ranges[output, 1] = output * n_rows, (output + 1) * n_rows
         ranges[output, 1] = other_ranges[output, 0] = output * n_rows + np.int64(n_in)
+
+
+@kernel
+def scale_rows(gradients: np.ndarray, factors: np.ndarray) -> None:
+    """Multiply float32 (n_outputs, n_rows, 2) by factors for each output's gradient and hessian in turn."""
+    for output in range(len(gradients)):
+        pairs, of_gradient, of_hessian = gradients[output].reshape(-1), factors[2 * output], factors[2 * output + 1]
+        for row in range(gradients.shape[1]):
+            pairs[uint64(2 * row)] *= of_gradient
+            pairs[uint64(2 * row + 1)] *= of_hessian
 
 
 @helper

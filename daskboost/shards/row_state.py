@@ -26,7 +26,7 @@ from daskboost.shards.transposing import sparse_by_column, transposed
 
 TRAINING_SET = 0  # Evaluation sets follow, from 1.
 
-_NO_WEIGHTS = np.empty(0)
+_NO_WEIGHTS, _NO_GAPS = np.empty(0), np.empty((0, 0))
 
 
 class ShardArrays(NamedTuple):
@@ -35,7 +35,7 @@ class ShardArrays(NamedTuple):
     Rows that are only scored, and that no tree is grown on, have no `order`, and keep dense codes only by column.
     """
 
-    labels: Any = None
+    labels: Any = None  # float64 (n_rows,), or (n_targets, n_rows)
     margins: Any = None  # float64 (n_outputs, n_rows)
     codes: Any = None  # Dense: (n_rows, n_bundles). Sparse: the bins of `SparseCodes`.
     by_column: Any = None  # Dense: (n_bundles, n_rows). Sparse: the codes in CSC order.
@@ -131,8 +131,9 @@ class RowState:
     def __init__(
         self, arrays: ShardArrays, first_row: int, data_set: int, layout: ShardLayout, bundling: Bundling | None = None
     ) -> None:
-        self.first_row, self.n_rows, self.data_set = first_row, len(arrays.labels), data_set
+        self.first_row, self.n_rows, self.data_set = first_row, arrays.margins.shape[1], data_set
         self.is_sparse, self._layout = arrays.row_starts is not None, layout
+        self.has_gaps = arrays.labels.ndim == 2 and bool(np.isnan(arrays.labels).any())
         self._sampled, self._others = Partition(layout.n_outputs), Partition(layout.n_outputs)
         self._partitions: tuple[Partition, ...] = ()
         self.partitioned_round = -1  # The round whose trees the partitions follow.
@@ -208,8 +209,15 @@ class RowState:
             self._partitions = (self._sampled,)
         else:
             spare = PartitionScratch.of_thread(self.n_rows).rows
+            labels = self.arrays.labels if self.has_gaps else _NO_GAPS
             sample_roots(
-                self._sampled.address, self._others.address, self.arrays.gradients, self.weights, sampling, spare
+                self._sampled.address,
+                self._others.address,
+                self.arrays.gradients,
+                self.weights,
+                labels,
+                sampling,
+                spare,
             )
             self._partitions = self._sampled, self._others
         self.partitioned_round = number

@@ -36,7 +36,10 @@ class Samples:
     def expected_bytes(self, code_bytes: float) -> int:
         """Return what a sample will take, if a row's codes take this much in all their forms."""
         state_bytes = self._config.for_samples.shard_layout.state_bytes_per_row(grows_trees=True)
-        return round(self._demand.n_expected * (code_bytes + state_bytes + _ROW_BYTES))
+        return round(
+            self._demand.n_expected
+            * (code_bytes + state_bytes + _ROW_BYTES + 8 * (self._config.objective.n_targets - 1))
+        )
 
     def of(
         self, sources: Sequence[Shard], journal: Journal, start: RoundStart, each_shard: EachShard, n_threads: int
@@ -69,8 +72,8 @@ class Samples:
         def draw(source: Shard, thread: int) -> None:
             source.go_back_to(start.number)
             piece = draw_from(source, journal, start)
-            n_rows = sum(len(some.labels) for some in [piece, *waiting[thread]])
-            if n_rows > most_rows or 2 * n_rows * piece.n_bytes / len(piece.labels) > self._shard_bytes:
+            n_rows = sum(len(some.row_ids) for some in [piece, *waiting[thread]])
+            if n_rows > most_rows or 2 * n_rows * piece.n_bytes / len(piece.row_ids) > self._shard_bytes:
                 join(thread)
             waiting[thread].append(piece)
             last_sources[thread] = source
@@ -85,7 +88,7 @@ class Samples:
 
     def _join(self, pieces: list[ShardArrays], source: Shard) -> Shard:
         arrays, config = join_pieces(pieces), self._config.for_samples
-        code_bytes = (arrays.codes if source.is_sparse else arrays.by_column).nbytes / len(arrays.labels)
+        code_bytes = (arrays.codes if source.is_sparse else arrays.by_column).nbytes / len(arrays.row_ids)
         has_room = self.expected_bytes(2 * code_bytes) <= self._pager.row_bytes
         arrays = config.shard_layout.with_state(arrays, grows_trees=True, keeps_gradients=True, has_room=has_room)
         shard = Shard(arrays, source.first_row, TRAINING_SET, config, source=source)

@@ -25,7 +25,7 @@ SCORE_BITS, LEAST_SCORE_EXPONENT, N_SCORE_BUCKETS = 4, -96, 2048  # Each power o
 WEIGHT_UNIT = 256
 
 _NOTHING, _NO_RARITIES = np.empty(0), np.empty(0, np.uint8)
-_AXES = {"margins": 1, "by_column": 1, "gradients": 1}  # Along which the rows lie, if not the first.
+_AXES = {"labels": -1, "margins": 1, "by_column": 1, "gradients": 1}  # Along which the rows lie, if not the first.
 
 
 def inverse_chances(shard: Shard) -> np.ndarray:
@@ -96,7 +96,7 @@ def draw_from(shard: Shard, journal: Journal, start: RoundStart) -> ShardArrays:
     rows, arrays = rows[: max(n_drawn, 1)], shard.arrays
 
     piece = ShardArrays(
-        labels=arrays.labels.take(rows),
+        labels=arrays.labels.take(rows, axis=-1),
         margins=arrays.margins.take(rows, axis=1),
         gradients=gradients.take(rows, axis=1) if copies_gradients else None,
         weights=None if arrays.weights is None else arrays.weights.take(rows),
@@ -154,7 +154,7 @@ def _take_columns(by_column: np.ndarray, rows: np.ndarray, out: np.ndarray) -> N
 def join_pieces(pieces: list[ShardArrays]) -> ShardArrays:
     """Join what `draw_from` has returned for several shards."""
     if any(piece.weights is not None for piece in pieces):  # Some may have them only for a row that stands in.
-        pieces = [p._replace(weights=np.ones(len(p.labels))) if p.weights is None else p for p in pieces]
+        pieces = [p._replace(weights=np.ones(len(p.row_ids))) if p.weights is None else p for p in pieces]
     joined = {}
     for name in pieces[0].present():
         arrays = [getattr(piece, name) for piece in pieces]

@@ -16,7 +16,7 @@ from daskboost.runtime.threads import run_in_threads
 from daskboost.shards.block_routing import BlockRoutings
 from daskboost.shards.journal import BundleColumns, Entry, FinishedRound, InitialMargins, Journal, RareBins, RoundStart
 from daskboost.shards.margin_updates import MarginUpdate
-from daskboost.shards.partition import RowSampling
+from daskboost.shards.partition import RowSampling, scale_rows
 from daskboost.shards.rarity import rarities_of_rows
 from daskboost.shards.row_state import TRAINING_SET, RowState, ShardArrays, ShardLayout
 
@@ -81,7 +81,9 @@ class Shard(RowState):
         super().__init__(arrays, first_row, data_set, config.shard_layout, source.bundling if source else None)
         self.config, self._routings = config, routings
         has_zero_weights = arrays.weights is not None and not arrays.weights.all()
-        self.takes_all_rows = config.subsample == 1 and not config.filter_zero_gradients and not has_zero_weights
+        self.takes_all_rows = config.subsample == 1 and not (
+            config.filter_zero_gradients or has_zero_weights or self.has_gaps
+        )
         self._n_replayed: int = source._n_replayed if source else 0
         self.finished_rounds: list[FinishedRound] = source.finished_rounds.copy() if source else []
         self._opened_round = -1
@@ -94,7 +96,7 @@ class Shard(RowState):
         if start and start.noise_key is not None:
             noise = uniforms(start.noise_key, self.first_row * len(margins), margins.size)
             margins = margins + _RANDOM_START_RANGE * noise.reshape(self.n_rows, -1).T
-        return Rows(self.first_row, arrays.labels, arrays.weights, arrays.query_starts, margins)
+        return Rows(self.first_row, arrays.labels, arrays.weights, arrays.query_starts, margins, self.has_gaps)
 
     def is_behind(self, journal: Journal) -> bool:
         return self._n_replayed < len(journal)
@@ -138,13 +140,17 @@ class Shard(RowState):
         """Return the names of the arrays that histograms of this round still need, or None if it may be any."""
         if self.partitioned_round == start.number and self.partition.view["n_applied"] and not sums_weights:
             return _FOR_SUMS
-        return _FOR_ROOTS if self.differentiated_round == start.number else None
+        if self.differentiated_round != start.number:
+            return None
+        return _FOR_ROOTS | {"labels"} if self.has_gaps else _FOR_ROOTS
 
     def init_roots(self, journal: Journal, start: RoundStart) -> None:
         """Put the rows that this round learns from in the roots of its trees."""
         if self.partitioned_round != start.number:
             self.take_gradients(journal, start)
             self.start_partitions(start.number, None if self.takes_all_rows else self._sampling(start.number))
+            if start.row_factors:
+                scale_rows(self.arrays.gradients, np.array(start.row_factors))
 
     def _sampling(self, number: int) -> RowSampling:
         config = self.config

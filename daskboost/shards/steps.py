@@ -90,6 +90,11 @@ class GradientStats(NamedTuple):
     moments: Moments = Moments()
     unexplained: float = 1.0  # The booster adds this: the gradients' variance, as a share of that before any tree.
 
+    def plus(self, other: GradientStats) -> GradientStats:
+        gradient, hessian = (x if x > y or x != x else y for x, y in zip(self[:2], other[:2], strict=True))
+        least_hessian, moments = min(self.least_hessian, other.least_hessian), self.moments.plus(other.moments)
+        return GradientStats(gradient, hessian, least_hessian, self.n_rows + other.n_rows, moments)
+
 
 @dataclass
 class TakeGradients(RoundStep):
@@ -99,25 +104,28 @@ class TakeGradients(RoundStep):
     start: RoundStart
     stride: int = 0  # The moments are those of one row in this many, other rows each round; or of none.
 
-    def on_shard(self, shard: Shard, journal: Journal) -> GradientStats:
-        shard.take_gradients(journal, self.start)
+    def on_shard(self, shard: Shard, journal: Journal) -> list[GradientStats]:
+        """Return the statistics of each of the objective's parts."""
+        gradients, parts = shard.take_gradients(journal, self.start), shard.config.objective.split(shard.rows())
+        each = gradients.reshape(len(parts), -1, shard.n_rows, 2)
+        return [self._stats(shard, own, rows.weights) for own, rows in zip(each, parts, strict=True)]
+
+    def _stats(self, shard: Shard, gradients: np.ndarray, weights: np.ndarray | None) -> GradientStats:
         bits = np.empty(3, np.int32)
-        _find_extremes(shard.arrays.gradients.view(np.int32), shard.weights, bits)
+        _find_extremes(gradients.view(np.int32), shard.weights if weights is None else weights, bits)
         gradient, hessian, least_hessian = bits.view(np.float32).tolist()
         is_sample = shard.arrays.row_ids is not None
         stats = GradientStats(gradient, hessian, least_hessian, shard.n_rows - (is_sample and n_stand_ins(shard)))
         if not self.stride:
             return stats
-        key, gradients = stream(shard.config.seed, NOISE_SAMPLE, self.start.number), shard.arrays.gradients
+        key = stream(shard.config.seed, NOISE_SAMPLE, self.start.number)
         if is_sample:
             moments = Moments.of_sample(gradients, shard.arrays.row_ids, inverse_chances(shard), self.stride, key)
             return stats._replace(moments=moments)
         return stats._replace(moments=Moments.of(gradients, shard.first_row, self.stride, key))
 
-    def combine(self, a: GradientStats, b: GradientStats) -> GradientStats:
-        gradient, hessian = (x if x > y or x != x else y for x, y in zip(a[:2], b[:2], strict=True))
-        least_hessian = min(a.least_hessian, b.least_hessian)
-        return GradientStats(gradient, hessian, least_hessian, a.n_rows + b.n_rows, a.moments.plus(b.moments))
+    def combine(self, a: list[GradientStats], b: list[GradientStats]) -> list[GradientStats]:
+        return list(map(GradientStats.plus, a, b, strict=True))
 
 
 @kernel

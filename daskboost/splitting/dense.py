@@ -8,6 +8,7 @@ from daskboost.histograms.dense import PartialHistogram, add_parts
 from daskboost.histograms.fixed_point import NO_SUMS, plus, read_bin
 from daskboost.runtime.jit import helper, subroutine
 from daskboost.splitting.finder import SplitFinder, baseline_of, score_column, take_total
+from daskboost.splitting.records import criteria_of
 
 
 class CachedHistograms(NamedTuple):
@@ -41,7 +42,8 @@ def search_dense(
     With `has_total`, the histogram's last bin is its total, which the nodes take first. Each column is added up,
     subtracted and searched while it is in the processor's cache.
     """
-    nodes, criteria, offsets, spare = finder.nodes, finder.criteria, finder.layout.offsets, finder.workspace.histograms
+    nodes, offsets, spare = finder.nodes, finder.layout.offsets, finder.workspace.histograms
+    criteria = criteria_of(nodes[task.built], finder.criteria)
     params, scale, parts = criteria.params, criteria.scale, histogram.parts
     built_slot, parent_slot, lanes = task.built_slot, task.parent_slot, len(scale.lanes)
     if has_total:  # Threads that search other columns of the node write the same sums.

@@ -17,6 +17,7 @@ from daskboost.splitting.numeric import WORKSPACE_ROWS, numeric_gain, record_num
 from daskboost.splitting.records import (
     CANDIDATE,
     SplitCriteria,
+    criteria_of,
     int_sums_of,
     outranks,
     real_sums,
@@ -129,7 +130,7 @@ def score_column(
 
     Returns whether the node's descendants may be able to split on the column.
     """
-    criteria, numeric = finder.criteria, finder.workspace.numeric
+    criteria, numeric = criteria_of(node, finder.criteria), finder.workspace.numeric
     shrunk, by_order, n_codes = finder.workspace.categorical
     params, scale, least_gain = criteria.params, criteria.scale, baseline.least_gain
     is_categorical, is_splittable = n_codes > 0 and finder.layout.is_categorical[column], True

@@ -23,6 +23,7 @@ GROWING_NODE = np.dtype(
         ("left", np.int32),  # -1 until it is split. The right child follows the left.
         ("depth", np.int32),
         ("slot", np.int32),  # Where the pool last cached its histogram.
+        ("tree", np.int16),
         ("is_open", np.bool_),  # Whether it is large and shallow enough to search.
         ("is_kept", np.bool_),  # Whether its split is part of the tree, and not just speculation.
     ],
@@ -46,6 +47,12 @@ CANDIDATE = np.dtype(
 )
 
 
+# What differs between trees whose outputs have scales of their own. The fields are those of the same names below.
+TREE_SCALE = np.dtype(
+    [(name, np.float64) for name in ("gradient_factor", "hessian_factor", "split_shrinkage", "dispersion")]
+)
+
+
 class SplitCriteria(NamedTuple):
     """All that a round's search depends on, beside the nodes and their histograms."""
 
@@ -55,6 +62,7 @@ class SplitCriteria(NamedTuple):
     penalties: np.ndarray  # float64 (n_columns,): taken from each column's gains. Empty if there are none.
     hessians_are_positive: bool
     may_skip_columns: bool = True  # Whether to pass over the columns that an ancestor could not split.
+    trees: np.ndarray = np.empty(0, TREE_SCALE)  # One for each tree, or none if `params` and `scale` serve them all.
 
 
 class ColumnSplit(NamedTuple):
@@ -63,6 +71,45 @@ class ColumnSplit(NamedTuple):
     gain: float
     side: int  # Numeric: 1 if missing values go left. Categorical: the end of the order from which categories move.
     length: int  # Numeric: the number of thresholds up to the last that was scored. Categorical: how far they move.
+
+
+@helper
+def criteria_of(node: Any, criteria: SplitCriteria) -> SplitCriteria:
+    """Return the criteria of a node's own tree."""
+    if not len(criteria.trees):
+        return criteria
+    own, params, scale = criteria.trees[node.tree], criteria.params, criteria.scale
+    return SplitCriteria(
+        SplitParams(
+            params.reg_lambda,
+            params.reg_alpha,
+            params.max_delta_step,
+            params.min_child_weight,
+            params.min_child_samples,
+            params.gamma,
+            params.first_order,
+            params.is_plain,
+            params.entropy_bonus,
+            params.confidence,
+            params.temperature,
+            own.split_shrinkage,
+            params.max_thresholds,
+            own.dispersion,
+        ),
+        FixedPoint(
+            own.gradient_factor,
+            own.hessian_factor,
+            scale.weight_factor,
+            scale.count_bits,
+            scale.packed_gradient_shift,
+            scale.lanes,
+        ),
+        criteria.monotone,
+        criteria.penalties,
+        criteria.hessians_are_positive,
+        criteria.may_skip_columns,
+        criteria.trees,
+    )
 
 
 @helper

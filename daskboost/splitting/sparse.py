@@ -27,7 +27,7 @@ from daskboost.runtime.intrinsics import prefetch
 from daskboost.runtime.jit import helper, subroutine
 from daskboost.splitting.finder import SplitFinder, baseline_of, score_column
 from daskboost.splitting.numeric import is_too_small, least_hessian_of
-from daskboost.splitting.records import int_sums_of
+from daskboost.splitting.records import criteria_of, int_sums_of
 from daskboost.splitting.sparse_bound import gain_bound, may_reach
 
 _BINS_AHEAD = 12
@@ -107,8 +107,9 @@ def search_sparse(listed: ListedBins, run: Run, position: int, columns: SparseCo
 
     The run is closed up without the columns that no descendant can split. Returns its new end.
     """
-    (bins, sums), (i, stop), layout, criteria = listed, run, finder.layout, finder.criteria
-    params, scale, node = criteria.params, criteria.scale, finder.nodes[finder.candidates.nodes[position]]
+    (bins, sums), (i, stop), layout, node = listed, run, finder.layout, finder.nodes[finder.candidates.nodes[position]]
+    criteria = criteria_of(node, finder.criteria)
+    params, scale = criteria.params, criteria.scale
     baseline, is_allowed = baseline_of(node, params, scale), finder.is_allowed[position]
     least_hessian = least_hessian_of(criteria.hessians_are_positive, params, scale)
     floor = max(baseline.noise, baseline.least_gain, params.gamma)

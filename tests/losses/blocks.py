@@ -3,13 +3,13 @@
 import functools
 import itertools
 import pickle
-from types import SimpleNamespace
 
 import numpy as np
 
+from daskboost.data.inputs.targets import Summary, Targets
 from daskboost.losses.base import Rows
+from daskboost.losses.catalog import make_objective
 from daskboost.losses.metrics import make_metrics
-from daskboost.losses.objectives import make_objective
 from daskboost.options import Options
 
 
@@ -22,7 +22,7 @@ def divide(labels, margins=None, weights=None, starts=None, n_blocks=1):
     return [
         Rows(
             int(a),
-            labels[a:b].copy(),
+            labels[a:b].T.copy(),
             None if weights is None else np.array(weights[a:b], float),
             None if starts is None else allowed[(a <= allowed) & (allowed <= b)] - a,
             margins[:, a:b].copy(),
@@ -45,20 +45,14 @@ def reducer(blocks, message_sizes=None):
 
 
 def objective_for(labels, has_queries=True, **options):
-    labels = np.asarray(labels, float)
-    summary = SimpleNamespace(
-        label_min=labels.min(),
-        label_max=labels.max(),
-        labels_are_integers=not (labels % 1).any(),
-        has_queries=has_queries,
-    )
+    summary = Summary.of(Targets(np.asarray(labels, float).T, None, None), has_queries)
     return make_objective(Options.checked(options), summary)
 
 
 def gradients_of(objective, blocks):
     """(gradients, hessians), each (n_rows,) or (n_rows, n_outputs)."""
     constant = objective.round_constant(reducer(blocks))
-    outs = [np.full((objective.n_outputs, len(rows.labels), 2), np.nan, np.float32) for rows in blocks]
+    outs = [np.full((objective.n_outputs, rows.n_rows, 2), np.nan, np.float32) for rows in blocks]
     for rows, out in zip(blocks, outs, strict=True):
         objective.gradients(rows, constant, out)
     pairs = np.concatenate(outs, axis=1).T

@@ -6,7 +6,7 @@ from scipy.special import expit, logsumexp, xlogy
 from sklearn.metrics import ndcg_score
 
 import daskboost
-from daskboost.losses.objectives import OBJECTIVES
+from daskboost.losses.catalog import OBJECTIVES
 
 N_ROWS, QUERY = 4000, 20
 SCALES = [1e-6, 1e-3, 1, 1e3, 1e6, 1e9]
@@ -14,6 +14,7 @@ SCALES = [1e-6, 1e-3, 1, 1e3, 1e6, 1e9]
 # Each is 0 at a perfect margin m.
 LOSSES = {
     "reg:squarederror": lambda y, m: (y - m) ** 2,
+    "reg:squaredlogerror": lambda y, m: (np.log1p(y) - np.log1p(np.maximum(m, 0))) ** 2,
     "reg:absoluteerror": lambda y, m: abs(y - m),
     "reg:pseudohubererror": lambda y, m: (y - m) ** 2 / (1 + np.hypot(1, y - m)),
     "reg:quantileerror": lambda y, m: np.maximum(0.8 * (y - m), 0.2 * (m - y)),
@@ -25,7 +26,9 @@ LOSSES = {
     "multi:softprob": lambda y, m: logsumexp(m, axis=1) - m[np.arange(len(y)), y],
     "multi:softmax": lambda y, m: logsumexp(m, axis=1) - m[np.arange(len(y)), y],
     "rank:ndcg": lambda y, m: 1 - ndcg_score(2.0 ** y.reshape(-1, QUERY) - 1, m.reshape(-1, QUERY)),
+    "survival:aft": lambda y, m: (np.log(y[:, 0]) - m) ** 2,
 }
+LOSSES |= dict.fromkeys(["rank:map", "rank:pairwise"], LOSSES["rank:ndcg"])
 SIGNALS = {
     "smooth": lambda X: X[:, 0] + X[:, 1] * X[:, 2] / 2 + np.sin(2 * X[:, 3]),
     "groups far apart": lambda X: np.where(X[:, 0] > 0, 3, -6) + X[:, 1] / 3,
@@ -37,6 +40,10 @@ def draw_labels(objective, signal, scale, rng):
     n = len(signal)
     if objective == "count:poisson":
         return scale * rng.poisson(np.exp(signal))
+    if objective == "survival:aft":
+        return np.repeat(scale * np.exp(signal + rng.normal(size=n))[:, None], 2, axis=1)
+    if objective == "reg:squaredlogerror":
+        return scale * np.exp(signal + rng.normal(size=n) / 2)
     if objective in ("reg:gamma", "reg:tweedie"):
         return scale * np.exp(signal) * rng.gamma(1, size=n) * (rng.random(n) < 0.4 if "tweedie" in objective else 1)
     if "logistic" in objective:
@@ -44,8 +51,8 @@ def draw_labels(objective, signal, scale, rng):
         return (margins > 0) * 1.0 if objective == "binary:logistic" else expit(margins)
     if objective.startswith("multi:"):
         return (np.outer(signal, [0, 1, -0.3, 1.5]) + rng.gumbel([2, 0, 0, -4], size=(n, 4))).argmax(axis=1)
-    if objective == "rank:ndcg":
-        return np.digitize(signal + rng.normal(size=n), [0, 2, 4])
+    if objective.startswith("rank:"):
+        return np.digitize(signal + rng.normal(size=n), [1] if objective == "rank:map" else [0, 2, 4])
     return scale * (100 + 3 * signal + rng.standard_t(3 if objective == "reg:squarederror" else 1.5, n))
 
 
@@ -56,7 +63,8 @@ def test_a_default_fit_beats_the_constant_on_new_rows(objective, case):
     X = rng.normal(size=(2 * N_ROWS, 4)).round(1)  # So that training sees both sides of each edge.
     y = draw_labels(objective, list(SIGNALS.values())[case % 3](X), SCALES[case], rng)
     weights = rng.choice(SCALES) * rng.lognormal(0, [2, 0, 1, 1, 2, 0][case], N_ROWS)
-    options = {"reg:quantileerror": {"quantile_alpha": 0.8}, "rank:ndcg": {"qid": np.arange(N_ROWS) // QUERY}}
+    options = {"reg:quantileerror": {"quantile_alpha": 0.8}}
+    options |= {objective: {"qid": np.arange(N_ROWS) // QUERY}} if objective.startswith("rank:") else {}
     model = daskboost.train(
         X[:N_ROWS], y[:N_ROWS], sample_weight=weights, objective=objective, **options.get(objective, {})
     )

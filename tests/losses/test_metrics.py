@@ -134,6 +134,8 @@ def test_custom_metrics_have_distinct_names_and_a_direction():
 def test_a_pickled_metric_holds_no_copy_of_a_kernel(name):
     """Every worker would compile such a copy again."""
     objective = objective_for([0.0], objective="multi:softprob" if name in ("mlogloss", "merror") else "reg:logistic")
+    if name in ("aft-nloglik", "concordance"):
+        objective = objective_for([[1.0, 2.0]], objective="survival:aft")
     (metric,) = make_metrics(name, objective)
     assert pickle.loads(pickle.dumps(metric)) == metric
     assert b"numba" not in pickle.dumps(metric)

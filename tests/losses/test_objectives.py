@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from daskboost.losses.objectives import objective_from
+from daskboost.losses.catalog import objective_from
 from tests.losses.blocks import divide, gradients_of, measure, objective_for, reducer
 
 N = 1203
 CASES = {
     "reg:squarederror": {},
+    "reg:squaredlogerror": {},
     "reg:absoluteerror": {},
     "reg:pseudohubererror": {"huber_slope": 2},
     "reg:quantileerror": {"quantile_alpha": 0.8},
@@ -22,6 +23,7 @@ CASES = {
     "reg:gamma": {},
     "reg:tweedie": {"tweedie_variance_power": 1.3},
     "rank:ndcg": {"label_gain": np.arange(6), "normalize_lambdas": True},
+    "rank:pairwise": {"distance_weight": True},
 }
 LOSSES = {
     "reg:squarederror": lambda y, s: (s - y) ** 2 / 2,
@@ -55,6 +57,16 @@ def test_gradients_match_finite_differences(name):
     objective, y, s, w = problem(name)
     expected = differences(lambda step: w * LOSSES[name](y, s + step))
     np.testing.assert_allclose(gradients_of(objective, divide(y, s, w)), expected, rtol=1e-5, atol=3e-6)
+
+
+def test_squared_log_gradients_match_finite_differences_and_pull_back_from_the_pole():
+    objective, y, s, w = problem("reg:squaredlogerror")
+    gradients, hessians = gradients_of(objective, divide(y, abs(s), w))
+    expected, _ = differences(lambda step: w * (np.log1p(abs(s) + step) - np.log1p(y)) ** 2 / 2, 1e-5)
+    np.testing.assert_allclose(gradients, expected, rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(hessians, w / (1 + abs(s)) ** 2, rtol=1e-6)
+    gradients, hessians = gradients_of(objective, divide(y, np.full(N, -5.0)))
+    assert (-5 - gradients / hessians > -0.9).all()
 
 
 def test_softmax_gradients_match_finite_differences_with_a_doubled_hessian():

@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from scipy.special import expit
-from sklearn.metrics import ndcg_score
+from sklearn.metrics import average_precision_score, ndcg_score
 
 import daskboost
 from tests.losses.blocks import divide, gradients_of, measure, objective_for
@@ -58,6 +58,60 @@ def test_lambdas_match_a_sum_over_pairs(kind, options):
     for a, b in itertools.pairwise(STARTS):
         expected = pair_by_pair(y[a:b], s[a:b], **options)
         np.testing.assert_allclose(actual[:, a:b], expected, atol=1e-15 + 2e-5 * abs(expected).max())
+
+
+def average_precision(y_by_rank, k=None):
+    precisions = (np.cumsum(y_by_rank) / np.arange(1, len(y_by_rank) + 1) * y_by_rank)[:k]
+    return precisions.sum() / min(y_by_rank.sum(), k or np.inf)
+
+
+@pytest.mark.parametrize("kind", MARGINS)
+def test_pairwise_gradients_are_those_of_the_logistic_loss_on_every_pair(kind):
+    y, s = queries(kind)
+    actual = gradients_of(objective_for(y, objective="rank:pairwise"), divide(y, s, starts=STARTS, n_blocks=3))
+    for a, b in itertools.pairwise(STARTS):
+        steps = np.array([-1e-3, 0, 1e-3])[:, None, None]
+        leads, signs = s[a:b, None] - s[a:b] + steps, np.sign(y[a:b, None] - y[a:b])
+        below, at, above = (abs(signs) * np.logaddexp(0, -signs * leads)).sum(axis=2)
+        np.testing.assert_allclose(
+            actual[:, a:b], [(above - below) / 2e-3, (above - 2 * at + below) / 1e-6], 1e-4, 1e-4
+        )
+
+
+@pytest.mark.parametrize("kind", MARGINS)
+def test_map_weighs_a_pair_by_what_a_swap_changes(kind):
+    y, s = queries(kind)
+    y = (y > 2) * 1
+    actual = gradients_of(objective_for(y, objective="rank:map"), divide(y, s, starts=STARTS, n_blocks=3))
+    for a, b in itertools.pairwise(STARTS):
+        order, expected = a + np.lexsort((y[a:b], -s[a:b])), np.zeros(len(y))
+        for high, low in itertools.product(np.flatnonzero(y[order]), np.flatnonzero(1 - y[order])):
+            swapped = y[order]
+            swapped[[high, low]] = 0, 1
+            change = abs(average_precision(swapped) - average_precision(y[order]))
+            expected[order[[high, low]]] += np.array([-1, 1]) * change * expit(s[order[low]] - s[order[high]])
+        np.testing.assert_allclose(actual[0, a:b], expected[a:b], atol=1e-6)
+
+
+@pytest.mark.parametrize("objective", ["rank:pairwise", "rank:map"])
+def test_other_weights_hold_for_the_sampled_pairs_of_a_long_query(objective):
+    rng = np.random.default_rng(0)
+    y = (rng.random(10_001) < 0.2) * 1
+    s, loss = y / 2 + rng.normal(size=len(y)), objective_for(y, objective=objective)
+    sampled, every_pair = (gradients_of(loss, divide(y[:n], s[:n], starts=[0, n])) for n in (10_001, 10_000))
+    np.testing.assert_allclose(np.bincount(y, sampled[0]), np.bincount(y[:-1], every_pair[0]), rtol=0.05)
+
+
+def test_map_matches_scikit_learn_and_averages_over_the_orders_of_ties():
+    y, s = queries("spread")
+    y, objective = (y > 2) * 1, objective_for([0, 1], objective="rank:map")
+    scores = [average_precision_score(y[a:b], s[a:b]) for a, b in itertools.pairwise(STARTS) if y[a:b].any()]
+    assert measure("map-", objective, divide(y, s, starts=STARTS, n_blocks=4)) == pytest.approx(sum(scores) / 10)
+    y, s = np.array([1, 0, 0, 1, 1, 0, 1]), np.array([3, 2, 2, 2, 2, 1, 1.0])
+    orders = [list(p) for p in itertools.permutations(range(7)) if (np.diff(s[list(p)]) <= 0).all()]
+    for k in 2, 3, 7:
+        expected = np.mean([average_precision(y[order], k) for order in orders])
+        assert measure(f"map@{k}", objective, divide(y, s, starts=[0, 7])) == pytest.approx(expected)
 
 
 def test_a_row_without_weight_is_left_out_of_its_query():

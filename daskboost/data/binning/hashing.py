@@ -31,7 +31,7 @@ def hash_rows(first_row: int, table: Table, targets: Targets, absent: float) -> 
 
 def hash_targets(first_row: int, targets: Targets, hashes: np.ndarray | None = None) -> np.ndarray:
     """Return a hash of each row's targets and position, made in the `hashes` of its features if there are any."""
-    hashes = np.zeros(len(targets.labels), np.uint64) if hashes is None else hashes
+    hashes = np.zeros(targets.labels.shape[-1], np.uint64) if hashes is None else hashes
     for seed, target in enumerate(targets, 1):
         if target is not None:
             columns = np.atleast_2d(target).T

@@ -48,6 +48,7 @@ def infer_schema(
     reference: HasSchema | None,
     initial: HasSchema | None,
     names: tuple[str, ...] | None = None,
+    target_names: tuple[str, ...] | None = None,
 ) -> Schema:
     """Return the schema of X, with no new levels yet. `example` is X or an empty chunk of it, perhaps with `names`.
 
@@ -55,7 +56,12 @@ def infer_schema(
     """
     if (earlier := reference or initial) is None:
         schema = Schema.of(example.shape[1], _column_names(example, names, options), None, options.missing)
-        schema = replace(schema, types=ColumnTypes(ColumnType(NUMBER), {}), integer_labels=integer_labels(example))
+        schema = replace(
+            schema,
+            types=ColumnTypes(ColumnType(NUMBER), {}),
+            integer_labels=integer_labels(example),
+            target_names=target_names,
+        )
         return _with_types(schema, profiles, _marked_columns(schema, options), options)
     known = earlier.schema
     places = known.locate(example)

@@ -56,6 +56,7 @@ class Schema:
     types: ColumnTypes = UNRECORDED
     integer_labels: tuple[int, ...] = ()  # the columns that a DataFrame labelled with an integer
     verbatim: frozenset[int] = frozenset()  # the columns in which each spelling that is found becomes a level
+    target_names: tuple[str, ...] | None = None  # of the columns of y, if it had several
 
     @classmethod
     def of(
@@ -125,7 +126,7 @@ class Schema:
             "names": None if self.names is None else list(self.names),
             "levels": {str(j): _spell_levels(self.levels[j] or ()) for j in self.categorical},
             "missing": repr(self.missing),
-        }
+        } | ({"target_names": list(self.target_names)} if self.target_names else {})
         if self.types == UNRECORDED:
             return document
         return document | {
@@ -137,10 +138,8 @@ class Schema:
     @classmethod
     def from_json(cls, document: Any) -> Self:
         try:
-            names = document["names"]
-            if names is not None and not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-                raise ValueError("the names must be a list of strings")
-            schema = cls.of(document["n_columns"], names, None, float(document["missing"]))
+            schema = cls.of(document["n_columns"], _parse_names(document["names"]), None, float(document["missing"]))
+            schema = replace(schema, target_names=_parse_names(document.get("target_names")))
             levels = {schema._position(j): _parse_levels(listed) for j, listed in document["levels"].items()}
             if "types" in document:
                 others = {schema._position(j): _parse_type(entry) for j, entry in document["types"].items()}
@@ -398,6 +397,12 @@ def _parse_type(entry: Any) -> ColumnType:
 def _fits(column: ColumnType, has_levels: bool) -> bool:
     """Return whether a column of this type can have levels, or lack them, as it does."""
     return not has_levels if column.order is not None else has_levels or column.kind not in (TEXT, CODE)
+
+
+def _parse_names(names: Any) -> tuple[str, ...] | None:
+    if names is not None and not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise ValueError("the names must be a list of strings")
+    return None if names is None else tuple(names)
 
 
 def _spell_levels(levels: Iterable[Level]) -> list[Any]:

@@ -17,6 +17,7 @@ from dask.task_spec import List, Task, TaskRef
 from daskboost.data.columns.schema import Schema
 from daskboost.data.containers import NUMERIC_KINDS, float_type, is_cube, is_data_array, is_instance
 from daskboost.data.inputs.chunks import Chunks, Graph, Opened, new_name
+from daskboost.data.inputs.target_names import target_names_of
 
 _LEAST_BAND_BYTES, _MOST_BAND_BYTES = 2**24, 2**26
 
@@ -94,11 +95,15 @@ def open_cubes(arguments: Mapping[str, Any], schema: Schema | None = None) -> di
     y: Any = arguments.get("y")
     if not (is_cube(X) or (X is None and is_cube(y))):
         # Beside an X of another kind, a DataArray is matched by position as any array is.
+        if is_instance(y, "xarray", "Dataset"):
+            raise ValueError("y is an xarray Dataset, but X is not from xarray. Pass y.to_dataframe().")
         return {name: value.data if is_data_array(value) else value for name, value in arguments.items()}
-    if is_instance(y, "xarray", "Dataset"):
-        raise ValueError(f"y must be one DataArray, but is a Dataset. Select one of {list(y.data_vars)}.")
-    cells = y if is_cube(y) else _rows_of(X)
     variables = {name: [value] for name, value in arguments.items() if name != "X" and is_cube(value)}
+    if is_instance(y, "xarray", "Dataset"):
+        if not y.data_vars:
+            raise ValueError("y is a Dataset with no variables.")
+        variables["y"] = list(y.data_vars.values())
+    cells = max(variables["y"], key=lambda target: target.ndim) if is_cube(y) else _rows_of(X)
     names = None
     if X is not None:
         if schema and schema.names and is_instance(X, "xarray", "Dataset"):  # The others may have any dimensions.
@@ -110,7 +115,7 @@ def open_cubes(arguments: Mapping[str, Any], schema: Schema | None = None) -> di
     if "base_margin" in variables:
         variables["base_margin"] = margin_columns(arguments["base_margin"], cells)
     variables = {name: [aligned(each, cells, name) for each in listed] for name, listed in variables.items()}
-    return {**arguments, **_Bands(cells.sizes, variables).open(names)}
+    return {**arguments, **_Bands(cells.sizes, variables).open({"X": names, "y": target_names_of(y)})}
 
 
 def _rows_of(X: Any) -> Any:
@@ -141,17 +146,17 @@ class _Bands:
             n > 1 and n * size > 2 * _MOST_BAND_BYTES for n, size in zip(depths, step_bytes, strict=True)
         )
 
-    def open(self, names: tuple[str, ...] | None) -> dict[str, Opened]:
+    def open(self, names: Mapping[str, tuple[str, ...] | None]) -> dict[str, Opened]:
+        """Return each argument's rows. `names` has those of the columns, by argument."""
         import dask.array as da
 
         pieces = {name: [self._pieces(variable) for variable in listed] for name, listed in self._variables.items()}
         arrays = [array for listed in pieces.values() for each in listed for array in each]
         keys = list(dict.fromkeys(flatten([array.__dask_keys__() for array in arrays])))
         graph = dict(da.optimize(HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays)), keys))
-        chunks = {name: self._add_tasks(graph, name, listed, names) for name, listed in pieces.items()}
+        chunks = {name: self._add_tasks(graph, name, listed, names.get(name)) for name, listed in pieces.items()}
         return {
-            name: Opened(graph, own, names if name == "X" else None, keys if self._is_deep else None)
-            for name, own in chunks.items()
+            name: Opened(graph, own, names.get(name), keys if self._is_deep else None) for name, own in chunks.items()
         }
 
     def _pieces(self, variable: Any) -> list[Any]:
@@ -164,7 +169,7 @@ class _Bands:
 
     def _add_tasks(self, graph: Graph, argument: str, pieces: list[list[Any]], names: Any) -> Chunks:
         is_table = argument == "X" or len(pieces) > 1
-        names, name, lengths = names if argument == "X" else None, new_name("band"), []
+        name, lengths = new_name("band"), []
         for i, (box, *arrays) in enumerate(zip(self._boxes, *pieces, strict=True)):
             shape, key = tuple(part.stop - part.start for part in box.values()), (name, i)
             nested = List(*(_references(array.__dask_keys__()) for array in arrays))

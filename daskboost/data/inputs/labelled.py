@@ -10,11 +10,11 @@ from dask.task_spec import Task
 from daskboost.data.block import slice_queries
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.inputs.source import RawRows, Source
-from daskboost.data.inputs.targets import is_missing
+from daskboost.data.inputs.targets import is_unlabelled
 from daskboost.data.ragged import starts_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LabelledSource(Source):
     """Its rows are numbered without the others, so it gives what a table without them would."""
 
@@ -60,7 +60,7 @@ def without_unlabelled(source: Source, executor: Executor) -> Source:
 
 
 def _labelled_in(rows: RawRows) -> np.ndarray:
-    return np.flatnonzero(~is_missing(rows.column("y")))
+    return np.flatnonzero(~is_unlabelled(rows.column("y")))
 
 
 def _count_labelled(rows: RawRows, query_starts: np.ndarray | None) -> tuple[int, np.ndarray | None]:

@@ -3,10 +3,11 @@
 Rows are matched by position, and every path here refuses indexes that show different orders.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
@@ -15,7 +16,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from daskboost.data.containers import as_container, check_matrix, is_frame, slice_rows
 from daskboost.data.inputs.chunks import Chunks, Graph, is_dask_frame, is_lazy, new_name, open_chunks, overlaps
-from daskboost.data.inputs.execution import Executor, active_client
+from daskboost.data.inputs.execution import Executor, active_client, add_tasks, reduce_in_tree
 from daskboost.data.inputs.order import IndexSketch, check_order, check_sketches, has_index, sketch_indexes
 from daskboost.data.inputs.targets import as_column, join_columns
 from daskboost.data.inputs.throttling import Throttle, throttle_for
@@ -23,6 +24,7 @@ from daskboost.options import Options
 
 Arguments = Mapping[str, Any]  # by name, each with an entry per row. The first is the one whose chunks are followed.
 Look = Callable[[Any, str], Any]
+Combine = Callable[[Any, Any], Any]
 
 
 def as_rows(value: Any, argument: str) -> Any:
@@ -207,11 +209,13 @@ def _map_chunk(
     return function(shared, **chunks) if chunks["X"].shape[0] else np.empty((0, *shape), dtype)
 
 
-def summarise_rows(executor: Executor, function: Callable[..., Any], shared: Any, arguments: Arguments) -> list[Any]:
+def summarise_rows(
+    executor: Executor, function: Callable[..., Any], shared: Any, arguments: Arguments, combine: Combine | None = None
+) -> list[Any]:
     """List ``function(shared, **chunks)`` for each chunk of the first argument that has rows. See `map_rows`.
 
     Lazy arguments are computed together, so a shuffle that they share gives them one order. If the first argument is
-    in memory, it is a single chunk.
+    in memory, it is a single chunk. With `combine`, the results are joined into one where the chunks are.
     """
     (first, rows), *_ = arguments.items()
     if not is_lazy(rows):
@@ -226,23 +230,37 @@ def summarise_rows(executor: Executor, function: Callable[..., Any], shared: Any
         lazy.count(executor)
     while True:
         tasks = [Task(None, _summarise_chunk, function, lazy.shared, each, lazy.is_counted) for each in lazy.chunks()]
-        results = executor.compute_all(lazy.graph, "summarise", tasks)
-        if all(result is not None for result in results):
-            check_sketches([sketches for sketches, _ in results])
-            return [summary for _, summaries in results for summary in summaries]
+        graph = dict(lazy.graph)
+        key = reduce_in_tree(graph, add_tasks(graph, "summarise", tasks), _join_summaries, combine)
+        if (summaries := executor.compute(graph, key)) is not None:
+            check_sketches(summaries.sketches)
+            return summaries.results
         lazy.count(executor)
+
+
+class _Summaries(NamedTuple):
+    sketches: list[dict[str, IndexSketch]]
+    results: list[Any]
+
+
+def _join_summaries(parts: list[Any], combine: Combine | None) -> _Summaries | None:
+    if None in parts:
+        return None
+    results = [result for part in parts for result in part.results]
+    joined = [functools.reduce(combine, results)] if combine and results else results
+    return _Summaries([sketch for part in parts for sketch in part.sketches], joined)
 
 
 def _summarise_chunk(
     function: Callable[..., Any], shared: Any, chunks: Arguments, is_counted: bool
-) -> tuple[dict[str, IndexSketch], list[Any]] | None:
+) -> _Summaries | None:
     """Return a chunk's index sketches and summary, or None if its arguments prove to be cut at different rows."""
     lengths = _lengths_of(chunks)
     if not is_counted and len(set(lengths.values())) > 1:
         return None
     check_lengths(lengths, " in one chunk")
     sketches = {} if is_counted or len(chunks) < 2 else sketch_indexes(chunks)
-    return sketches, [function(shared, **_as_columns(chunks))] if any(lengths.values()) else []
+    return _Summaries([sketches], [function(shared, **_as_columns(chunks))] if any(lengths.values()) else [])
 
 
 def _as_columns(arguments: Arguments) -> dict[str, Any]:

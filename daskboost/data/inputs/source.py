@@ -26,6 +26,7 @@ from daskboost.data.inputs.chunks import KEEP_TOGETHER, Chunks, Graph, Opened, i
 from daskboost.data.inputs.execution import Executor
 from daskboost.data.inputs.local_zarr import with_local_readers
 from daskboost.data.inputs.map_rows import as_rows, check_lengths, fetch_beside, inspect_chunks
+from daskboost.data.inputs.target_names import target_names_of
 from daskboost.data.inputs.targets import (
     EncodedLabels,
     LabelEncoder,
@@ -56,6 +57,7 @@ class RawRows:
     segments: dict[str, list[Any]]  # by argument: containers that hold the rows between them
     query_starts: np.ndarray | None  # counted from `first_row`
     encoder: LabelEncoder | None
+    allows_gaps: bool
 
     def take(self, start: int, stop: int) -> Self:
         segments = {
@@ -63,7 +65,9 @@ class RawRows:
             for name, held in self.segments.items()
         }
         queries = slice_queries(self.query_starts, start, stop)
-        return type(self)(self.first_row + start, stop - start, segments, queries, self.encoder)
+        return replace(
+            self, first_row=self.first_row + start, n_rows=stop - start, segments=segments, query_starts=queries
+        )
 
     def select(self, positions: np.ndarray) -> Self:
         """Return the rows at these positions, which ascend, without their queries."""
@@ -74,7 +78,7 @@ class RawRows:
             segments[name] = [
                 take_rows(rows, at - first) for rows, at, first in zip(held, own, edges, strict=False) if len(at)
             ]
-        return type(self)(self.first_row, len(positions), segments, None, self.encoder)
+        return replace(self, n_rows=len(positions), segments=segments, query_starts=None)
 
     def pieces(self) -> Iterator[Self]:
         """Yield consecutive pieces of bounded size, each with its X in one container."""
@@ -96,7 +100,7 @@ class RawRows:
 
     def targets(self) -> Targets:
         columns = {name: self.column(name) for name in self.segments if name != "X"}
-        return read_targets(columns, self.first_row, self.encoder)
+        return read_targets(columns, self.first_row, self.encoder, self.allows_gaps)
 
 
 def _edges_of(segments: list[Any]) -> np.ndarray:
@@ -118,6 +122,8 @@ class Source:
     throttle: Throttle  # for tasks that read the chunks
     encoder: LabelEncoder | None
     names: tuple[str, ...] | None  # of the columns, if X came from xarray
+    target_names: tuple[str, ...] | None
+    allows_gaps: bool = False  # whether a row may lack some of several targets
 
     @classmethod
     def beside(cls, executor: Executor, n_rows: int, **optional: Any) -> Self:
@@ -129,7 +135,9 @@ class Source:
         edges = {name: lazy.edges() for name, lazy in chunks.items()}
         lengths = {name: len(rows) for name, rows in held.items()} | {name: own[-1] for name, own in edges.items()}
         check_lengths({"The Dataset": n_rows} | lengths)
-        return cls(n_rows, None, {}, None, held, chunks, edges, graph, Throttle(), None, None)
+        return cls(
+            n_rows, None, {}, None, held, chunks, edges, graph, Throttle(), None, None, target_names_of(given.get("y"))
+        )
 
     @classmethod
     def open(cls, executor: Executor, X: Any, y: Any, **optional: Any) -> Self:
@@ -162,7 +170,20 @@ class Source:
         edges = {name: lazy.edges() for name, lazy in chunks.items()}
         queries = find_query_starts(runs) if runs else None
         names = X.names if isinstance(X, Opened) else None
-        return cls(lengths["X"], example, profiles, queries, held, chunks, edges, graph, throttle, encoder, names)
+        return cls(
+            lengths["X"],
+            example,
+            profiles,
+            queries,
+            held,
+            chunks,
+            edges,
+            graph,
+            throttle,
+            encoder,
+            names,
+            target_names_of(y),
+        )
 
     @property
     def is_lazy(self) -> bool:
@@ -204,13 +225,15 @@ class Source:
         queries = slice_queries(self.query_starts, start, stop)
         segments: dict[str, Any] = {name: [slice_rows(rows, start, stop)] for name, rows in self.held.items()}
         if not self.is_lazy:
-            return RawRows(start, stop - start, segments, queries, self.encoder)
+            return RawRows(start, stop - start, segments, queries, self.encoder, self.allows_gaps)
         for name, lazy in self.chunks.items():
             assert lazy.lengths is not None
             cuts = list(overlaps(self.edges[name], start, stop))
             bounds = [(lazy.lengths[i], low, high) for i, low, high in cuts]
             segments[name] = Task(None, _cut_chunks, List(*(lazy.chunk(i) for i, _, _ in cuts)), bounds, name)
-        return Task(None, RawRows, start, stop - start, Task(None, dict, **segments), queries, self.encoder)
+        return Task(
+            None, RawRows, start, stop - start, Task(None, dict, **segments), queries, self.encoder, self.allows_gaps
+        )
 
 
 def _cut_chunks(chunks: list[Any], bounds: list[tuple[int, int, int]], argument: str) -> list[Any]:

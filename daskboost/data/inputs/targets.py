@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, get_type_hints
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from daskboost.data.containers import NUMERIC_KINDS, as_array, as_floats, concat
 
 # Given some rows' labels as `as_column` gave them, and their weights, it returns the labels and weights to train on.
 LabelEncoder = Callable[[Any, np.ndarray | None], tuple[np.ndarray, np.ndarray | None]]
+_MAY_BE_TABLES = "y", "base_margin"
 DROP_UNLABELLED = "Pass missing_labels='drop' to leave out the rows without a label."
 
 
@@ -21,12 +22,12 @@ class EncodedLabels(NamedTuple):
 
 
 class Targets(NamedTuple):
-    labels: np.ndarray  # float64 (n_rows,)
+    labels: np.ndarray  # float64 (n_rows,), or (n_targets, n_rows), where NaN is a target that a row lacks
     weights: np.ndarray | None  # float64 (n_rows,)
     base_margin: np.ndarray | None  # float64 (n_outputs, n_rows)
 
     def take(self, rows: slice) -> Self:
-        return type(self)(self.labels[rows], *(None if other is None else other[..., rows] for other in self[1:]))
+        return type(self)(self.labels[..., rows], *(None if other is None else other[..., rows] for other in self[1:]))
 
     def filled(self, summary: Summary) -> Self:
         """Replace the values in rows of weight zero that a loss could not take, since losses see those rows too."""
@@ -49,39 +50,58 @@ class Summary(NamedTuple):
     has_queries: bool
     base_margin_outputs: int  # 0 if the user gave no base margin
     n_weighted_rows: int  # those of positive weight
+    target_ranges: tuple[tuple[float, float], ...] = ()  # the least and greatest label in each column of a 2-D y
+    has_gaps: bool = False  # whether some rows lack some of those
 
     @classmethod
     def of(cls, targets: Targets, has_queries: bool) -> Self:
         labels, weights, base_margin = targets
         if (counted := counted_rows(weights)) is not None:
-            labels = labels[counted]
+            labels = labels[..., counted]
+        table = np.atleast_2d(labels)
+        lows = (np.fmin.reduce(table, axis=1, initial=math.inf) + 0.0).tolist()
+        highs = (np.fmax.reduce(table, axis=1, initial=-math.inf) + 0.0).tolist()
         return cls(
-            float(labels.min(initial=math.inf)) + 0.0,
-            float(labels.max(initial=-math.inf)) + 0.0,
-            bool((np.rint(labels) == labels).all()),
+            min(lows),
+            max(highs),
+            not (np.floor(labels) < labels).any(),
             1.0 if weights is None else float(np.where(weights > 0, weights, math.inf).min(initial=math.inf)),
             1.0 if weights is None else float(weights.max(initial=0.0)),
             weights is not None,
             has_queries,
             0 if base_margin is None else len(base_margin),
-            len(labels),
+            labels.shape[-1],
+            tuple(zip(lows, highs, strict=True)) if labels.ndim == 2 else (),
+            labels.ndim == 2 and bool(np.isnan(labels).any()),
         )
 
     @classmethod
     def merge(cls, summaries: Sequence[Self]) -> Self:
-        merges: Any = min, max, all, min, max, any, any, max, sum
+        merges: Any = min, max, all, min, max, any, any, max, sum, _widest, any
         return cls(*(merge(values) for merge, values in zip(merges, zip(*summaries, strict=True), strict=True)))
+
+    @property
+    def n_targets(self) -> int:
+        """The number of columns in y."""
+        return len(self.target_ranges) or 1
+
+    def to_json(self) -> dict[str, Any]:
+        """Return plain JSON values. JSON has no infinity, so the ends of the labels are written as text."""
+        ranges = [list(map(repr, ends)) for ends in self.target_ranges]
+        return self._asdict() | {"label_max": repr(self.label_max), "target_ranges": ranges}
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any], n_rows: int) -> Self:
-        """Read what `_asdict` gave. Stores of release 0.1.0 have no `n_weighted_rows`: it counted every row."""
-        fields = {"n_weighted_rows": n_rows, **document}
-        return cls._make(kind(fields[name]) for name, kind in get_type_hints(cls).items())
+        """Read what `to_json` gave. Stores of release 0.1.0 lack the last three fields, and counted every row."""
+        fields = {"n_weighted_rows": n_rows, "target_ranges": (), "has_gaps": False, **document}
+        kinds: Any = float, float, bool, float, float, bool, bool, int, int, _read_ranges, bool
+        return cls._make(kind(fields[name]) for name, kind in zip(cls._fields, kinds, strict=True))
 
     def admits(self, labels: np.ndarray) -> np.ndarray:
         """Return whether each label is of the range and kind that this summary states."""
         is_within = (self.label_min <= labels) & (labels <= self.label_max)
-        return is_within & (np.rint(labels) == labels) if self.labels_are_integers else is_within
+        is_within = is_within & (np.rint(labels) == labels) if self.labels_are_integers else is_within
+        return is_within | np.isnan(labels) if self.has_gaps else is_within
 
     def covers(self, targets: Targets) -> bool:
         """Return whether these labels and weights could be among those that were summarised."""
@@ -90,18 +110,29 @@ class Summary(NamedTuple):
         return has_weights_within and bool(self.admits(targets.labels).all())
 
 
+def _widest(ranges: Sequence[tuple[tuple[float, float], ...]]) -> tuple[tuple[float, float], ...]:
+    if len(set(map(len, ranges))) > 1:
+        raise ValueError("The chunks of y differ in their number of columns.")
+    return tuple((min(low for low, _ in own), max(high for _, high in own)) for own in zip(*ranges, strict=True))
+
+
+def _read_ranges(stored: Any) -> tuple[tuple[float, float], ...]:
+    return tuple((float(low), float(high)) for low, high in stored)
+
+
 def as_column(values: Any, argument: str) -> Any:
-    """Return a row argument with shape (n,), or (n, k) for a base margin. A pandas object keeps its index."""
+    """Return a row argument with shape (n,), or (n, k) for y or a base margin. A pandas object keeps its index."""
     if is_sparse(values):
         raise TypeError(f"{argument} must be dense, but is a sparse matrix. Pass {argument}.toarray().")
+    may_be_table = argument in _MAY_BE_TABLES
     if is_frame(values) and values.shape[1] == 1:
         values = values.iloc[:, 0]
-    if is_instance(values, "pandas", "Series") or (is_frame(values) and values.shape[1] and argument == "base_margin"):
+    if is_instance(values, "pandas", "Series") or (is_frame(values) and values.shape[1] and may_be_table):
         return values
     array = as_array(values, argument)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
-    if array.ndim != 1 and not (array.ndim == 2 and array.shape[1] and argument == "base_margin"):
+    if array.ndim != 1 and not (array.ndim == 2 and array.shape[1] and may_be_table):
         raise ValueError(f"{argument} should be a 1d array with one value per row, but has shape {array.shape}.")
     return array
 
@@ -122,8 +153,13 @@ def counted_rows(weights: np.ndarray | None) -> np.ndarray | None:
     return None if weights is None or weights.all() else weights > 0
 
 
-def read_targets(columns: Mapping[str, Any], first_row: int, encoder: LabelEncoder | None = None) -> Targets:
-    """Read y, sample_weight and base_margin from what `as_column` gave. At weight zero, the others may hold NaN."""
+def read_targets(
+    columns: Mapping[str, Any], first_row: int, encoder: LabelEncoder | None = None, allows_gaps: bool = False
+) -> Targets:
+    """Read y, sample_weight and base_margin from what `as_column` gave.
+
+    At weight zero the others may hold NaN, and so may a 2-D y in any row if it `allows_gaps`.
+    """
     weights, margin = columns.get("sample_weight"), columns.get("base_margin")
     if weights is not None:
         weights = read_target(weights, "sample_weight", first_row)
@@ -131,7 +167,7 @@ def read_targets(columns: Mapping[str, Any], first_row: int, encoder: LabelEncod
     if margin is not None:
         margin = np.atleast_2d(read_target(margin, "base_margin", first_row, counted))
     if encoder is None:
-        return Targets(read_target(columns["y"], "y", first_row, counted), weights, margin)
+        return Targets(read_target(columns["y"], "y", first_row, counted, allows_gaps), weights, margin)
     return Targets(*encoder(columns["y"], weights), margin)
 
 
@@ -146,7 +182,9 @@ def _as_numbers(column: Any, argument: str) -> np.ndarray:
     return np.array(as_floats(column).T, np.float64, order="C")
 
 
-def read_target(column: Any, argument: str, first_row: int, counted: np.ndarray | None = None) -> np.ndarray:
+def read_target(
+    column: Any, argument: str, first_row: int, counted: np.ndarray | None = None, allows_gaps: bool = False
+) -> np.ndarray:
     """Return what `as_column` gave as a new float64 array, rows last. It must be finite in the `counted` rows."""
     try:
         values = _as_numbers(column, argument)
@@ -158,6 +196,10 @@ def read_target(column: Any, argument: str, first_row: int, counted: np.ndarray 
     is_valid = np.isfinite(values)
     if argument == "sample_weight":
         is_valid &= values >= 0
+    if argument == "y" and values.ndim == 2:
+        is_valid |= np.isnan(values) & allows_gaps
+        if len(values) == 2:  # These may be the bounds of censored times. Other objectives refuse infinity.
+            is_valid[1] |= values[1] == np.inf
     if counted is not None:
         is_valid |= ~counted
     if not is_valid.all():
@@ -192,6 +234,11 @@ def is_missing(column: Any) -> np.ndarray:
     import pandas as pd
 
     return np.asarray(pd.isna(column)) | (np.ma.getmaskarray(column) if np.ma.is_masked(column) else False)
+
+
+def is_unlabelled(y: Any) -> np.ndarray:
+    """Return whether each row of what `as_column` gave lacks its label, or all of its labels."""
+    return is_missing(y) if y.ndim == 1 else is_missing(y).all(axis=1)
 
 
 def find_query_starts(chunks: Sequence[QueryRuns]) -> np.ndarray:

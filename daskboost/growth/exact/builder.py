@@ -39,7 +39,10 @@ class ExactBuilder:
         self._runner, self._options, self._columns = runner, options, data.columns
         self._n_outputs = context.config.n_outputs
         self._params = split_params_of(options)
-        self._least_gain = _LEAST_GAIN * min(data.summary.label_max - data.summary.label_min or 1.0, 1.0) ** 2
+        ranges = data.summary.target_ranges
+        if len(ranges) != self._n_outputs:
+            ranges = ((data.summary.label_min, data.summary.label_max),) * self._n_outputs
+        self._least_gains = [_LEAST_GAIN * min(high - low or 1.0, 1.0) ** 2 for low, high in ranges]
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
         self._sampler = ColumnSampler(options, n_columns, context.config.empty_columns)
         self._frontier = Frontier(1, GrowthPolicy(False, min(options.max_depth, UNLIMITED), UNLIMITED, 1.0))
@@ -52,15 +55,18 @@ class ExactBuilder:
         # With these, `finalize_trees` takes a split's cut for a place in one list of thresholds for all columns.
         self._starts, self._stops = read_only(np.zeros(n_columns, np.int64)), read_only(np.full(n_columns, UNLIMITED))
 
-    def grow(self, start: RoundStart, stats: GradientStats) -> RoundTrees:
+    def _criteria(self, stats: GradientStats) -> SplitCriteria:
         bits = min(row_bits(len(self._row_nodes)), MOST_ENTRY_BITS)
         scale = FixedPoint(factor(stats.largest_gradient, bits), factor(stats.largest_hessian, bits), 0.0, 0, 0, WIDE)
-        criteria = SplitCriteria(split_params_of_round(self._params, stats), scale, self._monotone, np.empty(0), True)
+        return SplitCriteria(split_params_of_round(self._params, stats), scale, self._monotone, np.empty(0), True)
+
+    def grow(self, start: RoundStart, stats: list[GradientStats]) -> RoundTrees:
+        criteria = list(map(self._criteria, stats)) * (self._n_outputs // len(stats))
         features = self._sampler.of_round(start.number)
         if features is not self._features:
             self._features, self._shares = features, self._search.share_columns(features)
         self._router.known_round = start.number
-        grown = [self._grow_tree(start, output, criteria) for output in range(self._n_outputs)]
+        grown = [self._grow_tree(start, output, own) for output, own in enumerate(criteria)]
         nodes = np.concatenate([tree.nodes for tree in grown], dtype=NODE)
         views = np.split(nodes, np.cumsum([len(tree.nodes) for tree in grown[:-1]], dtype=np.int64))
         trees = tuple(Tree(views[output], tree.categories, output) for output, tree in enumerate(grown))
@@ -71,7 +77,7 @@ class ExactBuilder:
 
     def _grow_tree(self, start: RoundStart, output: int, criteria: SplitCriteria) -> Tree:
         frontier, entries = self._frontier, self._columns.entries
-        self._init_root(start, output, criteria.scale)
+        self._init_root(start, output, criteria)
         layer_nodes = np.zeros(1, np.int32)
         leaves_rows_out = bool(frontier.nodes["count"][0] < len(self._row_nodes))
         if leaves_rows_out:  # Those have no entries to follow.
@@ -81,7 +87,14 @@ class ExactBuilder:
             first, nodes = int(layer_nodes[0]), frontier.nodes[: frontier.n_nodes]
             is_allowed = self._sampler.of_nodes(start.number, nodes, layer_nodes)
             layer = Layer(
-                nodes, first, is_allowed, entries, self._gradients, self._goes_right, self._least_gain, leaves_rows_out
+                nodes,
+                first,
+                is_allowed,
+                entries,
+                self._gradients,
+                self._goes_right,
+                self._least_gains[output],
+                leaves_rows_out,
             )
             frontier.accept(self._search(layer, layer_nodes, self._shares, criteria))
             frontier.expand(criteria)
@@ -92,10 +105,10 @@ class ExactBuilder:
                 return self._finalize(np.concatenate(next_ranks), criteria, self._router.leaves[output])
             layer_nodes = np.arange(len(nodes), frontier.n_nodes, dtype=np.int32)
 
-    def _init_root(self, start: RoundStart, output: int, scale: FixedPoint) -> None:
-        self._frontier.init_roots(self._options.seed, start.number)
+    def _init_root(self, start: RoundStart, output: int, criteria: SplitCriteria) -> None:
+        self._frontier.init_roots(self._options.seed, start.number, criteria)
         root = self._frontier.nodes[0]
-        sums = self._runner.run(CollectGradients(start, output, scale, self._gradients, self._goes_right))
+        sums = self._runner.run(CollectGradients(start, output, criteria.scale, self._gradients, self._goes_right))
         root["gradient"], root["hessian"], root["count"] = sums
         self._row_nodes[:] = 0
 

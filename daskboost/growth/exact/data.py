@@ -103,7 +103,9 @@ def load_raw_dataset(
     source = open_source(executor, options, X, y, **row_arguments)
     if on_total:
         on_total(source.n_rows)
-    schema = infer_schema(source.example, source.profiles, options, reference, initial, source.names)
+    schema = infer_schema(
+        source.example, source.profiles, options, reference, initial, source.names, source.target_names
+    )
     bytes_per_entry = _TRAINING_ENTRY_BYTES if reference is None else _EVALUATION_ENTRY_BYTES
     max_bytes, n_rows = memory_budget(options.memory_limit), source.n_rows
 

@@ -111,7 +111,7 @@ class _Peer:
     def grow(self, context: StepContext, peers: Peers, start: RoundStart, criteria: SplitCriteria) -> Frontier:
         engine, frontier = self._engine, self._frontier
         columns = engine.sampler.of_round(start.number)
-        frontier.init_roots(context.config.seed, start.number)
+        frontier.init_roots(context.config.seed, start.number, criteria)
         engine.begin_round(context.journal, RoundContext(start, columns, received_criteria(criteria, engine.layout)))
         share = self._divide(columns, peers)
         engine.begin_siblings()

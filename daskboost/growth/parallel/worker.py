@@ -58,7 +58,9 @@ def received_criteria(criteria: SplitCriteria, layout: BinLayout) -> SplitCriter
     """Return criteria that have been sent to this worker as its kernels take them."""
     monotone = criteria.monotone if len(criteria.monotone) else np.zeros(len(layout.absent_codes), np.int8)
     return criteria._replace(
-        monotone=as_writable_contiguous(monotone), penalties=as_writable_contiguous(criteria.penalties)
+        monotone=as_writable_contiguous(monotone),
+        penalties=as_writable_contiguous(criteria.penalties),
+        trees=as_writable_contiguous(criteria.trees),
     )
 
 

@@ -14,7 +14,7 @@ import pybase64
 from daskboost.data.columns.kinds import UNRECORDED
 from daskboost.data.columns.schema import Schema
 from daskboost.data.ragged import starts_of
-from daskboost.losses.objectives import objective_from
+from daskboost.losses.catalog import objective_from
 from daskboost.model.forest import Forest, count_levels, require
 from daskboost.model.thresholds import to_float32
 from daskboost.model.tree import LEAF, NODE, Ensemble, Round
@@ -90,7 +90,9 @@ def _decode_model(document: dict[str, Any]) -> dict[str, Any]:
     objective, options, history = (_unspell(document[name]) for name in ("objective", "options", "history"))
     require(isinstance(options, dict) and isinstance(history, dict), "options and history must be objects")
     base_margin = _finite(document["base_margin"], "base_margin")
-    require(len(base_margin) == objective_from(objective).n_outputs, "base_margin does not have one entry per output")
+    loss = objective_from(objective)
+    require(len(base_margin) == loss.n_outputs, "base_margin does not have one entry per output")
+    require(len(schema.target_names or ()) in (0, loss.n_targets), "the targets' names do not match the objective")
     best = document["best_iteration"]
     require(best is None or (type(best) is int and best >= -1), "best_iteration is not a round")
     n_trees = _counts(document["rounds"]["n_trees"], "n_trees")

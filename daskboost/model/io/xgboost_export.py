@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,8 @@ import orjson
 
 from daskboost.data.columns.schema import Schema
 from daskboost.data.ragged import starts_of
-from daskboost.losses.objectives import objective_from
+from daskboost.losses.catalog import objective_from
+from daskboost.losses.links import Link
 from daskboost.model.forest import Forest
 from daskboost.model.io.xgboost_terms import (
     Coding,
@@ -48,13 +50,14 @@ def encode_for_xgboost(model: Ensemble, like: Any) -> bytes:
 def _document(model: Ensemble, like: Any) -> dict[str, Any]:
     schema, n_outputs = model.schema, model.n_outputs
     objective = write_objective(model.objective)
-    forest = Forest.scaled(_with_every_output(model.rounds, n_outputs))
-    base_score = _choose_base_score(model, forest)
+    rounds = _with_every_output(model.rounds, n_outputs)
+    forest, n_parallel = Forest.scaled(rounds), len(rounds[0].trees) // n_outputs
+    base_score = _choose_base_score(model, forest, n_parallel)
     _check_expressible(forest, base_score, schema)
     codings = codings_of(schema, like)
     booster = {
-        "gbtree_model_param": {"num_trees": str(forest.n_trees), "num_parallel_tree": "1"},
-        "iteration_indptr": np.arange(0, forest.n_trees + 1, n_outputs),
+        "gbtree_model_param": {"num_trees": str(forest.n_trees), "num_parallel_tree": str(n_parallel)},
+        "iteration_indptr": np.arange(0, forest.n_trees + 1, n_outputs * n_parallel),
         "tree_info": forest.outputs,
         "trees": [_tree(tree, index, codings, schema.n_columns) for index, tree in enumerate(forest.trees())],
     }
@@ -79,17 +82,19 @@ def _document(model: Ensemble, like: Any) -> dict[str, Any]:
 
 
 def _with_every_output(rounds: list[Round], n_outputs: int) -> list[Round]:
-    """Return at least one round, each with a tree for each output in order, as XGBoost's readers expect."""
+    """Return at least one round, each with as many trees for each output in order, as XGBoost's readers expect."""
     leaf = np.zeros(1, NODE)
     leaf["feature"], leaf["left"], leaf["cover"] = LEAF, LEAF, 1.0
-    blanks = {output: Tree(leaf, np.empty(0, np.int32), output) for output in range(n_outputs)}
-    return [
-        replace(this, trees=tuple((blanks | {tree.output: tree for tree in this.trees}).values()))
-        for this in rounds or [Round(())]
-    ]
+    counts = [Counter(tree.output for tree in this.trees) for this in rounds]
+    n_parallel = max((count for own in counts for count in own.values()), default=1)
+    filled = []
+    for this, own in zip(rounds or [Round(())], counts or [Counter()], strict=True):
+        blanks = [Tree(leaf, np.empty(0, np.int32), k) for k in range(n_outputs) for _ in range(n_parallel - own[k])]
+        filled.append(replace(this, trees=tuple(sorted([*this.trees, *blanks], key=lambda tree: tree.output))))
+    return filled
 
 
-def _choose_base_score(model: Ensemble, forest: Forest) -> np.ndarray:
+def _choose_base_score(model: Ensemble, forest: Forest, n_parallel: int) -> np.ndarray:
     """Return the base score, of shape (1,), and add what it cannot hold of the margins to the first trees.
 
     That is a probability's distance from 1, and the margins of several outputs: before 3.1 XGBoost has one score for
@@ -98,8 +103,9 @@ def _choose_base_score(model: Ensemble, forest: Forest) -> np.ndarray:
     link = objective_from(model.objective).link
     base_score = base_score_of(model.base_margin if model.n_outputs == 1 else np.zeros(1), link)
     for output, lost in enumerate(model.base_margin - margin_of(base_score, link)):
-        if abs(lost) > _NEGLIGIBLE_MARGIN * max(abs(model.base_margin[output]), 1.0):
-            forest.nodes["value"][forest.node_starts[output] : forest.node_starts[output + 1]] += lost
+        if abs(lost) > _NEGLIGIBLE_MARGIN * max(abs(model.base_margin[output]), float(link is not Link.IDENTITY)):
+            first = output * n_parallel
+            forest.nodes["value"][forest.node_starts[first] : forest.node_starts[first + 1]] += lost
     return base_score
 
 

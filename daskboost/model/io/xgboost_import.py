@@ -11,7 +11,7 @@ import numpy as np
 from daskboost.data.columns.kinds import CODE, UNRECORDED, ColumnType
 from daskboost.data.columns.schema import Schema
 from daskboost.data.ragged import starts_of
-from daskboost.losses.objectives import objective_from
+from daskboost.losses.catalog import objective_from
 from daskboost.model.forest import Forest, count_levels, require
 from daskboost.model.io.xgboost_terms import (
     categories_like,
@@ -58,9 +58,7 @@ def from_xgboost(
 
 def _read_model(learner: dict[str, Any], missing: float, like: Any) -> Model:
     parameters = learner["learner_model_param"]
-    n_targets = int(parameters.get("num_target", 1))
-    require(n_targets == 1, f"it has several targets or quantiles (num_target={n_targets}), and daskboost has one")
-    objective = objective_from(read_objective(learner["objective"]))
+    objective = objective_from(read_objective(learner["objective"], int(parameters.get("num_target", 1))))
     base_margin = margin_of(read_parameter(parameters["base_score"]), objective.link)
     require(np.isfinite(base_margin), "its base_score is outside the objective's range")
     booster, multipliers = _unwrap_booster(learner["gradient_booster"])
@@ -70,7 +68,7 @@ def _read_model(learner: dict[str, Any], missing: float, like: Any) -> Model:
         _read_tree(stored, int(output), multiplier, schema, positions)
         for stored, output, multiplier in zip(booster["trees"], booster["tree_info"], multipliers, strict=True)
     ]
-    iterations = [_as_rounds(trees[start:stop]) for start, stop in _iteration_ranges(booster, objective.n_outputs)]
+    iterations = [_as_round(trees[start:stop]) for start, stop in _iteration_ranges(booster, objective.n_outputs)]
     rounds, best_iteration = _rounds_in_use(iterations, learner["attributes"])
     Forest.of(rounds).check(count_levels(schema.levels), objective.n_outputs)
     return Model(
@@ -183,21 +181,20 @@ def _iteration_ranges(booster: dict[str, Any], n_outputs: int) -> list[tuple[int
     return list(itertools.pairwise(starts))
 
 
-def _as_rounds(trees: list[Tree]) -> list[Round]:
-    """A round has one tree per output, so an iteration with num_parallel_tree = n becomes n rounds."""
+def _as_round(trees: list[Tree]) -> Round:
+    """XGBoost lists an iteration's trees output by output, and a round has one for each output in turn."""
     by_output: dict[int, list[Tree]] = {}
     for tree in trees:
         by_output.setdefault(tree.output, []).append(tree)
-    return [Round(tuple(filter(None, layer))) for layer in itertools.zip_longest(*by_output.values())]
+    return Round(tuple(tree for layer in itertools.zip_longest(*by_output.values()) for tree in layer if tree))
 
 
-def _rounds_in_use(iterations: list[list[Round]], attributes: dict[str, str]) -> tuple[list[Round], int | None]:
+def _rounds_in_use(rounds: list[Round], attributes: dict[str, str]) -> tuple[list[Round], int | None]:
     """Return the rounds with which XGBoost would predict, and the number of the best one if it is recorded.
 
     After early stopping, XGBoost's estimators predict with the best iteration, and its Booster with all.
     """
-    rounds = list(itertools.chain(*iterations))
     if "best_iteration" not in attributes:
         return rounds, None
-    n_best = sum(map(len, iterations[: int(attributes["best_iteration"]) + 1]))
-    return rounds[:n_best] if "scikit_learn" in attributes else rounds, n_best - 1
+    best = rounds[: int(attributes["best_iteration"]) + 1]
+    return best if "scikit_learn" in attributes else rounds, len(best) - 1

@@ -17,26 +17,31 @@ from daskboost.data.columns.levels import Level, level_of
 from daskboost.data.columns.schema import Schema
 from daskboost.data.containers import is_frame
 from daskboost.data.ragged import starts_of
+from daskboost.losses.catalog import OBJECTIVES, objective_from
 from daskboost.losses.links import Link
-from daskboost.losses.objectives import OBJECTIVES, objective_from
 from daskboost.model.thresholds import to_float32
 
-# For each objective: the object that holds its parameter, the parameter, and the value written if we have none.
-_LOSS = ("reg_loss_param", "scale_pos_weight", 1)
-_CLASSES = ("softmax_multiclass_param", "num_class", None)
-_PARAMETERS: dict[str, tuple[str, str, Any] | None] = {
+# For each objective: the object that holds its parameters, and each of those with the value written if we have none.
+_LOSS = ("reg_loss_param", {"scale_pos_weight": 1})
+_CLASSES = ("softmax_multiclass_param", {"num_class": None})
+_PAIRS = ("lambdarank_param", {"lambdarank_pair_method": "topk"})
+_PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
     "reg:squarederror": _LOSS,
-    "reg:absoluteerror": None,
-    "reg:pseudohubererror": ("pseudo_huber_param", "huber_slope", None),
-    "reg:quantileerror": ("quantile_loss_param", "quantile_alpha", None),
+    "reg:squaredlogerror": _LOSS,
+    "reg:absoluteerror": ("", {}),
+    "reg:pseudohubererror": ("pseudo_huber_param", {"huber_slope": None}),
+    "reg:quantileerror": ("quantile_loss_param", {"quantile_alpha": None}),
     "reg:gamma": _LOSS,
-    "reg:tweedie": ("tweedie_regression_param", "tweedie_variance_power", None),
+    "reg:tweedie": ("tweedie_regression_param", {"tweedie_variance_power": None}),
     "reg:logistic": _LOSS,
     "binary:logistic": _LOSS,
-    "count:poisson": ("poisson_regression_param", "max_delta_step", None),
+    "count:poisson": ("poisson_regression_param", {"max_delta_step": None}),
     "multi:softprob": _CLASSES,
     "multi:softmax": _CLASSES,
-    "rank:ndcg": ("lambdarank_param", "lambdarank_pair_method", "topk"),
+    "rank:ndcg": _PAIRS,
+    "rank:map": _PAIRS,
+    "rank:pairwise": _PAIRS,
+    "survival:aft": ("aft_loss_param", {"aft_loss_distribution": None, "aft_loss_distribution_scale": None}),
 }
 _BEFORE_2_0 = {"lambda_rank_param": {"num_pairsample": "1", "fix_list_weight": "0"}}  # 1.7 loads no ranker without it.
 _LEAST_PROBABILITY = np.float32(1e-6)
@@ -52,24 +57,26 @@ def write_objective(description: dict[str, Any]) -> dict[str, Any]:
     name = "reg:squarederror" if description["name"] == "custom" else description["name"]
     if name not in _PARAMETERS:
         raise ValueError(f"XGBoost has no counterpart of the objective {name!r}.")
-    if (entry := _PARAMETERS[name]) is None:
-        return {"name": name}
-    group, parameter, fallback = entry
-    value = objective_from(description).describe().get(parameter, fallback)
-    written = {"name": name, group: {parameter: f"[{value}]" if parameter == "quantile_alpha" else str(value)}}
-    return written | _BEFORE_2_0 if name == "rank:ndcg" else written
+    group, fallbacks = _PARAMETERS[name]
+    values = fallbacks | objective_from(description).describe()
+    if "quantile_alpha" in values:
+        values["quantile_alpha"] = np.ravel(values["quantile_alpha"]).tolist()
+    written = {"name": name} | ({group: {key: str(values[key]) for key in fallbacks}} if group else {})
+    return written | _BEFORE_2_0 if name.startswith("rank:") else written
 
 
-def read_objective(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return our description of the objective in XGBoost's entry."""
+def read_objective(stored: dict[str, Any], n_targets: int) -> dict[str, Any]:
+    """Return our description of the objective in XGBoost's entry. XGBoost counts quantiles as targets."""
     name = stored["name"]
     if name not in _PARAMETERS:
         raise ValueError(f"daskboost has no counterpart of its objective {name!r}. It reads {', '.join(_PARAMETERS)}")
-    description = OBJECTIVES[name]().describe()
-    if (entry := _PARAMETERS[name]) and entry[1] in description and entry[0] in stored:
-        group, parameter, _ = entry
-        (value,) = read_parameter(stored[group][parameter])
-        description[parameter] = int(value) if parameter == "num_class" else float(str(value))
+    description, (group, parameters) = OBJECTIVES[name]().describe(), _PARAMETERS[name]
+    for key in parameters.keys() & description.keys() if group in stored else ():
+        kind, text = type(description[key]), stored[group][key]
+        values = [text] if kind is str else [kind(float(str(value))) for value in read_parameter(text)]
+        description[key] = values if len(values) > 1 else values[0]
+    if not isinstance(description.get("quantile_alpha"), list):
+        description["num_target"] = n_targets
     if name == "reg:logistic":  # Here that name takes no weight for positive rows, and the other predicts alike.
         description["name"] = name if description["scale_pos_weight"] == 1 else "binary:logistic"
     return objective_from(description).describe()

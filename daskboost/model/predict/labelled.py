@@ -92,26 +92,29 @@ def _predict_cells(predict: Predict, schema: Schema, varying: list[int], *arrays
     return result.reshape(*shape, *predicted.shape[1:])
 
 
-def map_cells(function: Callable[[np.ndarray], np.ndarray], margins: Any) -> Any:
-    """Apply a function of rows of margins to a DataArray of them. Missing cells stay so: NaN, or None among text."""
+def map_cells(function: Callable[[np.ndarray], np.ndarray], margins: Any, dim: str, new_dim: str) -> Any:
+    """Apply a function of rows of margins to a DataArray of them. Missing cells stay so: NaN, or None among text.
+
+    Several margins lie along `dim`, and several results along `new_dim`.
+    """
     import xarray as xr
 
-    has_classes = margins.dims[-1] == "class"
-    empty = function(np.empty((0, *margins.shape[-1:] * has_classes)))
+    has_several = margins.dims[-1] == dim
+    empty = function(np.empty((0, *margins.shape[-1:] * has_several)))
     dtype = np.dtype(np.float64 if empty.dtype.kind in NUMERIC_KINDS else object)
     return xr.apply_ufunc(
-        functools.partial(_map_known, function, has_classes, dtype),
+        functools.partial(_map_known, function, has_several, dtype),
         margins,
         dask="parallelized",
-        input_core_dims=[["class"] * has_classes],
-        output_core_dims=[["class"] * (empty.ndim - 1)],
+        input_core_dims=[[dim] * has_several],
+        output_core_dims=[[new_dim] * (empty.ndim - 1)],
         output_dtypes=[dtype],
-        dask_gufunc_kwargs={"output_sizes": dict(zip(["class"], empty.shape[1:], strict=False))},
+        dask_gufunc_kwargs={"output_sizes": dict(zip([new_dim], empty.shape[1:], strict=False))},
     )
 
 
-def _map_known(function: Callable[..., np.ndarray], has_classes: bool, dtype: np.dtype, margins: np.ndarray) -> Any:
-    is_known = ~np.isnan(margins[..., 0] if has_classes else margins)
+def _map_known(function: Callable[..., np.ndarray], has_several: bool, dtype: np.dtype, margins: np.ndarray) -> Any:
+    is_known = ~np.isnan(margins[..., 0] if has_several else margins)
     mapped = function(margins[is_known])
     result = np.full((*is_known.shape, *mapped.shape[1:]), None if dtype.hasobject else np.nan, dtype)
     result[is_known] = mapped
