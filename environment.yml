@@ -8,6 +8,7 @@ dependencies:
   - cloudpickle>=3.1.2
   - dask-core>=2027.1,<2027.2
   - distributed>=2027.1,<2027.2
+  - filelock>=4.7
   - fsspec>=2026.9
   - llvmlite>=0.50
   - matplotlib-base

@@ -11,13 +11,16 @@ from daskboost.boosting.stopping import (
     LowProgress,
     Tolerant,
 )
+from daskboost.boosting.warming import warm_up
 from daskboost.cross_validation import cv
 from daskboost.data.dataset import Dataset
 from daskboost.losses.custom import maximize, minimize
+from daskboost.model.io.lightgbm_import import from_lightgbm
 from daskboost.model.io.xgboost_import import from_xgboost
 from daskboost.model.model import Model, load
 from daskboost.runtime.errors import TrainingInterrupted
 from daskboost.training import train
+from daskboost.translation import translate_options
 
 if TYPE_CHECKING:
     from daskboost.estimators import DaskBoostClassifier, DaskBoostRanker, DaskBoostRegressor
@@ -38,11 +41,14 @@ __all__ = [
     "Tolerant",
     "TrainingInterrupted",
     "cv",
+    "from_lightgbm",
     "from_xgboost",
     "load",
     "maximize",
     "minimize",
     "train",
+    "translate_options",
+    "warm_up",
 ]
 
 

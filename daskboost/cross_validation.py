@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -41,7 +41,8 @@ from daskboost.losses.catalog import objective_from
 from daskboost.losses.metrics import make_metrics
 from daskboost.losses.objectives import Objective
 from daskboost.model.model import Model
-from daskboost.options import AUTO, FLAG, Options, check_argument, integer
+from daskboost.option_types import OptionTypes
+from daskboost.options import AUTO, FLAG, Options, check_argument, integer, shows_options
 from daskboost.runners.base import Runner
 from daskboost.runtime.threads import resolve_threads, run_in_threads
 from daskboost.training import Given, as_dataset, checked_options, client_for, prepared_sets, with_shared_memory
@@ -54,6 +55,7 @@ _USUAL_FOLDS = 5
 _MOST_FOLDS = 100  # Each is a fit of its own, and all are open at once.
 
 
+@shows_options
 def cv(
     X: Any,
     y: Any = None,
@@ -67,7 +69,7 @@ def cv(
     return_train_score: bool = False,
     return_fold_scores: bool = False,
     return_predictions: bool = False,
-    **options: Any,
+    **options: Unpack[OptionTypes],
 ) -> Any:
     """Cross-validate: measure each round of boosting on rows that it has not seen.
 

@@ -1,15 +1,17 @@
 """Every option, declared once. `train`, the estimators and the reference page all draw on this."""
 
-import difflib
+import inspect
 import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from dask.utils import parse_bytes
+
+from daskboost.peers.hints import unknown_options
 
 # A smaller number was meant as megabytes or gigabytes, and would page the rows one by one.
 LEAST_MEMORY_LIMIT = 100_000
@@ -79,6 +81,7 @@ def _is_rate(value: Any) -> bool:
 POSITIVE, NON_NEGATIVE = interval("(0, inf)"), interval("[0, inf)")
 FRACTION, UNIT, _OPEN_UNIT = interval("(0, 1]"), interval("[0, 1]"), interval("(0, 1)")
 FLAG = instance("True or False", bool, np.bool_)
+THREADS = Range("an integer other than 0", lambda value: _is_number(value, numbers.Integral) and 0 < abs(value) < 2**31)
 PATH = instance("a path", str, os.PathLike)
 LIST = Range("a list", lambda value: np.iterable(value) and not isinstance(value, str | Mapping))
 
@@ -323,9 +326,9 @@ class Options:
     client: Any = option(EXECUTION, None, Range("a distributed.Client", lambda value: hasattr(value, "scheduler_info")),
         "The cluster to use. None: the active client, if any.")
     n_jobs: Any = option(EXECUTION, None,
-        Range("a positive integer or -1", lambda value: integer(-1).accepts(value) and value != 0),
+        THREADS,
         "Threads in each process. None or -1: a worker's own threads, one inside a task, else every core, "
-        "up to OMP_NUM_THREADS.")
+        "up to OMP_NUM_THREADS. -2 is one fewer, and so on.")
     memory_limit: Any = option(EXECUTION, None, Range("a size such as '2GB', or bytes, from 100 kB", _is_size),
         "What training may hold in each process. None: a share of the worker's or the machine's limit.")
     cache_dir: Any = option(EXECUTION, None, PATH,
@@ -349,10 +352,9 @@ class Options:
     def checked(cls, given: Mapping[str, Any]) -> Self:
         """Read keyword arguments, refusing unknown names, bad values and settings that would be ignored."""
         declared = {declaration.name: declaration for declaration in fields(cls)}
+        if unknown := [name for name in given if name not in declared]:
+            raise unknown_options(unknown, declared)
         for name, value in given.items():
-            if name not in declared:
-                nearest = difflib.get_close_matches(_OTHER_NAMES.get(name, name), declared, n=1, cutoff=0.0)[0]
-                raise ValueError(f"Unknown option {name!r}. Did you mean {nearest!r}?")
             if not (value is None and declared[name].default is None):
                 check_argument(name, value, declared[name].metadata["range"])
         options = cls(**{name: v.item() if isinstance(v, np.generic) else v for name, v in given.items()})
@@ -483,16 +485,17 @@ def is_default(name: str, value: Any) -> bool:
     return value is default or (np.isscalar(value) and (value == default or (value != value and default != default)))
 
 
-# Names from other libraries, whose spelling would suggest the wrong option. They are hints, not aliases.
-_OTHER_NAMES = {
-    "eta": "learning_rate",
-    "shrinkage": "learning_rate",
-    "lambda": "reg_lambda",
-    "alpha": "reg_alpha",
-    "num_boost_round": "n_estimators",
-    "num_leaves": "max_leaves",
-    "nthread": "n_jobs",
-    "seed": "random_state",
-    "min_delta": "early_stopping_min_delta",
-    "rate_drop": "dropout_rate",
-}
+def shows_options[Function: Callable](function: Function) -> Function:
+    """List every option in place of `**options`, in the signature and the docstring that `help` and notebooks show."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    listed = [inspect.Parameter(o.name, inspect.Parameter.KEYWORD_ONLY, default=o.default) for o in fields(Options)]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *listed])
+    entries = (f"{o.name} : {o.metadata['range'].text}\n    {describe_option(o)}\n" for o in fields(Options))
+    function.__doc__ = f"{function.__doc__}\nOther Parameters\n----------------\n{''.join(entries)}"
+    return function
+
+
+def describe_option(option: Field) -> str:
+    needs = option.metadata["needs"]
+    return option.metadata["doc"] + (f" Needs {needs.text}." if needs else "")

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from daskboost.boosting.fit import fit, prepare
 from daskboost.boosting.progress import Display
 from daskboost.boosting.search import search
 from daskboost.boosting.stopping import check_validation
-from daskboost.data.containers import is_cube
+from daskboost.boosting.warming import compile_while_reading
+from daskboost.data.containers import is_cube, is_instance
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.execution import Executor, find_client
 from daskboost.data.inputs.map_rows import is_lazy
@@ -24,7 +25,8 @@ from daskboost.growth.exact.data import load_raw_dataset
 from daskboost.losses.catalog import objective_from
 from daskboost.losses.metrics import listed_metrics
 from daskboost.model.model import Model, load
-from daskboost.options import AUTO, LEAST_MEMORY_LIMIT, Options, check_argument, instance
+from daskboost.option_types import OptionTypes
+from daskboost.options import AUTO, LEAST_MEMORY_LIMIT, Options, check_argument, instance, shows_options
 from daskboost.runtime.locations import StorageOptions, check_storage_options, is_url
 from daskboost.runtime.memory import Budget
 
@@ -50,6 +52,7 @@ class Given(NamedTuple):
         return is_cube(self.X) or any(is_lazy(value.y if isinstance(value, EncodedLabels) else value) for value in self)
 
 
+@shows_options
 def train(
     X: Any,
     y: Any = None,
@@ -62,7 +65,7 @@ def train(
     base_margin_eval_set: EachSet = None,
     eval_qid: EachSet = None,
     init_model: Model | str | os.PathLike | None = None,
-    **options: Any,
+    **options: Unpack[OptionTypes],
 ) -> Model:
     """Fit gradient-boosted trees, on the active Dask cluster if there is one and otherwise in this process.
 
@@ -86,7 +89,7 @@ def train(
     init_model : Model, path or open file, optional
         Add `n_estimators` rounds to this model.
     **options
-        See `daskboost.options.Options`, or the options page of the manual.
+        They are listed below, and on the options page of the manual.
 
     Examples
     --------
@@ -106,7 +109,7 @@ def train(
     sets = [Given(X, y, sample_weight, base_margin, qid), *evaluated.values()]
     check_validation(checked, has_validation=len(sets) > 1)
     check_storage_options(checked.storage_options, checked.checkpoint_dir, init_model)
-    initial = _initial_model(init_model, checked.storage_options)
+    initial = initial_model(init_model, checked.storage_options)
     client = client_for(sets, checked)
     is_searched = checked.n_estimators == AUTO
     if is_searched and not isinstance(X, Dataset):  # The binned rows are kept beside each fit's own.
@@ -135,8 +138,14 @@ def train(
     return model
 
 
-def checked_options(options: dict[str, Any], X: Any = None) -> Options:
+def checked_options(options: Mapping[str, Any], X: Any = None) -> Options:
     """Misspelt names of objectives and metrics are refused here too, before any data is read."""
+    is_params = isinstance(X, dict) and (not X or any(map(np.isscalar, X.values())))
+    if is_params or is_instance(X, "distributed", "Client"):
+        raise TypeError(
+            "The data comes first, and the options are keywords: train(X, y, **options), on the active Client. "
+            "translate_options(params, 'lightgbm' or 'xgboost') gives the options for another library's parameters."
+        )
     checked = Options.checked(options)
     if not callable(checked.objective):
         objective_from({"name": checked.objective})
@@ -197,7 +206,7 @@ def _for_each_set(argument: str, values: Any, names: list[str]) -> Sequence[Any]
     return values
 
 
-def _initial_model(init_model: Any, storage_options: StorageOptions) -> Model | None:
+def initial_model(init_model: Any, storage_options: StorageOptions) -> Model | None:
     if isinstance(init_model, str | os.PathLike) or hasattr(init_model, "read"):
         return load(init_model, storage_options=storage_options if is_url(init_model) else None)
     if init_model is not None and not isinstance(init_model, Model):
@@ -233,7 +242,13 @@ def as_dataset(
     arguments = {"options": options, "client": client, "reference": reference, "initial": initial}
     arguments["on_progress"] = display.advance if display.has_bar else None  # On a cluster, progress takes tasks.
     read = load_raw_dataset if options.tree_method == "exact" else Dataset.streamed
-    return read(**given._asdict(), **arguments, on_total=display.set_total)
+
+    def on_total(n_rows: int) -> None:
+        display.set_total(n_rows)
+        if reference is None:
+            compile_while_reading(client if given.is_lazy else None, given.X, options, n_rows)
+
+    return read(**given._asdict(), **arguments, on_total=on_total)
 
 
 def _checked_dataset(given: Given, reference: Dataset | None, options: Options, initial: Model | None) -> Dataset:

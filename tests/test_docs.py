@@ -52,10 +52,10 @@ def test_the_readme_lists_every_page():
     assert not [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme]
 
 
-def test_the_options_page_is_current():
-    generator = runpy.run_path(ROOT / "docs/generate_options.py")
-    is_current = generator["PAGE"].read_text(encoding="utf-8") == generator["page_text"]()
-    assert is_current, "Run: python docs/generate_options.py"
+def test_the_generated_files_are_current():
+    files = runpy.run_path(ROOT / "docs/generate_options.py")["FILES"]
+    stale = [file.name for file, text_of in files.items() if file.read_text(encoding="utf-8") != text_of()]
+    assert not stale, "Run: python docs/generate_options.py"
 
 
 def run_example(name, *arguments):

@@ -18,8 +18,19 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 # From the top down, as docs/architecture.md lists them.
 LAYERS = [
-    *("__init__", "estimators", "cross_validation", "training", "boosting", "growth", "splitting", "runners"),
-    *("shards", "histograms", "model", "data", "losses", "options", "runtime"),
+    *(
+        "__init__",
+        "__main__",
+        "estimators",
+        "translation",
+        "cross_validation",
+        "training",
+        "boosting",
+        "growth",
+        "splitting",
+        "runners",
+    ),
+    *("shards", "histograms", "model", "data", "losses", "option_types", "options", "peers", "runtime"),
 ]
 
 
@@ -59,7 +70,7 @@ def test_own_imports_have_the_one_form_that_the_kernel_cache_follows():
 def test_the_declared_dependencies_are_the_imported_libraries():
     libraries = {module.split(".")[0] for _, module in imports()} - sys.stdlib_module_names - {"daskboost"}
     extras = PROJECT["optional-dependencies"]
-    declared = names_of(PROJECT["dependencies"] + extras["plot"] + extras["xarray"])
+    declared = names_of(PROJECT["dependencies"] + extras["plot"] + extras["xarray"] + extras["explain"])
     assert {"scikit-learn" if name == "sklearn" else name for name in libraries} == declared
 
 

@@ -218,15 +218,21 @@ def _automatic(
     }
     if isinstance(objective, PseudoHuber):
         return defaults | {"huber_hessian": "scaled"}
+    if isinstance(objective, QuantileError) and not is_tiny and np.size(options.quantile_alpha) > 1:
+        # Calibration restores their coverage, so these can be fitted more closely than a lone quantile.
+        least_rows = _rows_for_quantile(objective, n_rows, tail_rows=_LEAST_TAIL_ROWS // 2)
+        return defaults | {"learning_rate": 0.8, "min_child_samples": least_rows}
     if isinstance(objective, QuantileError) and not is_tiny:  # Its steps are short too.
         return defaults | {"learning_rate": 0.3, "min_child_samples": _rows_for_quantile(objective, n_rows)}
     return defaults
 
 
-def _rows_for_quantile(objective: QuantileError, n_rows: int, spares_median: bool = True) -> int:
+def _rows_for_quantile(
+    objective: QuantileError, n_rows: int, spares_median: bool = True, tail_rows: int = _LEAST_TAIL_ROWS
+) -> int:
     """A small leaf's quantile is drawn towards its median, so a tail needs more rows."""
     tail = min(objective.quantile_alpha, 1 - objective.quantile_alpha)
-    for_tail = round(_LEAST_TAIL_ROWS / tail * (1 - spares_median * (2 * tail) ** 4))
+    for_tail = round(tail_rows / tail * (1 - spares_median * (2 * tail) ** 4))
     return max(min(n_rows // 100, 40), min(for_tail, n_rows // 20))
 
 

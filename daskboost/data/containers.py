@@ -75,6 +75,13 @@ def _what_to_do_with(X: Any) -> str:
             "X is a zarr group. Open it with `xarray.open_zarr(group.store, group=group.path)`, or pass one of its "
             f"arrays: {sorted(X.array_keys())[:10]}."
         )
+    if is_instance(X, "daskboost.data.dataset", "Dataset"):
+        return (
+            "X is a daskboost.Dataset, which holds only bins, and serves only for training. Pass the rows themselves. "
+            "cv(dataset, return_predictions=True) gives its out-of-fold predictions."
+        )
+    if is_instance(X, "xgboost", "DMatrix") or is_instance(X, "lightgbm", "Dataset"):
+        return f"X is another library's {type(X).__name__}. Pass X and y themselves, or daskboost.Dataset(X, y)."
     hint = " Make a table of it with `pandas.DataFrame(X)`." if isinstance(X, Mapping) else ""
     return (
         f"X is a {type(X).__module__.partition('.')[0]} {type(X).__name__}, which cannot be read as a table. Give an "

@@ -17,12 +17,14 @@ from daskboost.data.containers import is_cube
 from daskboost.data.dataset import BIN_LIMITS
 from daskboost.data.inputs.chunks import is_lazy
 from daskboost.data.inputs.execution import Executor, active_client
+from daskboost.estimators.saving import decode_estimator, encode_estimator
 from daskboost.estimators.scoring import ScoredRows
 from daskboost.model.inspection import gain_shares
 from daskboost.model.model import Model
 from daskboost.model.predict.labelled import map_cells
 from daskboost.options import FLAG, Options, check_argument, integer, is_default
-from daskboost.training import EachSet, train
+from daskboost.runtime.locations import File, StorageOptions, name_of, read_file, write_file
+from daskboost.training import EachSet, initial_model, train
 
 Arguments = dict[str, Any]  # of `train`: the data and the options
 
@@ -106,14 +108,58 @@ class Estimator(Options, BaseEstimator):
         return options | {"X": X, "y": y, "sample_weight": sample_weight} | others
 
     def _fit(self, arguments: Arguments, continues: bool) -> Self:
-        if continues:
-            arguments = arguments | {"init_model": self.model_}
-        self.model_: Model = train(**arguments)
+        initial = self.model_ if continues else initial_model(arguments.get("init_model"), self.storage_options)
+        arguments = arguments | {"init_model": initial}
+        model = train(**arguments)
+        self.best_score_: float | None = None
+        if model.best_iteration is not None:  # The last metric on the last set has decided, over this fit's rounds.
+            *_, values = [*model.history.values()][-1].values()
+            self.best_score_ = values[model.best_iteration - (initial.n_rounds if initial else 0)]
+        return self._take(model)
+
+    def _take(self, model: Model) -> Self:
+        self.model_ = model
         self.n_features_in_ = self.model_.schema.n_columns
         self.__dict__.pop("feature_names_in_", None)
         if self.model_.schema.names is not None:
             self.feature_names_in_ = np.array(self.model_.schema.names, object)
         return self
+
+    @property
+    def best_iteration_(self) -> int | None:
+        """The round, counted from 0, that scored best, or None if the fit did not look for one."""
+        return self._model.best_iteration
+
+    @property
+    def evals_result_(self) -> dict[str, dict[str, list[float]]]:
+        """The value after each round, by evaluation set and then by metric."""
+        return self._model.history
+
+    def save(self, path: File, *, storage_options: StorageOptions = None) -> None:
+        """Write the model, the labels and the parameters as JSON, as `Model.save` does. `load` reads them.
+
+        Functions, the client and `storage_options` are not saved.
+        """
+        parameters = {field.name: getattr(self, field.name) for field in fields(self._own_class())}
+        write_file(
+            path,
+            encode_estimator(self._own_class().__name__, parameters, vars(self) | {"model_": self._model}),
+            storage_options,
+        )
+
+    @classmethod
+    def load(cls, path: File, *, storage_options: StorageOptions = None) -> Self:
+        """Return the fitted estimator that `save` wrote. No code is run."""
+        content = read_file(path, storage_options)
+        parameters, state = decode_estimator(content, cls._own_class().__name__, f"The file {name_of(path)}")
+        estimator = cls(**parameters)
+        estimator.__dict__.update(state)
+        return estimator._take(state["model_"])
+
+    @classmethod
+    def _own_class(cls) -> type:
+        """Return the one of daskboost's three classes that this is, or derives from."""
+        return next(kind for kind in cls.__mro__ if Estimator in kind.__bases__)
 
     @property
     def _model(self) -> Model:

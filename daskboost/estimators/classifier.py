@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from daskboost.boosting.checkpoints import began_without_metric
-from daskboost.data.containers import NUMERIC_KINDS, is_cube
+from daskboost.data.containers import is_cube
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.chunks import is_lazy
 from daskboost.data.inputs.execution import Executor, find_client
@@ -48,8 +48,8 @@ class DaskBoostClassifier(ClassifierMixin, Estimator):
     Attributes
     ----------
     classes_ : array
-        The labels, in ascending order. `model_` knows them by their positions here. With several labels it has a
-        row of 0 and 1 for each.
+        The labels, in ascending order. `model_` knows them by their positions here. With several labels it has
+        the number of each.
     model_, n_features_in_, feature_names_in_, feature_importances_
         As for `DaskBoostRegressor`.
 
@@ -101,8 +101,8 @@ class DaskBoostClassifier(ClassifierMixin, Estimator):
             raise ValueError("class_weight takes one column of labels. For several, pass scale_pos_weight.")
         super()._fit(self._with_metric(arguments | {"objective": self.objective or _BINARY}), continues)
         dtype = getattr(arguments["y"], "dtype", None)
-        is_plain = isinstance(dtype, np.dtype) and dtype.kind in NUMERIC_KINDS
-        self.classes_ = np.array([[0, 1]] * n_labels, dtype if is_plain else int)
+        is_plain = isinstance(dtype, np.dtype) and dtype.kind in "iuf" and dtype.itemsize > 1
+        self.classes_ = np.arange(n_labels, dtype=dtype if is_plain else int)
         return self
 
     def _with_metric(self, arguments: Arguments) -> Arguments:
@@ -115,6 +115,11 @@ class DaskBoostClassifier(ClassifierMixin, Estimator):
     @property
     def _has_several_labels(self) -> bool:
         return self._model.output_kind == "target"
+
+    @property
+    def _outcomes(self) -> np.ndarray:
+        """What `predict` chooses from. With several labels it is [[0, 1]]."""
+        return self.classes_[None, :2] if self._has_several_labels else self.classes_
 
     def _count_classes(self, arguments: Arguments) -> ClassCounts:
         """Count the classes in y. Options are checked first, as far as they can be, so a typo costs no reading."""
@@ -166,14 +171,14 @@ class DaskBoostClassifier(ClassifierMixin, Estimator):
     def predict(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None, where: Any = None) -> Any:
         """Predict each row's likeliest class: a lazy Dask array for Dask or zarr input, otherwise a NumPy array."""
         margins = self._predict(X, "margin", n_rounds, base_margin, where)
-        return self._per_row(functools.partial(_likeliest, classes=self.classes_), margins)
+        return self._per_row(functools.partial(_likeliest, classes=self._outcomes), margins)
 
     def predict_frame(self, frame: Any, *, keep: Any = (), n_rounds: int | None = None, base_margin: Any = None) -> Any:
         """Return a DataFrame of the `keep` columns, the class as "prediction", and "probability_<class>" for each.
 
         Several labels get "prediction_<name>" and "probability_<name>".
         """
-        columns_of = functools.partial(_class_columns, self._model, self.classes_, n_rounds)
+        columns_of = functools.partial(_class_columns, self._model, self._outcomes, n_rounds)
         return predict_frame(columns_of, self._model.schema, frame, keep, base_margin)
 
     def predict_proba(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None, where: Any = None) -> Any:
@@ -202,7 +207,7 @@ class DaskBoostClassifier(ClassifierMixin, Estimator):
         """Return the accuracy, computed chunk by chunk on Dask input. Of several labels, all must be right in a row."""
         predict, rows = self._predictor(X, "margin"), self._scored_rows(X=X, y=y, sample_weight=sample_weight)
         if self._has_several_labels:
-            return accuracy(functools.partial(_predict_likeliest, predict, self.classes_), None, rows)
+            return accuracy(functools.partial(_predict_likeliest, predict, self._outcomes), None, rows)
         positions = np.arange(len(self.classes_))
         return accuracy(functools.partial(_predict_likeliest, predict, positions), self.classes_, rows)
 
@@ -227,7 +232,7 @@ def _predict_likeliest(predict: Callable[[Any], np.ndarray], classes: np.ndarray
 
 
 def _likeliest(margins: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """`classes` has a row for each label, if there are several."""
+    """`classes` are the classifier's `_outcomes`."""
     if classes.ndim == 2:
         return classes[0].take(margins > 0)
     return classes.take(margins > 0 if margins.ndim == 1 else margins.argmax(axis=1))

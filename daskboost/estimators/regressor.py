@@ -32,6 +32,8 @@ class DaskBoostRegressor(RegressorMixin, Estimator):
     ----------
     model_ : Model
         The trees, with their `history` and `best_iteration`.
+    best_iteration_, best_score_, evals_result_
+        The best round and its value of the deciding metric, or None if none was looked for, and the history.
     interval_widening_ : float
         What `calibrate` found that the outer quantiles must move apart by, on each side.
     n_features_in_, feature_names_in_, feature_importances_

@@ -61,10 +61,8 @@ class ColumnSampler:
         _thin(is_chosen, self._by_tree, stream(self._seed, TREE_COLUMNS, number), self._odds)
         return is_chosen.nonzero()[0]
 
-    def for_nodes(self, number: int) -> NodeColumnSampler | None:
-        """Return what draws each node's columns from the round's, or None if every node may use them all."""
-        if not self.restricts_nodes:
-            return None
+    def for_nodes(self, number: int) -> NodeColumnSampler:
+        """Return what draws each node's columns from the round's."""
         key = stream(self._seed, LEVEL_COLUMNS, number)
         return NodeColumnSampler(self.of_round(number), key, self._by_level, self._by_node, self._groups, self._odds)
 

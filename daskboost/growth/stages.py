@@ -157,7 +157,7 @@ def _run(
             _accept_and_expand(progress, trees, finder.criteria, finder.candidates)
             if progress.stage == PLAN:
                 _plan(batch, trees, finder.candidates, finder.top_columns)
-                if sampler is not None:
+                if sampler is not None and finder.is_allowed.shape[1]:
                     wanted = finder.candidates.nodes[: 2 * progress.n_tasks]
                     _allow_columns(finder.nodes, wanted, sampler, finder.is_allowed)
         n_items = -1

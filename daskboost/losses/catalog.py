@@ -1,6 +1,5 @@
 """The objectives by name, as options and model files give them."""
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -27,6 +26,7 @@ from daskboost.losses.ranking import LambdaMap, LambdaMart, Pairwise
 from daskboost.losses.several_outputs import SeveralQuantiles, SeveralTargets
 from daskboost.losses.survival import AcceleratedFailureTime
 from daskboost.options import Options, check_argument, integer
+from daskboost.peers.hints import DIALECTS, unknown_name
 
 MOST_OUTPUTS = 10_000
 
@@ -89,6 +89,5 @@ def _kind(objective: Any) -> type[Objective]:
     if callable(objective):
         return Custom
     if objective not in OBJECTIVES:
-        nearest = difflib.get_close_matches(objective, OBJECTIVES, n=1, cutoff=0.0)[0]
-        raise ValueError(f"Unknown objective {objective!r}. Did you mean {nearest!r}? Known: {', '.join(OBJECTIVES)}.")
+        raise unknown_name("objective", objective, OBJECTIVES, (peer.objectives for peer in DIALECTS.values()))
     return OBJECTIVES[objective]

@@ -1,7 +1,6 @@
 """The metrics by name, and the reading of the option `eval_metric`."""
 
 import contextlib
-import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +17,7 @@ from daskboost.losses.ndcg import BINARY_GAINS, BINARY_LABELS, DEFAULT_GAINS, Qu
 from daskboost.losses.over_outputs import over_outputs
 from daskboost.losses.row_losses import MEAN_METRICS, MeanLoss
 from daskboost.options import POSITIVE, Options, Range, integer, interval
+from daskboost.peers.hints import DIALECTS, unknown_name
 
 
 class Measured(Protocol):
@@ -137,8 +137,7 @@ def _parse(name: str, objective: Measured | None) -> tuple[str, tuple[float, ...
     """Return the family and the parameters in a name such as "quantile@0.9"."""
     family, at, text = (name.removesuffix("-") if name.startswith(_OF_QUERIES) else name).partition("@")
     if family not in METRIC_NAMES:
-        nearest = difflib.get_close_matches(family, METRIC_NAMES, n=1, cutoff=0.0)[0]
-        raise ValueError(f"Unknown eval_metric {name!r}. Did you mean {nearest!r}? Known: {', '.join(METRIC_NAMES)}.")
+        raise unknown_name("eval_metric", family, METRIC_NAMES, (peer.metrics for peer in DIALECTS.values()))
     if family not in _PARAMETERS:
         if at:
             raise ValueError(f"eval_metric {family!r} takes no parameter, but is given as {name!r}.")

@@ -1,9 +1,12 @@
 """A model described in numbers and words: importances, the table of nodes, the summary."""
 
+import datetime
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from daskboost.data.columns.kinds import DURATION, INSTANT
 from daskboost.data.columns.schema import Schema
 from daskboost.model.forest import Forest
 from daskboost.model.tree import Ensemble
@@ -11,6 +14,8 @@ from daskboost.options import Range, check_argument, one_of
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_MOST_SECONDS = 6e10  # Python has no date much further from 1970.
 
 
 def display_names(schema: Schema) -> list[Any]:
@@ -90,19 +95,40 @@ def level_values(schema: Schema, node: Any, categories: np.ndarray) -> list[Any]
 
 def summary(model: Ensemble) -> str:
     """Return the one line that a model prints as."""
-    n_leaves = [(len(tree.nodes) + 1) // 2 for this in model.rounds for tree in this.trees]
     n_categorical = sum(levels is not None for levels in model.schema.levels)
     parts = [
         model.objective["name"] + (f" with {model.n_outputs} outputs" if model.n_outputs > 1 else ""),
-        _counted(model.n_rounds, "round"),
-        _counted(len(n_leaves), "tree")
-        + (f" of up to {max(n_leaves):,} leaves" if max(n_leaves, default=0) > 1 else ""),
-        _counted(model.schema.n_columns, "column") + (f" ({n_categorical:,} categorical)" if n_categorical else ""),
+        size_of(model),
+        counted(model.schema.n_columns, "column") + (f" ({n_categorical:,} categorical)" if n_categorical else ""),
     ]
     if model.best_iteration is not None:
         parts.append(f"best_iteration={model.best_iteration}")
     return f"<daskboost.Model: {', '.join(parts)}>"
 
 
-def _counted(count: int, noun: str) -> str:
+def size_of(model: Ensemble) -> str:
+    most_leaves = max(((len(tree.nodes) + 1) // 2 for this in model.rounds for tree in this.trees), default=0)
+    size = f"{counted(model.n_rounds, 'round')}, {counted(model.n_trees, 'tree')}"
+    return size + (f" of up to {most_leaves:,} leaves" if most_leaves > 1 else "")
+
+
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(value: Any, width: int) -> str:
+    """Return a value as printable text, without its middle if it is long. Names often differ only at one end."""
+    text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))
+    return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - (width + 1) // 2 :]}"
+
+
+def shown_number(schema: Schema, column: int, value: float) -> str:
+    """Return an encoded value of a numeric column as the user knows it: perhaps a date, a duration or a level."""
+    if (order := schema.orders.get(column)) and 0 <= value < math.inf:
+        return str(order[min(int(value), len(order) - 1)])
+    if schema.kind(column) in (INSTANT, DURATION) and abs(value) < _MOST_SECONDS:
+        span = datetime.timedelta(seconds=value if abs(value) < 1 else math.floor(value))
+        if schema.kind(column) == DURATION:
+            return f"-{-span}" if value < 0 else str(span)
+        return str(datetime.datetime(1970, 1, 1) + span).removesuffix(" 00:00:00")
+    return f"{value:.7g}"

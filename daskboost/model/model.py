@@ -1,6 +1,7 @@
 """`Model`, the fitted ensemble as users see it, and `load`."""
 
 import hashlib
+import math
 import threading
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -8,25 +9,30 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from daskboost.data.columns.schema import Encoded, Schema
-from daskboost.data.containers import as_container, is_cube
+from daskboost.data.columns.single_row import RowEncoder
+from daskboost.data.containers import as_container, is_cube, is_frame, is_instance
 from daskboost.data.inputs.map_rows import is_lazy, map_rows, rows_beside
 from daskboost.losses.catalog import objective_from
+from daskboost.model.explanation import as_explanation
 from daskboost.model.forest import Forest, count_levels
 from daskboost.model.inspection import display_names, feature_importance, node_frame, summary
 from daskboost.model.io.json_format import decode, encode
 from daskboost.model.io.xgboost_export import encode_for_xgboost
+from daskboost.model.notebook import as_html
 from daskboost.model.plots import plot_history, plot_importance, plot_tree
 from daskboost.model.predict.labelled import predict_cube, predict_frame
-from daskboost.model.predict.predictor import Predictor
+from daskboost.model.predict.predictor import Predictor, bias_of
 from daskboost.model.report import Report
 from daskboost.model.tree import Ensemble
-from daskboost.options import check_argument, integer, one_of
+from daskboost.options import THREADS, check_argument, integer, one_of
 from daskboost.runtime.locations import File, StorageOptions, name_of, read_file, write_file
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_OUTPUTS = one_of("response", "margin", "leaf", "contributions")
+_OUTPUTS = one_of("response", "margin", "leaf", "contributions", "interactions")
+_SHAP_AXES = {"contributions": ["feature"], "interactions": ["feature", "other_feature"]}
+_MOST_CHUNK_BYTES = 2**27
 
 
 class _Request(NamedTuple):
@@ -86,12 +92,13 @@ class Model(Ensemble):
 
         Parameters
         ----------
-        X : array, DataFrame, sparse matrix or xarray object
-            A DataFrame's columns are matched by name, and its categories by value.
-        output : {"response", "margin", "leaf", "contributions"}
+        X : array, DataFrame, sparse matrix, xarray object or dict
+            A DataFrame's columns are matched by name, and its categories by value. A dict is one row, by column name.
+        output : {"response", "margin", "leaf", "contributions", "interactions"}
             Responses and margins have shape (n,), or (n, k) for k outputs. "leaf" gives (n, n_trees) node numbers, as
             in `to_frame`. "contributions" gives exact SHAP values that sum to the margin: (n, n_columns + 1), or
-            (n, k, n_columns + 1), with the bias last.
+            (n, k, n_columns + 1), with the bias last. "interactions" divides each among pairs of columns, along one
+            more axis of that length.
         n_rounds : int, optional
             Predict as the model did after this many rounds. By default, all.
         base_margin : array of shape (n,) or (n, k), optional
@@ -102,19 +109,22 @@ class Model(Ensemble):
             Threads. By default every core, or one inside a Dask task.
         """
         request = self._checked_request(output, n_rounds, base_margin, n_jobs)
-        if type(X) is not np.ndarray and is_cube(X):
+        is_plain = type(X) in (np.ndarray, dict)
+        if not is_plain and is_cube(X):
             return predict_cube(
                 partial(_predict_rows, (self, request)), self.schema, X, self._axes(request), base_margin, where
             )
         if where is not None:
             raise ValueError("where would be ignored: it is for xarray input. Select the rows of X instead.")
-        if type(X) is np.ndarray or not is_lazy(X):
+        if is_plain or not is_lazy(X):
             if base_margin is not None:
                 base_margin = rows_beside(X, {"base_margin": base_margin})["base_margin"]
             return _predict_rows((self, request), X, base_margin)
         _check_lazy_columns(self.schema, X)
         # An empty prediction says what the chunks will look like.
         empty = self._predict_encoded(np.empty((0, self.schema.n_columns)), None, request)
+        if output == "interactions":
+            X = _in_small_chunks(X, _MOST_CHUNK_BYTES // (8 * math.prod(empty.shape[1:])))
         return map_rows(
             X, _predict_rows, (self, request), {"base_margin": base_margin}, shape=empty.shape[1:], dtype=empty.dtype
         )
@@ -138,20 +148,32 @@ class Model(Ensemble):
         request = self._checked_request(output, n_rounds, base_margin, None)
         return predict_frame(partial(_named_outputs, (self, request)), self.schema, frame, keep, base_margin)
 
+    def explain(self, X: Any, *, n_rounds: int | None = None, base_margin: Any = None) -> Any:
+        """Return the contributions of a table in memory as a `shap.Explanation`, which shap's plots take."""
+        if is_lazy(X) or is_cube(X):
+            raise TypeError(
+                "An Explanation is held in memory, so explain takes a table that is too. Compute a sample of the rows, "
+                "or call predict(X, output='contributions'), which is lazy."
+            )
+        X = as_container(X)
+        return as_explanation(
+            self, X, self.predict(X, output="contributions", n_rounds=n_rounds, base_margin=base_margin)
+        )
+
     def _axes(self, request: _Request) -> dict[str, list[Any]]:
         """Return the dimensions of one cell's prediction, with their coordinates."""
         shape = self._predict_encoded(np.empty((0, self.schema.n_columns)), None, request).shape[1:]
         if request.output == "leaf":
             return {"tree": list(range(shape[0]))}
-        features = {"feature": [*display_names(self.schema), "bias"]} if request.output == "contributions" else {}
+        features = {dim: [*display_names(self.schema), "bias"] for dim in _SHAP_AXES.get(request.output, ())}
         return ({self.output_kind: self.output_names} if len(shape) > len(features) else {}) | features
 
     def _checked_request(self, output: str, n_rounds: int | None, base_margin: Any, n_jobs: int | None) -> _Request:
         check_argument("output", output, _OUTPUTS)
         if output == "leaf" and base_margin is not None:
             raise ValueError("base_margin would be ignored: it has no effect on output='leaf'.")
-        if n_jobs is not None and n_jobs != -1:
-            check_argument("n_jobs", n_jobs, integer(1))
+        if n_jobs is not None:
+            check_argument("n_jobs", n_jobs, THREADS)
         if n_rounds is None:
             return _Request(output, len(self.rounds), n_jobs)
         check_argument("n_rounds", n_rounds, integer(0, self.n_rounds))
@@ -164,9 +186,9 @@ class Model(Ensemble):
             return predictor.leaves(X, request.n_jobs)
         margins = np.empty((X.shape[0], len(self.base_margin)))
         margins[:] = self.base_margin if base_margin is None else _checked_margins(base_margin, margins.shape)
-        if request.output == "contributions":
-            result = predictor.contributions(X, request.n_jobs)
-            result[:, :, -1] += margins
+        if request.output in _SHAP_AXES:
+            result = predictor.contributions(X, request.n_jobs, in_pairs=request.output == "interactions")
+            bias_of(result)[:] += margins
         else:
             predictor.add_margins(X, margins, request.n_jobs)
             if request.output == "response":
@@ -188,6 +210,10 @@ class Model(Ensemble):
     @cached_property
     def _response(self) -> Any:
         return objective_from(self.objective).response
+
+    @cached_property
+    def _row_encoder(self) -> RowEncoder:
+        return RowEncoder(self.schema)
 
     def thresholds(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the column and the threshold of every numeric split, as two arrays."""
@@ -227,8 +253,9 @@ class Model(Ensemble):
     ) -> None:
         """Write the model in XGBoost's JSON format. What that cannot express raises ValueError.
 
-        XGBoost refuses a DataFrame whose dtypes list categories that the file does not. Pass such a frame as `like`,
-        with or without rows, to list them too: they go where unseen categories go.
+        XGBoost refuses a DataFrame whose dtypes list categories that the file does not. It lists those of the training
+        frame, unless the model has been saved since. Pass another as `like`, with or without rows, to list its own.
+        They go where unseen categories go.
         """
         if name_of(path).lower().endswith(".ubj"):
             raise ValueError(f"XGBoost would read {name_of(path)} as binary, but the export is JSON. End it in .json.")
@@ -243,8 +270,11 @@ class Model(Ensemble):
         """Return the model that `to_bytes` described, checked as `daskboost.load` checks a file."""
         return cls(**decode(content, "The model"))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).from_bytes, (self.to_bytes(),)
+    def __getstate__(self) -> dict[str, bytes]:
+        return {"file": self.to_bytes()}
+
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        Model.__init__(self, **decode(state["file"], "The model"))
 
     def __dask_tokenize__(self) -> str:
         return hashlib.sha256(self.to_bytes()).hexdigest()
@@ -254,6 +284,9 @@ class Model(Ensemble):
 
     def __repr__(self) -> str:
         return summary(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self, self.report)
 
 
 def load(path: File, *, storage_options: StorageOptions = None) -> Model:
@@ -277,8 +310,21 @@ def _predict_rows(shared: tuple[Model, _Request], X: Any, base_margin: Any = Non
     model, request = shared
     if isinstance(X, np.ndarray | Encoded):
         return model._predict_encoded(model.schema.encode(X), base_margin, request)
+    if isinstance(X, dict):
+        return model._predict_encoded(model._row_encoder.of_mapping(X), base_margin, request)
+    if is_frame(X) and len(X) == 1:
+        return model._predict_encoded(model._row_encoder.of_frame(X), base_margin, request)
     # A DataFrame stays column-major: the kernels read any order, and transposing would take as long as they do.
     return model._predict_encoded(model.schema.encode_table(model.schema.read(as_container(X))), base_margin, request)
+
+
+def _in_small_chunks(X: Any, most_rows: int) -> Any:
+    """Cut an array's chunks down to this many rows. Those of a DataFrame have no known size."""
+    import dask.array as da
+
+    X = da.from_zarr(X) if is_instance(X, "zarr", "Array") else X
+    is_large = isinstance(X, da.Array) and max(X.chunks[0]) > most_rows
+    return X.rechunk({0: max(most_rows, 1)}) if is_large else X
 
 
 def _check_lazy_columns(schema: Schema, X: Any) -> None:

@@ -1,18 +1,21 @@
 """Pictures of a model, drawn with matplotlib."""
 
+import itertools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from daskboost.data.columns.schema import Schema
-from daskboost.model.inspection import display_names, feature_importance, level_values
+from daskboost.model.inspection import display_names, feature_importance, level_values, shortened, shown_number
 from daskboost.model.tree import LEAF, Ensemble, Tree, round_multipliers
 from daskboost.options import check_argument, integer, one_of
 
 # Names come from data, so "$" and "_" in them must not be read as markup.
 _PLAIN = {"parse_math": False, "usetex": False}
 _IMPORTANCE_LABELS = {"gain": "total gain", "cover": "total cover", "count": "number of splits"}
-_MAX_DRAWN_DEPTH = 8
+_MAX_DRAWN_DEPTH, _MOST_DRAWN_LEVELS, _LEVEL_WIDTH = 8, 3, 24
 _SPLIT_COLOUR, _LEAF_COLOUR, _CUT_COLOUR = "#e3edf7", "#e5f3e0", "#eeeeee"
 
 
@@ -22,7 +25,7 @@ def plot_importance(model: Ensemble, kind: str, output: Any, max_features: int, 
     leading = np.argsort(-importance, kind="stable")[:max_features][::-1]
     ax = ax or _new_axes(7, 1 + 0.28 * len(leading))
     ax.barh(range(len(leading)), importance[leading])
-    ax.set_yticks(range(len(leading)), [_shorten(names[j], 40) for j in leading], **_PLAIN)
+    ax.set_yticks(range(len(leading)), [shortened(names[j], 40) for j in leading], **_PLAIN)
     ax.set_xlabel(_IMPORTANCE_LABELS[kind])
     ax.margins(y=0.01)
     return ax
@@ -62,7 +65,7 @@ def plot_tree(model: Ensemble, index: int, max_depth: int, ax: Any) -> Any:
     tree, multiplier = trees[index]
     places = _lay_out(tree, max_depth)
     depth, height = (max(place[axis] for place in places.values()) for axis in (0, 1))
-    ax = ax or _new_axes(2.7 * (depth + 1), 0.5 * (height + 1) + 0.6)
+    ax = ax or _new_axes(3 * (depth + 1), 0.6 * (height + 1) + 0.6)
     for position, (x, y) in places.items():
         node = tree.nodes[position]
         if node["feature"] == LEAF:
@@ -76,7 +79,7 @@ def plot_tree(model: Ensemble, index: int, max_depth: int, ax: Any) -> Any:
         box = {"boxstyle": "round", "facecolor": colour, "edgecolor": "grey"}
         ax.text(x, y, text, ha="center", va="center", fontsize=8, bbox=box, **_PLAIN)
     ax.set(xlim=(-0.5, depth + 0.5), ylim=(height + 0.6, -0.6))
-    whose = f", for {model.output_kind} {_shorten(model.output_names[tree.output], 40)}" if model.n_outputs > 1 else ""
+    whose = f", for {model.output_kind} {shortened(model.output_names[tree.output], 40)}" if model.n_outputs > 1 else ""
     ax.set_title(f"tree {index}{whose}", **_PLAIN)
     ax.set_axis_off()
     return ax
@@ -103,12 +106,30 @@ def _lay_out(tree: Tree, max_depth: int) -> dict[int, tuple[int, float]]:
 
 def _question(schema: Schema, tree: Tree, node: Any) -> str:
     """Return the text of a split's box."""
-    name = _shorten(display_names(schema)[node["feature"]], 24)
+    name = shortened(display_names(schema)[node["feature"]], 24)
     if not node["is_categorical"]:
-        return f"{name} is present" if node["threshold"] == np.inf else f"{name}\n≤ {node['threshold']:.7g}"
+        limit = shortened(shown_number(schema, node["feature"], node["threshold"]), 26)
+        return f"{name} is present" if node["threshold"] == np.inf else f"{name}\n≤ {limit}"
     values = level_values(schema, node, tree.categories)
-    listed = ", ".join(_shorten(value, 9) for value in values[:2]) + (f" +{len(values) - 2}" if len(values) > 2 else "")
-    return f"{name}\nin {{{listed}}}" if values else f"{name} is missing"
+    texts = [_told_apart(value, schema.levels[node["feature"]] or ()) for value in values[:_MOST_DRAWN_LEVELS]]
+    texts += [f"{len(values) - len(texts)} more"] * (len(values) > len(texts))
+    separator = ", " if sum(map(len, texts)) < _LEVEL_WIDTH else ",\n"
+    return f"{name} in\n{{{separator.join(texts)}}}" if values else f"{name} is missing"
+
+
+def _told_apart(value: Any, levels: Sequence[Any]) -> str:
+    """Return a level in few letters. If others would look the same, those around its first difference are kept."""
+    text, short = str(value), shortened(value, _LEVEL_WIDTH)
+    twins = [
+        str(other)
+        for other in levels
+        if other != value and len(str(other)) > _LEVEL_WIDTH and shortened(other, _LEVEL_WIDTH) == short
+    ]
+    if not twins:
+        return short
+    n_shared = max(sum(itertools.takewhile(bool, map(operator.eq, text, twin, strict=False))) for twin in twins)
+    start = max(n_shared - _LEVEL_WIDTH // 2, 0)
+    return "…" + shortened(text[start : start + _LEVEL_WIDTH - 2], _LEVEL_WIDTH) + "…"
 
 
 def _draw_branches(ax: Any, node: Any, start: tuple[int, float], places: dict[int, tuple[int, float]]) -> None:
@@ -118,11 +139,6 @@ def _draw_branches(ax: Any, node: Any, start: tuple[int, float], places: dict[in
         ax.plot([start[0], start[0], x], [start[1], y, y], color="grey", linewidth=0.8)
         label = answer + (", missing" if node["missing_left"] == (side == 0) else "")
         ax.text(x - 0.62, y, label, ha="center", va="bottom", fontsize=7, color="dimgrey")
-
-
-def _shorten(value: Any, width: int) -> str:
-    text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))
-    return text if len(text) <= width else text[: width - 1] + "…"
 
 
 def _new_axes(width: float, height: float) -> Any:

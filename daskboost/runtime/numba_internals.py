@@ -1,20 +1,25 @@
 """Every use of Numba's private parts. `tests/runtime/test_numba_internals.py` names what each of them assumes.
 
-They buy two things: a cache that never runs stale code, and less compiling. A first fit took 27 s, but 34 s without
+They buy two things: a cache that is shared and never stale, and less compiling. A first fit took 27 s, but 34 s without
 `_ForLinking`, and 31 s with reference counts, which also slowed small fits by 10 to 24%.
 """
 
 import hashlib
 import pickle
+import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
-from numba.core.compiler import Compiler
+from numba.core.caching import InTreeCacheLocator, NullCache, UserProvidedCacheLocator, UserWideCacheLocator
+from numba.core.compiler import Compiler, CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.types import unliteral
+
+_MOST_WAITING_SECONDS = 60
 
 
 class _ForLinking(Compiler):
@@ -47,36 +52,75 @@ def ignoring_literals(dispatcher: Any) -> Any:
 
 
 def cache_on_disk(dispatcher: Any, sources: str) -> None:
-    """Cache a kernel's compiled code under the digest of its `sources`, if any folder for that can be written."""
-    with suppress(RuntimeError):
-        cache = FunctionCache(dispatcher.py_func)
-        cache._cache_file = _CompiledFiles(cache, dispatcher.py_func.__qualname__, sources)
-        dispatcher._cache = cache
+    """Cache a kernel's compiled code under the digest of its `sources`."""
+    dispatcher._cache = cache = _KernelCache(dispatcher.py_func, sources)
+    compile_signature = dispatcher.compile
+
+    def compile_once(signature: Any) -> Any:
+        with global_compiler_lock, cache.claims:
+            return compile_signature(signature)
+
+    dispatcher.compile = compile_once
 
 
-class _CompiledFiles:
+class _KernelCache(NullCache):
     """One file for each compiled signature, named after every source that can reach it.
 
-    Numba's own index notices changes to the kernel's file only, so a changed callee would run stale code; and two
-    workers that compile at once can hand out one file name for two signatures.
+    Numba's own cache notices changes to the kernel's file only, so a changed callee would run stale code. It also
+    ignores a folder that it cannot write to, and lets processes compile the same kernel side by side.
     """
 
-    def __init__(self, cache: Any, name: str, sources: str) -> None:
-        self._folder, self._name, self._sources = Path(cache.cache_path), name, sources
-        self._open_atomically = cache._cache_file._open_for_write
+    def __init__(self, function: Callable[..., Any], sources: str) -> None:
+        self._function, self._sources = function, sources
+        self.claims = ExitStack()  # It holds the lock on a file that this process is compiling.
 
-    def _path(self, key: Any) -> Path:
-        signature, processor, _ = key
+    @cached_property
+    def _folders(self) -> list[Path]:
+        """NUMBA_CACHE_DIR or else the one beside the source, and then the user's own."""
+        first = UserProvidedCacheLocator if numba.config.CACHE_DIR else InTreeCacheLocator  # type: ignore[attr-defined]
+        file = self._function.__code__.co_filename
+        return [Path(kind(self._function, file).get_cache_path()) for kind in (first, UserWideCacheLocator)]
+
+    def _name(self, signature: Any, codegen: Any) -> str:
         settings = numba.__version__, numba.config.PYVERSION, bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
-        identity = repr((self._sources, settings, signature, processor))
-        return self._folder / f"{self._name}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.nbc"
+        identity = repr((self._sources, settings, signature, codegen.magic_tuple()))
+        return f"{self._function.__qualname__}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.nbc"
 
-    def load(self, key: Any) -> Any:
-        try:
-            return pickle.loads(self._path(key).read_bytes())
-        except OSError, EOFError, pickle.UnpicklingError:
-            return None
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Return what is cached, or what another process is just compiling. With None, this one holds the claim."""
+        context.refresh()
+        name = self._name(signature, context.codegen())
+        if (stored := self._read(name)) is None:
+            self._claim(name)
+            stored = self._read(name)
+        return stored and CompileResult._rebuild(context, *stored)
 
-    def save(self, key: Any, compiled: Any) -> None:
-        with suppress(OSError), self._open_atomically(str(self._path(key))) as file:
-            file.write(numba.core.serialize.dumps(compiled))
+    def _read(self, name: str) -> Any:
+        for folder in self._folders:
+            with suppress(OSError, EOFError, pickle.UnpicklingError):
+                return pickle.loads((folder / name).read_bytes())
+        return None
+
+    def _claim(self, name: str) -> None:
+        from filelock import FileLock, Timeout
+
+        for folder in self._folders:
+            with suppress(OSError):
+                with suppress(Timeout):  # The other process may be frozen.
+                    self.claims.enter_context(FileLock(folder / f"{name}.lock", timeout=_MOST_WAITING_SECONDS))
+                return
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        if compiled.library.has_dynamic_globals:  # Its addresses would mean nothing to another process.
+            return
+        name, content = self._name(signature, compiled.codegen), numba.core.serialize.dumps(compiled._reduce())
+        for folder in self._folders:
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                draft = folder / f"{name}.{uuid.uuid4().hex}"
+                try:
+                    draft.write_bytes(content)
+                    draft.replace(folder / name)
+                finally:
+                    draft.unlink(missing_ok=True)
+                return

@@ -16,13 +16,16 @@ from dask.system import CPU_COUNT
 from daskboost.runtime.dask_internals import current_worker, forget_thread_pools
 
 
-def resolve_threads(n_jobs: int | None) -> int:
-    """Return the threads to use in this process. In a Dask task that is one, since other tasks have the rest."""
+def resolve_threads(n_jobs: int | None, n_available: int = 0) -> int:
+    """Return the threads to use in this process. A negative `n_jobs` counts back from those that are available.
+
+    By default those are the cores, or one in a Dask task, since other tasks have the rest.
+    """
     if n_jobs is not None and n_jobs > 0:
         return n_jobs
-    if current_worker() is not None:
-        return 1
-    return min(CPU_COUNT, _openmp_limit() or CPU_COUNT)
+    if not n_available:
+        n_available = 1 if current_worker() is not None else min(CPU_COUNT, _openmp_limit() or CPU_COUNT)
+    return max(n_available + 1 + (n_jobs or -1), 1)
 
 
 def _openmp_limit() -> int:

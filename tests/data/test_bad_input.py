@@ -25,7 +25,7 @@ CASES = [
     ({"y": y + 1j}, "Complex data not supported"),
     ({"y": None}, "requires y to be passed"),
     ({"y": y[:5]}, "X has 6 rows, but the length of y is 5"),
-    ({"y": X}, "y should be a 1d array"),
+    ({"sample_weight": X}, "sample_weight should be a 1d array"),
     ({"y": with_fourth(np.nan)}, "y contains NaN in row 4"),
     ({"y": with_fourth(np.inf)}, "y contains infinity in row 4"),
     ({"y": np.array(list("abcdef"))}, "y must be numeric"),

@@ -137,7 +137,7 @@ def test_each_runner_and_cv_read_a_cube(monkeypatch):
         (CUBE, TARGET.isel(time=0), "'rain' has the dimension 'time', which y lacks"),
         (CUBE.rain, TARGET, "exactly one dimension that y lacks"),
         (CUBE.assign_coords(x=CUBE.x + 0.01), TARGET, "does not have each 'x'"),
-        (CUBE, CUBE, "y must be one DataArray"),
+        (CUBE, CUBE, "y must be numeric"),
     ],
 )
 def test_what_is_ambiguous_is_refused(X, y, message):

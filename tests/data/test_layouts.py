@@ -121,7 +121,7 @@ def test_blocks_hold_the_targets_as_given():
     counted = y[weights > 0]
     np.testing.assert_array_equal(rows["labels"][weights > 0], counted)
     np.testing.assert_array_equal(rows["query_starts"], [*np.unique(qid, return_index=True)[1], N])
-    assert dataset.summary == (counted.min(), counted.max(), False, 1, 3, True, True, 3, len(counted))
+    assert dataset.summary == (counted.min(), counted.max(), False, 1, 3, True, True, 3, len(counted), (), False)
 
 
 def test_the_fingerprint_notices_any_change():

@@ -264,7 +264,6 @@ def test_what_xgboost_cannot_express_is_refused(shape, message, random_model, pa
     [
         ({"booster": "gblinear"}, "gblinear"),
         ({"objective": "survival:cox"}, "survival:cox"),
-        ({"objective": "reg:quantileerror", "quantile_alpha": [0.1, 0.9]}, "several targets or quantiles"),
         ({"objective": "multi:softprob", "num_class": 3, "multi_strategy": "multi_output_tree"}, "multi_output_tree"),
     ],
 )

@@ -15,6 +15,7 @@ import psutil
 from distributed import Client, LocalCluster, secede
 
 import daskboost
+from daskboost.growth import stages
 from daskboost.runners import costs
 from daskboost.runners.cluster import registry
 from daskboost.runners.cluster.runner import Probe
@@ -217,3 +218,13 @@ def outlast(started, released):
 
 def rounds_driven():
     return sum(isinstance(entry, FinishedRound) for held in registry._sessions.values() for entry in held._journal)
+
+
+def count_kernels():
+    """How many forms of the engine's kernel this process has."""
+    return len(stages._run.signatures)
+
+
+def once_warm(chunk):
+    wait_until(count_kernels, seconds=120)
+    return chunk

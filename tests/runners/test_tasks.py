@@ -39,7 +39,7 @@ def test_every_runner_and_paging_give_the_same_bytes(client, task):
         assert fit(*chunked((X, y), 2500), client=client, runner=runner, **options) == expected
     paged = daskboost.train(*chunked((X, y), 1100), runner="threads", memory_limit="300kB", **OPTIONS | options)
     assert paged.to_bytes() == expected
-    assert paged.report.paged_bytes
+    assert paged.report.bytes_paged
 
 
 @pytest.mark.usefixtures("lockstep")

@@ -5,12 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
-from numba.core.caching import FunctionCache
 from numba.core.codegen import CPUCodeLibrary
 
 import daskboost
@@ -54,10 +54,6 @@ def test_callers_type_a_function_through_a_method_that_can_drop_literals():
 def test_the_flag_that_turns_reference_counting_off_is_honoured():
     with pytest.raises(numba.NumbaError, match="NRT"):
         kernel(lambda n: np.zeros(n))(3)
-
-
-def test_a_function_cache_keeps_its_files_in_an_object_that_writes_atomically():
-    assert callable(FunctionCache(run_python)._cache_file._open_for_write)
 
 
 def run_python(code, folder, **environment):
@@ -110,6 +106,28 @@ def test_kernels_run_when_no_cache_folder_can_be_written(small_package):
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     assert run_python(CALL, small_package.parent, **homes) == "1 0"
     assert not list(small_package.parent.rglob("*.nbc"))
+
+
+def test_processes_that_share_a_cache_compile_a_kernel_once_between_them(small_package):
+    slowly = (
+        "import numba, time; numba.core.event.register('numba:compile', type('Slow', (numba.core.event.Listener,), "
+    )
+    slowly += "{'on_start': lambda *_: time.sleep(1), 'on_end': lambda *_: None})()); "
+    with ThreadPoolExecutor(3) as pool:
+        printed = pool.map(run_python, [slowly + CALL] * 3, [small_package.parent] * 3)
+    assert sorted(printed) == ["1 0", "1 1", "1 1"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it drops to another user")
+def test_a_read_only_install_uses_the_cache_that_it_was_built_with(small_package):
+    run_python(CALL, small_package.parent)
+    for path in small_package.rglob("*"):
+        path.chmod(0o555)
+    for parent in list(small_package.parents)[:3]:
+        parent.chmod(parent.stat().st_mode | 0o111)
+    # Permissions do not stop root, who gives up its rights once everything is imported.
+    as_nobody = "import os, numba, daskboost.outer; numba.njit(lambda: 0)(); os.geteuid() or os.seteuid(65534); "
+    assert run_python(as_nobody + CALL, small_package.parent, HOME="/", XDG_CACHE_HOME="/") == "1 1"
 
 
 def test_bounds_checks_raise_in_kernels_and_intrinsics_and_do_not_reuse_unchecked_code(tmp_path):

@@ -27,7 +27,11 @@ def estimator():
 
 
 def test_quantiles_are_those_of_separate_fits_in_rising_order():
-    (X, y), (X_new, y_new), options = draw(3000, 0), draw(3000, 1), OPTIONS | {"min_child_samples": 20}
+    (X, y), (X_new, y_new), options = (
+        draw(3000, 0),
+        draw(3000, 1),
+        OPTIONS | {"min_child_samples": 20, "learning_rate": 0.3},
+    )
     model = daskboost.train(X, y, eval_set=[(X_new, y_new)], **options)
     apart = np.stack([daskboost.train(X, y, **options | {"quantile_alpha": a}).predict(X_new) for a in ALPHAS], 1)
     assert (np.diff(apart) < 0).any()

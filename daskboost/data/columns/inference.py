@@ -9,11 +9,15 @@ import numpy as np
 
 from daskboost.data.columns.constraints import given_directions
 from daskboost.data.columns.kinds import EMPTY, NUMBER, ColumnType, ColumnTypes
+from daskboost.data.columns.levels import MAX_LEVELS, Level, level_of
 from daskboost.data.columns.schema import Schema
 from daskboost.data.containers import frame_column_names, integer_labels, is_frame
 from daskboost.options import Options
 
 Profiles = dict[int, Any]  # A `Profile` for each column that holds anything but numbers.
+
+
+_UNKNOWN_TO_DASK = "__UNKNOWN_CATEGORIES__"
 
 
 class HasSchema(Protocol):
@@ -61,6 +65,7 @@ def infer_schema(
             types=ColumnTypes(ColumnType(NUMBER), {}),
             integer_labels=integer_labels(example),
             target_names=target_names,
+            listed_levels=_listed_levels(example),
         )
         return _with_types(schema, profiles, _marked_columns(schema, options), options)
     known = earlier.schema
@@ -70,6 +75,17 @@ def infer_schema(
         known = _with_filled_columns(known, profiles, places, options)
     check_agreement(known, options)
     return known
+
+
+def _listed_levels(example: Any) -> dict[int, tuple[Level, ...]]:
+    """Return the categories of each column of that dtype. A Dask DataFrame may not know them."""
+    dtypes = enumerate(example.dtypes if is_frame(example) else ())
+    listed = {j: dtype.categories for j, dtype in dtypes if dtype.name == "category"}
+    return {
+        j: tuple(map(level_of, own.tolist()))
+        for j, own in listed.items()
+        if len(own) <= MAX_LEVELS and _UNKNOWN_TO_DASK not in own
+    }
 
 
 def _column_names(example: Any, names: tuple[str, ...] | None, options: Options) -> tuple[str, ...] | None:

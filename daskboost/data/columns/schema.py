@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -57,6 +57,8 @@ class Schema:
     integer_labels: tuple[int, ...] = ()  # the columns that a DataFrame labelled with an integer
     verbatim: frozenset[int] = frozenset()  # the columns in which each spelling that is found becomes a level
     target_names: tuple[str, ...] | None = None  # of the columns of y, if it had several
+    # What the dtypes of the training frame listed, used or not. It is no part of the model, and is not saved.
+    listed_levels: Mapping[int, tuple[Level, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -117,7 +119,7 @@ class Schema:
         return f"<Schema of {self.n_columns} columns, {len(self.categorical)} categorical>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}  # Not the cached look-up tables.
+        return {own.name: getattr(self, own.name) for own in fields(self)}  # Not the cached look-up tables.
 
     def to_json(self) -> dict[str, Any]:
         """Return plain JSON values. JSON has no NaN or infinity, so `missing` and such levels are written as text."""
@@ -202,11 +204,12 @@ class Schema:
         """The encoded value of an entry that a sparse matrix leaves out: float64 (n_columns,)."""
         values = np.full(self.n_columns, self.absent)
         if self.absent == 0:
-            values[list(self.categorical)] = [self._positions[j].get(0, UNSEEN) for j in self.categorical]
+            values[list(self.categorical)] = [self.level_positions[j].get(0, UNSEEN) for j in self.categorical]
         return values
 
     @cached_property
-    def _positions(self) -> dict[int, dict[Level, int]]:
+    def level_positions(self) -> dict[int, dict[Level, int]]:
+        """The position of each level, for each categorical or ordered column."""
         listed = {j: self.levels[j] or () for j in self.categorical} | self.orders
         return {j: {level: i for i, level in enumerate(levels)} for j, levels in listed.items()}
 
@@ -287,7 +290,7 @@ class Schema:
 
     def read(self, X: Any) -> Table:
         """Read this schema's columns from what `as_container` gave."""
-        table = read_table(self.select(X), tuple(self._positions), self.missing, self.types, self.label)
+        table = read_table(self.select(X), tuple(self.level_positions), self.missing, self.types, self.label)
         if not self.orders:
             return table
         table = table.writable()
@@ -331,7 +334,7 @@ class Schema:
 
     def find_levels(self, column: int, levels: Sequence[Level], is_text: bool) -> list[float]:
         """Return the position of each of `levels` among a column's own: `UNSEEN` if new, NaN if it means missing."""
-        known, kind = self._positions[column], self.types.of(column).kind
+        known, kind = self.level_positions[column], self.types.of(column).kind
         positions: list[float] = list(map(known.get, levels, itertools.repeat(UNSEEN)))
         if not known or UNSEEN not in positions or kind == CODE:
             return positions
@@ -358,9 +361,10 @@ def _find(wanted: Sequence[str], given: Sequence[str], labels: Iterable[Any]) ->
     if not all(name in indices for name in wanted):
         # A CSV's header may be padded, and XGBoost's files join the parts of a tuple with spaces.
         spelled = [" ".join(map(str, label)) if type(label) is tuple else str(label).strip() for label in labels]
-        others = {name: j for j, name in enumerate(spelled) if name not in wanted or name not in indices}
-        lacking = (name for name in wanted if name not in indices and spelled.count(name.strip()) == 1)
-        indices |= {name: others[name.strip()] for name in lacking if name.strip() in others}
+        for spellings in spelled, [name.replace(" ", "_") for name in given]:  # LightGBM's have no spaces.
+            others = {name: j for j, name in enumerate(spellings) if given[j] not in wanted}
+            lacking = [name for name in wanted if name not in indices and spellings.count(name.strip()) == 1]
+            indices |= {name: others[name.strip()] for name in lacking if name.strip() in others}
     if absent := [name for name in wanted if name not in indices]:
         more = f" and {len(absent) - 10} more" if len(absent) > 10 else ""
         unknown = sorted(set(given) - set(wanted))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from daskboost.data.columns.kinds import DURATION, INSTANT, NUMBER, ColumnTypes, other_kind
-from daskboost.data.columns.levels import Factorized
+from daskboost.data.columns.levels import Factorized, level_of
 from daskboost.data.containers import as_floats, is_frame, is_sparse
 
 
@@ -30,9 +30,9 @@ def read_table(
         _check_no_times(X, categorical, types, label)
         if not categorical:
             return Table(_read_sparse(X, missing) if is_sparse(X) else as_floats(X, missing), {})
-    from daskboost.data.columns.frames import factorize, read_frame
-
     if is_frame(X):
+        from daskboost.data.columns.frames import read_frame
+
         return Table(*read_frame(X, categorical, missing, types, label), is_copy=bool(categorical))
     if is_sparse(X):
         values = _read_sparse(X, missing)
@@ -42,8 +42,21 @@ def read_table(
         values = as_floats(X, missing)
         is_exact = type(X) is np.ndarray and X.dtype.kind in "iu"  # Floats would merge identifiers past 2^53.
         columns = (X[:, j].astype(X.dtype.type) if is_exact else values[:, j] for j in categorical)
-    categories = {j: factorize(column, missing, f"Column {j}") for j, column in zip(categorical, columns, strict=True)}
-    return Table(values, categories)
+    return Table(values, {j: _factorize(column, missing) for j, column in zip(categorical, columns, strict=True)})
+
+
+def _factorize(column: np.ndarray, missing: float) -> Factorized:
+    """Find the levels in a vector of numbers, without pandas. The usual small codes are counted rather than sorted."""
+    with np.errstate(invalid="ignore"):
+        small = column.astype(np.uint16)
+    is_known = (column == column) & (column != missing)
+    if ((small == column) | ~is_known).all():
+        counts = np.bincount(small[is_known], minlength=1)
+        uniques, codes = np.flatnonzero(counts), (np.cumsum(counts > 0) - 1).take(small, mode="clip")
+    else:
+        uniques = np.unique(column[is_known])
+        codes = uniques.searchsorted(column)
+    return Factorized(np.where(is_known, codes, -1), list(map(level_of, uniques.tolist())))
 
 
 def _check_no_times(X: Any, categorical: tuple[int, ...], types: ColumnTypes, label: Callable[[int], str]) -> None:

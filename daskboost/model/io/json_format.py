@@ -20,6 +20,7 @@ from daskboost.model.thresholds import to_float32
 from daskboost.model.tree import LEAF, NODE, Ensemble, Round
 
 FORMAT, VERSION = "daskboost-model", 2
+ESTIMATOR_FORMAT = "daskboost-estimator"
 
 # A field is stored only for the nodes at which it means something.
 _NODE_FIELDS = ("feature", "value", "cover", "count")
@@ -35,12 +36,12 @@ def encode(model: Ensemble) -> bytes:
     document = {
         "format": FORMAT,
         "version": _version_of(model),
-        "objective": _spell(dict(sorted(model.objective.items()))),
-        "options": _spell(dict(sorted(model.options.items()))),
+        "objective": spell(dict(sorted(model.objective.items()))),
+        "options": spell(dict(sorted(model.options.items()))),
         "schema": model.schema.to_json(),
         "base_margin": model.base_margin.tolist(),
         "best_iteration": model.best_iteration,
-        "history": _spell(model.history),
+        "history": spell(model.history),
         "rounds": {
             "n_trees": [len(this.trees) for this in model.rounds],
             "momentum": [float(this.momentum) for this in model.rounds],
@@ -67,7 +68,10 @@ def decode(content: bytes, source: str) -> dict[str, Any]:
     try:
         document = orjson.loads(content)
     except orjson.JSONDecodeError as error:
-        raise ValueError(f"{source} is truncated or is not JSON: {error}.") from None
+        way_out = " For LightGBM's files, use daskboost.from_lightgbm." if content.startswith(b"tree") else ""
+        raise ValueError(f"{source} is truncated or is not JSON: {error}.{way_out}") from None
+    if isinstance(document, dict) and document.get("format") == ESTIMATOR_FORMAT:
+        raise ValueError(f"{source} holds an estimator. Read it with {document.get('kind')!s:.40}.load.")
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{source} is not a daskboost model. For XGBoost's files, use daskboost.from_xgboost.")
     version = document.get("version")
@@ -87,7 +91,7 @@ def decode(content: bytes, source: str) -> dict[str, Any]:
 
 def _decode_model(document: dict[str, Any]) -> dict[str, Any]:
     schema = Schema.from_json(document["schema"])
-    objective, options, history = (_unspell(document[name]) for name in ("objective", "options", "history"))
+    objective, options, history = (unspell(document[name]) for name in ("objective", "options", "history"))
     require(isinstance(options, dict) and isinstance(history, dict), "options and history must be objects")
     base_margin = _finite(document["base_margin"], "base_margin")
     loss = objective_from(objective)
@@ -207,21 +211,21 @@ def _finite(values: Any, name: str) -> np.ndarray:
     return np.array(values, np.float64)
 
 
-def _spell(value: Any) -> Any:
+def spell(value: Any) -> Any:
     """Return `value` with NaN and infinities, which JSON lacks, written as objects such as {"$float": "nan"}."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _spell(entry) for key, entry in value.items()}
+        return {str(key): spell(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [_spell(entry) for entry in value]
+        return [spell(entry) for entry in value]
     return {"$float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _unspell(value: Any) -> Any:
-    """Undo `_spell`."""
+def unspell(value: Any) -> Any:
+    """Undo `spell`."""
     if isinstance(value, dict):
         if value.keys() == {"$float"}:
             return float(value["$float"])
-        return {key: _unspell(entry) for key, entry in value.items()}
-    return [_unspell(entry) for entry in value] if isinstance(value, list) else value
+        return {key: unspell(entry) for key, entry in value.items()}
+    return [unspell(entry) for entry in value] if isinstance(value, list) else value

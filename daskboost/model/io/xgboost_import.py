@@ -1,8 +1,12 @@
-"""Reading a model in XGBoost's JSON format."""
+"""Reading an XGBoost model, by way of its JSON format."""
 
+import importlib.util
 import itertools
 import json
 import math
+import re
+import subprocess
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +14,9 @@ import numpy as np
 
 from daskboost.data.columns.kinds import CODE, UNRECORDED, ColumnType
 from daskboost.data.columns.schema import Schema
-from daskboost.data.ragged import starts_of
 from daskboost.losses.catalog import objective_from
 from daskboost.model.forest import Forest, count_levels, require
+from daskboost.model.io.foreign_trees import assemble_tree
 from daskboost.model.io.xgboost_terms import (
     categories_like,
     margin_of,
@@ -23,37 +27,63 @@ from daskboost.model.io.xgboost_terms import (
 )
 from daskboost.model.model import Model
 from daskboost.model.thresholds import largest_below, to_float32
-from daskboost.model.tree import LEAF, NODE, Round, Tree
-from daskboost.runtime.locations import File, StorageOptions, name_of, read_file
+from daskboost.model.tree import Round, Tree
+from daskboost.runtime.locations import StorageOptions, check_storage_options, name_of, read_file
 
 _SAVE = "Write the model with booster.save_model('model.json')."
+_BINARY_START = re.compile(rb"\{[LlIiU]")  # In UBJSON a key starts with the type of its length.
+_CONVERT = """
+import sys, xgboost
+xgboost.set_config(verbosity=0)
+sys.stdout.buffer.write(xgboost.Booster(model_file=bytearray(sys.stdin.buffer.read())).save_raw("json"))
+"""
 
 
 def from_xgboost(
-    path: File, *, missing: float = math.nan, like: Any = None, storage_options: StorageOptions = None
+    path: Any, *, missing: float = math.nan, like: Any = None, storage_options: StorageOptions = None
 ) -> Model:
-    """Read the model that XGBoost saved as JSON at a local path or an fsspec URL, or in an open file.
+    """Read an XGBoost `Booster` or estimator, or the file that it saved at a path, at a URL or in an open file.
 
-    The file does not record the value that meant missing, so give it as `missing`; 0 reads a sparse matrix's absent
-    entries as XGBoost does. Before 3.1 it does not record what the category codes stand for either: give as `like` a
-    DataFrame with the dtypes of training, with or without rows. What daskboost cannot express raises ValueError.
+    JSON needs no XGBoost, but the binary .ubj does. A file does not record the value that meant missing, so give it as
+    `missing`; 0 reads a sparse matrix's absent entries as XGBoost does. Before 3.1 it does not record what the category
+    codes stand for either: give as `like` a DataFrame with the dtypes of training, with or without rows. What daskboost
+    cannot express raises ValueError.
     """
-    content = read_file(path, storage_options)
+    is_estimator = hasattr(path, "get_booster")
+    if is_estimator or hasattr(path, "save_raw"):
+        check_storage_options(storage_options)
+        content = bytes((path.get_booster() if is_estimator else path).save_raw("json"))
+        missing = path.missing if is_estimator and math.isnan(missing) else missing
+    else:
+        content = read_file(path, storage_options)
+        content = _converted_to_json(content, name_of(path)) if _BINARY_START.match(content) else content
     try:
         document = json.loads(content)  # Not orjson: XGBoost writes NaN and Infinity.
     except (ValueError, RecursionError) as error:
         raise ValueError(
-            f"{name_of(path)} is truncated or is not JSON ({error}). It may be a text dump, or the binary format "
-            f"that XGBoost writes to a name that does not end in .json. {_SAVE}"
+            f"{name_of(path)} is truncated or is not JSON ({error}). It may be a text dump. {_SAVE}"
         ) from None
     if isinstance(document, list) or (isinstance(document, dict) and "nodeid" in document):
         raise ValueError(f"{name_of(path)} is a dump of the trees, which lacks the base score and objective. {_SAVE}")
     try:
+        document["learner"]["attributes"] |= {"scikit_learn": ""} if is_estimator else {}  # Saving it would add this.
         return _read_model(document["learner"], missing, like)
     except KeyError as error:
         raise ValueError(f"{name_of(path)} is not an XGBoost model: it lacks the entry {error}. {_SAVE}") from None
     except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
         raise ValueError(f"The XGBoost model {name_of(path)} cannot be read: {str(error).rstrip('.')}.") from None
+
+
+def _converted_to_json(content: bytes, name: str) -> bytes:
+    """XGBoost converts it in a process of its own, since a damaged file can crash its reader."""
+    if importlib.util.find_spec("xgboost") is None:
+        raise ValueError(
+            f"{name} is in XGBoost's binary format, which takes XGBoost to read. Install it. Or else: {_SAVE}"
+        )
+    result = subprocess.run([sys.executable, "-P", "-c", _CONVERT], input=content, capture_output=True)
+    if result.returncode:
+        raise ValueError(f"XGBoost cannot read the binary model {name}. It is truncated or damaged.")
+    return result.stdout
 
 
 def _read_model(learner: dict[str, Any], missing: float, like: Any) -> Model:
@@ -121,57 +151,32 @@ def _category_sets(tree: dict[str, Any]) -> dict[int, list[int]]:
 def _read_tree(
     stored: dict[str, Any], output: int, multiplier: float, schema: Schema, codes: dict[int, np.ndarray] | None
 ) -> Tree:
-    """Convert one tree, and number its nodes breadth first.
+    """Convert one tree.
 
     `codes` lists XGBoost's code for each level of each categorical column. It is None if the codes are the levels'
     positions.
     """
     width = int(stored["tree_param"].get("size_leaf_vector", 1))
     require(width <= 1, "its leaves are vectors (multi_strategy='multi_output_tree'), and daskboost's are numbers")
-    order = _breadth_first(stored["left_children"], stored["right_children"])
-
-    def column(name: str, dtype: Any = np.float64) -> np.ndarray:
-        values = np.array(stored[name], dtype)[order]
-        return to_float32(values) if dtype is np.float64 else values
-
-    is_split, conditions = column("left_children", np.int64) != -1, column("split_conditions")
-    nodes = np.zeros(len(order), NODE)
-    nodes["feature"] = np.where(is_split, column("split_indices", np.int32), LEAF)
-    require(
-        (nodes["feature"][is_split] >= 0) & (nodes["feature"][is_split] < schema.n_columns),
-        "a split's feature index is out of range",
-    )
-    nodes["left"] = np.where(is_split, 2 * np.cumsum(is_split) - 1, LEAF)
-    nodes["is_categorical"] = np.isin(nodes["feature"], schema.categorical)
-    nodes["threshold"] = np.where(is_split & ~nodes["is_categorical"], largest_below(conditions), 0.0)
-    nodes["missing_left"] = is_split & column("default_left", np.bool_)
-    nodes["gain"], nodes["cover"] = np.where(is_split, column("loss_changes"), 0.0), column("sum_hessian")
-    nodes["value"] = np.where(is_split, 0.0, conditions.astype(np.float64) * multiplier)
-    require(np.isfinite(nodes["value"]) & ~np.isnan(nodes["threshold"]), "a leaf or a threshold is not a number")
-
-    sets, levels = _category_sets(stored), []
-    for position in np.flatnonzero(nodes["is_categorical"]):
-        feature, members = nodes["feature"][position], np.unique(sets.get(order[position], [])).astype(np.int64)
-        is_set_or_presence = len(members) or conditions[position] == np.inf
+    lefts, features = stored["left_children"], np.array(stored["split_indices"], np.int32)
+    is_split, conditions = np.array(lefts) != -1, to_float32(np.array(stored["split_conditions"], np.float64))
+    is_categorical, sets, levels = is_split & np.isin(features, schema.categorical), _category_sets(stored), {}
+    # Nodes that pruning deleted are leaves, so only real splits are looked at.
+    for node in np.flatnonzero(is_categorical).tolist():
+        feature, members = features[node], np.unique(sets.get(node, [])).astype(np.int64)
+        is_set_or_presence = len(members) or conditions[node] == np.inf
         require(is_set_or_presence, f"it splits the categorical column {schema.label(feature)} by a threshold")
-        levels.append(members if codes is None else np.searchsorted(codes[feature], members))
-    starts = starts_of([len(members) for members in levels])
-    nodes["category_start"][nodes["is_categorical"]] = starts[:-1]
-    nodes["category_stop"][nodes["is_categorical"]] = starts[1:]
-    return Tree(nodes, np.concatenate([np.empty(0, np.int64), *levels]).astype(np.int32), output)
-
-
-def _breadth_first(lefts: list[int], rights: list[int]) -> list[int]:
-    """Return the nodes that can be reached from the root, which leaves out those that pruning deleted."""
-    order, seen = [0], {0}
-    for node in order:
-        if lefts[node] != -1:
-            for child in (lefts[node], rights[node]):
-                if child in seen or not 0 < child < len(lefts):
-                    raise ValueError("a split's child index is out of range or repeated")
-                seen.add(child)
-                order.append(child)
-    return order
+        levels[node] = members if codes is None else np.searchsorted(codes[feature], members)
+    fields = {
+        "feature": features,
+        "is_categorical": is_categorical,
+        "threshold": largest_below(conditions),
+        "missing_left": np.array(stored["default_left"], np.bool_),
+        "gain": to_float32(np.array(stored["loss_changes"], np.float64)),
+        "cover": to_float32(np.array(stored["sum_hessian"], np.float64)),
+        "value": np.where(is_split, 0.0, conditions.astype(np.float64) * multiplier),
+    }
+    return assemble_tree(lefts, stored["right_children"], fields, levels, output)
 
 
 def _iteration_ranges(booster: dict[str, Any], n_outputs: int) -> list[tuple[int, int]]:

@@ -126,6 +126,12 @@ def codings_of(schema: Schema, like: Any) -> dict[int, Coding]:
     codings = {}
     for j in (*schema.categorical, *schema.orders):
         levels = schema.orders.get(j) or schema.levels[j] or ()
+        if like is None:  # XGBoost would refuse the training frame over a level that its dtype lists but no row had.
+            known, kinds = set(levels), set(map(type, levels))
+            levels = (
+                *levels,
+                *(own for own in schema.listed_levels.get(j, ()) if own not in known and type(own) in kinds),
+            )
         names = _code_names(schema, j, levels, listed.get(j))
         positions = np.array(schema.find_levels(j, names, any(isinstance(name, str) for name in names)), float)
         codings[j] = Coding(names, np.where(positions < 0, np.nan, positions) if j in schema.orders else positions)

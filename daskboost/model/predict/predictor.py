@@ -49,19 +49,20 @@ class Predictor:
         self._run(by_row.write_leaves, X, out, self._row_cycles, n_jobs)
         return out
 
-    def contributions(self, X: Any, n_jobs: int | None) -> np.ndarray:
-        """Return Shapley values (n_rows, n_outputs, n_columns + 1). The last column has the trees' expected sum."""
-        out = np.zeros((X.shape[0], self._n_outputs, X.shape[1] + 1))
+    def contributions(self, X: Any, n_jobs: int | None, in_pairs: bool = False) -> np.ndarray:
+        """Return Shapley values (n_rows, n_outputs, n_columns + 1). The last column has the trees' expected sum.
+
+        `in_pairs` gives their interaction values, along one more axis of the same length.
+        """
+        out = np.zeros((X.shape[0], self._n_outputs, *[X.shape[1] + 1] * (1 + in_pairs)))
         if not self._forest.n_trees:
             return out
         explainer, columns = self._narrow._explainer, self._narrowed[1]
         used = columns if isinstance(X, np.ndarray) else slice(None)
-
-        def explain(rows: np.ndarray, part: np.ndarray) -> None:
-            explainer.write_contributions(rows[:, used], columns, part)
-
-        self._run(explain, X, out, _EXPLAIN_CYCLES_PER_NODE * len(self._forest.nodes), n_jobs)
-        out[:, :, -1] = explainer.expected
+        write = explainer.write_interactions if in_pairs else explainer.write_contributions
+        cycles = _EXPLAIN_CYCLES_PER_NODE * len(self._forest.nodes) * (1 + 2 * in_pairs)
+        self._run(lambda rows, part: write(rows[:, used], columns, part), X, out, cycles, n_jobs)
+        bias_of(out)[:] = explainer.expected
         return out
 
     def _add_dense_margins(self, X: np.ndarray, out: np.ndarray) -> None:
@@ -126,6 +127,11 @@ class Predictor:
         columns, places = self._narrowed[1], np.full(len(self._n_levels), -1, np.int32)
         places[columns] = np.arange(len(columns))
         return places
+
+
+def bias_of(contributions: np.ndarray) -> np.ndarray:
+    """Return the (n_rows, n_outputs) view of the biases in what `Predictor.contributions` gave."""
+    return contributions[:, :, -1] if contributions.ndim == 3 else contributions[:, :, -1, -1]
 
 
 def _dense_windows(

@@ -8,8 +8,12 @@ all, else 0. With f(t) = z (1 - t) + o t for each feature, the leaf adds to the 
 The integrand is a polynomial of degree below the number of features on the path, so half as many points integrate it
 exactly. For each point, one pass down the tree builds the products, and one pass up sums them over leaves and credits
 each edge with the change that it makes to its feature's `a`. Every factor lies in [0, 1], so depth costs no accuracy.
+
+The interaction of two features is half the same integral with both their `a` in it. So each edge's credit, times the
+change that each edge above it makes, goes to that pair.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +32,7 @@ _EDGE = np.dtype(
         ("share", np.float64),  # of the parent's cover
         ("passing", np.float64),  # z of the edge's feature, this edge included; 1 at the root
         ("earlier", np.uint64),  # in the tree: the nearest ancestor reached by the same feature, or else the root
+        ("parent", np.uint64),  # in the tree
     ],
     align=True,
 )
@@ -45,6 +50,14 @@ class _Trees(NamedTuple):
     point_starts: np.ndarray  # (n_trees,): where each tree's rule starts in `points`
     n_points: np.ndarray  # (n_trees,)
     points: np.ndarray  # float64 (any, 2): a point of [0, 1] and its weight
+
+
+class _Pairs(NamedTuple):
+    """The interactions of a block of rows, and room to work them out."""
+
+    sums: np.ndarray  # float64 (n_outputs, n_columns, n_columns, n_rows): by the lower edge's column, then the upper's
+    changes: np.ndarray  # float64 (nodes in the largest tree, n_rows): what the edge to each node does to its `a`
+    credit: np.ndarray  # float64 (n_rows,)
 
 
 class Explainer:
@@ -66,15 +79,32 @@ class Explainer:
 
     def write_contributions(self, X: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
         """Write the values of the columns of X to ``out[:, :, columns]``, for `out` (n_rows, n_outputs, any)."""
-        cells = self._max_nodes * min(len(X), self._block)
-        all_passes, all_products = np.empty(cells, np.bool_), np.empty(cells)
-        for first in range(0, len(X), self._block):
-            by_column = np.array(X[first : first + self._block].T, np.float64, order="C")
+        for rows, contributions, _ in self._blocks(X, self._block, with_pairs=False):
+            out[rows, :, columns] = contributions.transpose(2, 0, 1)
+
+    def write_interactions(self, X: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+        """Do the same on both last axes of `out` (n_rows, n_outputs, any, any). Each row adds up to a contribution."""
+        block = max(min(self._block, _SCRATCH_CELLS // (self._n_outputs * max(len(columns), 1) ** 2)), 1)
+        diagonal = np.arange(len(columns))
+        for rows, contributions, pairs in self._blocks(X, block, with_pairs=True):
+            pairs = 0.5 * (pairs + pairs.swapaxes(1, 2))
+            pairs[:, diagonal, diagonal] = contributions - pairs.sum(axis=2)
+            out[rows, :, columns[:, None], columns] = pairs.transpose(3, 0, 1, 2)
+
+    def _blocks(self, X: np.ndarray, block: int, with_pairs: bool) -> Iterator[tuple[slice, np.ndarray, Any]]:
+        """Yield some rows, and what `_add_contributions` gives for them."""
+        cells = self._max_nodes * min(len(X), block)
+        all_passes, all_products, all_changes = np.empty(cells, np.bool_), np.empty(cells), np.empty(cells * with_pairs)
+        for first in range(0, len(X), block):
+            by_column = np.array(X[first : first + block].T, np.float64, order="C")
             shape = self._max_nodes, by_column.shape[1]
             passes, products = np.ndarray(shape, np.bool_, all_passes), np.ndarray(shape, np.float64, all_products)
-            contributions = np.zeros((self._n_outputs, *by_column.shape))
-            _add_contributions(by_column, self._trees, self._tables, passes, products, contributions)
-            out[first : first + self._block, :, columns] = contributions.transpose(2, 0, 1)
+            contributions, pairs = np.zeros((self._n_outputs, *by_column.shape)), None
+            if with_pairs:
+                changes, credit = np.ndarray(shape, np.float64, all_changes), np.empty(shape[1])
+                pairs = _Pairs(np.zeros((self._n_outputs, len(by_column), *by_column.shape)), changes, credit)
+            _add_contributions(by_column, self._trees, self._tables, passes, products, contributions, pairs)
+            yield slice(first, first + block), contributions, pairs and pairs.sums
 
 
 def _describe_edges(forest: Forest) -> tuple[np.ndarray, np.ndarray]:
@@ -100,7 +130,7 @@ def _link_edges(parents: Any, features: Any, roots: Any, edges: Any, n_path_feat
             continue
         while earlier != roots[node] and features[parents[earlier]] != features[parent]:
             earlier = parents[earlier]
-        edges[node].earlier = earlier - roots[node]
+        edges[node].earlier, edges[node].parent = earlier - roots[node], parent - roots[node]
         edges[node].passing = edges[earlier].passing * edges[node].share
         n_path_features[node] = n_path_features[parent] + (earlier == roots[node])
 
@@ -120,8 +150,10 @@ def _quadrature_rules(n_points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def _add_contributions(X: Any, trees: _Trees, tables: Any, passes: Any, products: Any, out: Any) -> None:
-    """Add the Shapley values of X (n_columns, n_rows) to `out` (n_outputs, n_columns, n_rows).
+def _add_contributions(
+    X: Any, trees: _Trees, tables: Any, passes: Any, products: Any, out: Any, pairs: _Pairs | None
+) -> None:
+    """Add the Shapley values of X (n_columns, n_rows) to `out` (n_outputs, n_columns, n_rows), and any `pairs`.
 
     `passes` and `products` are scratch, of shape (nodes in the largest tree, n_rows).
     """
@@ -137,6 +169,8 @@ def _add_contributions(X: Any, trees: _Trees, tables: Any, passes: Any, products
             t, weight = trees.points[point, 0], trees.points[point, 1]
             _multiply_down(splits, nodes, edges, values, root, t, passes, products)
             _credit_up(splits, nodes, edges, root, t, weight, passes, products, out[trees.outputs[tree]])
+            if pairs is not None:
+                _credit_pairs(splits, nodes, edges, root, t, weight, passes, products, pairs, trees.outputs[tree])
 
 
 @helper
@@ -195,6 +229,42 @@ def _credit_up(
             )
             credit[i] += change if before[i] else 0.0
             total[i] = on_left + on_right
+
+
+@helper
+def _credit_pairs(
+    splits: Any,
+    nodes: Any,
+    edges: Any,
+    root: int,
+    t: float,
+    weight: float,
+    passes: Any,
+    sums: Any,
+    pairs: _Pairs,
+    output: int,
+) -> None:
+    """Credit each split's feature together with that of each edge above it. `sums` are as `_credit_up` leaves them."""
+    changes, credit = pairs.changes, pairs.credit
+    for node in splits:
+        left, feature = nodes[node].left - root, nodes[node].feature
+        before = passes[edges[left].earlier]
+        a_before = _a_if_passing(edges[edges[left].earlier].passing, t)
+        for child in (left, left + 1):
+            if_passing, if_failing = _a_if_passing(edges[child].passing, t) - a_before, -1 / (1 - t) - a_before
+            now, change = passes[child], changes[child]
+            for i in range(len(change)):
+                change[i] = if_passing if now[i] else if_failing if before[i] else 0.0
+        left_change, right_change, left_sum, right_sum = changes[left], changes[left + 1], sums[left], sums[left + 1]
+        for i in range(len(credit)):
+            credit[i] = weight * (left_change[i] * left_sum[i] + right_change[i] * right_sum[i])
+        above = np.uint64(node)
+        while above:
+            change, above = changes[above], edges[above].parent
+            if nodes[above].feature != feature:
+                total = pairs.sums[output, feature, nodes[above].feature]
+                for i in range(len(total)):
+                    total[i] += credit[i] * change[i]
 
 
 @helper

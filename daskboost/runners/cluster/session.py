@@ -32,6 +32,7 @@ from daskboost.runtime.errors import WorkerLost
 from daskboost.runtime.memory import Budget
 from daskboost.runtime.monitor import wait_for
 from daskboost.runtime.spilling import default_folder
+from daskboost.runtime.threads import resolve_threads
 from daskboost.shards.shard import FitConfig
 from daskboost.shards.step import Rank, StepContext
 from daskboost.shards.store import RowRange, ShardStore, cut_block
@@ -73,7 +74,7 @@ class WorkerSession:
     """One fit on one worker. Its methods run off the event loop, in threads that take no task slots."""
 
     def __init__(self, worker: Any, fit_id: str, settings: SessionSettings) -> None:
-        n_threads = settings.n_jobs if settings.n_jobs and settings.n_jobs > 0 else worker_threads(worker)
+        n_threads = resolve_threads(settings.n_jobs, worker_threads(worker))
         budget = Budget.of(settings.memory_limit, worker, favours_rows=bool(settings.config.sample_gradients))
         cache_dir = settings.cache_dir or default_folder(worker.local_directory)
         self.store = ShardStore(

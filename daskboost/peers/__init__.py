@@ -1,0 +1,1 @@
+"""What LightGBM and XGBoost call their parameters, objectives and metrics, and what those are here."""
