@@ -78,14 +78,23 @@ def time_prediction(name, folder):
         compare(f"{name}, {label}", {who: partial(predict, rows) for who, predict in predictors.items()})
     if name == "depth6":
         time_lazy_prediction(model, booster, dask.array.from_array(inputs["1,000,000 rows"], (125_000, -1), name=False))
-    rows = rows_of(X, 2_048 if name in ("depth6", "flights") else 256)
-    data = xgboost.DMatrix(rows, enable_categorical=True)
-    model.predict(rows, output="contributions")
+    if name == "flights":
+        row = rows_of(X, 1)
+        jobs = {"daskboost": partial(model.predict, row.to_dict("records")[0])}
+        compare("flights, 1 row as a dict", jobs | {"XGBoost, as a frame": partial(booster.inplace_predict, row)})
+    time_explaining(name, model, booster, rows_of(X, 2_048 if name in ("depth6", "flights") else 256), "contributions")
+    if X.shape[1] < 100:
+        time_explaining(name, model, booster, rows_of(X, 32), "interactions")
+
+
+def time_explaining(name, model, booster, rows, output):
+    flag = {"contributions": "pred_contribs", "interactions": "pred_interactions"}[output]
     jobs = {
-        "daskboost": partial(model.predict, rows, output="contributions"),
-        "XGBoost": partial(booster.predict, data, pred_contribs=True),
+        "daskboost": partial(model.predict, rows, output=output),
+        "XGBoost": partial(booster.predict, xgboost.DMatrix(rows, enable_categorical=True), **{flag: True}),
     }
-    compare(f"{name}, contributions, {rows.shape[0]:,} rows", jobs)
+    jobs["daskboost"]()
+    compare(f"{name}, {output}, {rows.shape[0]:,} rows", jobs)
 
 
 def time_lazy_prediction(model, booster, X):

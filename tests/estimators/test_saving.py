@@ -119,5 +119,6 @@ def test_mlflow_saves_and_loads_an_estimator_in_its_default_format(tmp_path, mon
     flavour = pytest.importorskip("mlflow.sklearn")
     classifier = DaskBoostClassifier(n_estimators=3).fit(X, np.array(["x", "y", "z"])[CODES])
     expected = classifier.predict(X)
-    flavour.save_model(classifier, tmp_path / "model", pip_requirements=[])
+    trusted = ["daskboost.estimators.classifier.DaskBoostClassifier", "daskboost.model.model.Model"]
+    flavour.save_model(classifier, tmp_path / "model", pip_requirements=[], skops_trusted_types=trusted)
     np.testing.assert_array_equal(flavour.load_model(tmp_path / "model").predict(X), expected)

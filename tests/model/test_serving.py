@@ -99,7 +99,8 @@ def test_treelite_and_onnx_predict_the_same_through_the_export(objective, frame,
         treelite.gtil.predict(treelite.frontend.load_xgboost_model(path), X).squeeze(), expected, atol=1e-5
     )
     inputs = [("rows", onnxmltools.convert.common.data_types.FloatTensorType([None, 3]))]
-    graph = onnxmltools.convert_xgboost(xgboost.Booster(model_file=path), initial_types=inputs)
+    finite = bytearray(path.read_bytes().replace(b"1e39", b"3.4e38"))  # The converter cannot read infinity.
+    graph = onnxmltools.convert_xgboost(xgboost.Booster(model_file=finite), initial_types=inputs)
     actual = onnxruntime.InferenceSession(graph.SerializeToString()).run(None, {"rows": X})[-1]
     np.testing.assert_allclose(actual if expected.ndim == 2 else actual[:, -1], expected, atol=1e-5)
 

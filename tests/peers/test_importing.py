@@ -82,9 +82,10 @@ def test_a_frames_categories_are_matched_by_value_and_the_model_can_be_trained_f
     model = from_lightgbm(theirs)
     for rows in new, new.astype({"town": object, "shop": float})[new.columns[::-1]]:
         np.testing.assert_allclose(model.predict(rows), theirs.predict(new), atol=1e-12)
-    longer = daskboost.train(frame, y, init_model=model, n_estimators=10)
+    longer = daskboost.train(frame, y, init_model=model, n_estimators=10, defaults="plain")
     np.testing.assert_array_equal(longer.predict(new, n_rounds=5), model.predict(new))
-    assert np.std(longer.predict(frame) - y) < 0.8 * np.std(model.predict(frame) - y)
+    rest = daskboost.train(frame, y, base_margin=theirs.predict(frame), n_estimators=10, defaults="plain")
+    np.testing.assert_allclose(longer.predict(frame), rest.predict(frame, base_margin=theirs.predict(frame)), atol=1e-4)
 
 
 def test_ordered_categories_need_a_frame_to_say_which_they_are():

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -120,14 +121,15 @@ def test_processes_that_share_a_cache_compile_a_kernel_once_between_them(small_p
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it drops to another user")
 def test_a_read_only_install_uses_the_cache_that_it_was_built_with(small_package):
-    run_python(CALL, small_package.parent)
-    for path in small_package.rglob("*"):
-        path.chmod(0o555)
-    for parent in list(small_package.parents)[:3]:
-        parent.chmod(parent.stat().st_mode | 0o111)
     # Permissions do not stop root, who gives up its rights once everything is imported.
-    as_nobody = "import os, numba, daskboost.outer; numba.njit(lambda: 0)(); os.geteuid() or os.seteuid(65534); "
-    assert run_python(as_nobody + CALL, small_package.parent, HOME="/", XDG_CACHE_HOME="/") == "1 1"
+    as_nobody = "import os, filelock, numba, daskboost.outer; numba.njit(lambda: 0)(); "
+    as_nobody += "os.geteuid() or os.seteuid(65534); "
+    with tempfile.TemporaryDirectory() as folder:  # Only their owner can enter pytest's folders.
+        shutil.copytree(small_package, Path(folder) / "daskboost")
+        run_python(CALL, folder)
+        for path in folder, *Path(folder).rglob("*"):
+            os.chmod(path, 0o555)
+        assert run_python(as_nobody + CALL, folder, HOME="/", XDG_CACHE_HOME="/") == "1 1"
 
 
 def test_bounds_checks_raise_in_kernels_and_intrinsics_and_do_not_reuse_unchecked_code(tmp_path):

@@ -18,6 +18,13 @@ KIND_NAMES = {
     CODE: "category codes",
 }
 
+# What programs and spreadsheets write in a cell that has no value. A dash is not here, since it also stands for zero.
+NULL_WORDS = frozenset(
+    {"", "?", ".", "na", "n/a", "n.a.", "n.a", "nan", "nat", "<na>", "none", "null", "\\n"}
+    | {"#n/a", "#value!", "#div/0!", "#ref!", "#num!", "#name?", "#null!"}
+)
+FLAG_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
+
 # How numbers and dates are written, where there are two ways. Each is named by an example.
 DECIMAL_POINT, DECIMAL_COMMA, DAY_FIRST, MONTH_FIRST = "1,234.5", "1.234,5", "31/12/1999", "12/31/1999"
 NOTATIONS = {NUMBER: (DECIMAL_POINT, DECIMAL_COMMA), INSTANT: (DAY_FIRST, MONTH_FIRST)}

@@ -16,20 +16,15 @@ from daskboost.data.columns.kinds import (
     DAY_FIRST,
     DECIMAL_POINT,
     DURATION,
+    FLAG_WORDS,
     INSTANT,
     KIND_NAMES,
     NOTATIONS,
+    NULL_WORDS,
     NUMBER,
     TEXT,
     ColumnType,
 )
-
-# What programs and spreadsheets write in a cell that has no value. A dash is not here, since it also stands for zero.
-NULL_WORDS = frozenset(
-    {"", "?", ".", "na", "n/a", "n.a.", "n.a", "nan", "nat", "<na>", "none", "null", "\\n"}
-    | {"#n/a", "#value!", "#div/0!", "#ref!", "#num!", "#name?", "#null!"}
-)
-FLAG_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
 
 # These classes are spelled out, since Unicode's own take milliseconds to compile, and Arrow compiles at every call.
 _SPACES = r" \x{a0}\x{2009}\x{202f}"

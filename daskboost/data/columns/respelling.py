@@ -1,4 +1,4 @@
-"""Recognising a known level in another spelling. Imported on demand, since pandas is slow to load."""
+"""Recognising a known level in another spelling. Only text with a digit needs pandas, which is slow to load."""
 
 import math
 import re
@@ -9,19 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from daskboost.data.columns.kinds import DURATION, INSTANT, NUMBER, TEXT, ColumnType, other_kind
+from daskboost.data.columns.kinds import DURATION, FLAG_WORDS, INSTANT, NULL_WORDS, NUMBER, TEXT, ColumnType, other_kind
 from daskboost.data.columns.levels import UNSEEN, Level, level_of
-from daskboost.data.columns.notation import (
-    FLAG_WORDS,
-    NULL_WORDS,
-    as_texts,
-    find_notation,
-    matches,
-    shapes_of,
-    values_of,
-)
 
 _FLAGS = FLAG_WORDS | {"t": 1, "f": 0, "y": 1, "n": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
+_DIGIT = re.compile("[0-9]")
 _RARE = 10  # A spelling is taken for a typing error if another of the same word is this many times as frequent.
 
 Meaning = tuple[str, Any]  # A kind and a value. A date that cannot be read, or has two readings, keeps its text.
@@ -62,7 +54,7 @@ class Respellings:
 
     def __init__(self, levels: Sequence[Level], kind: str) -> None:
         self._kind, self._example = kind, levels[0]
-        self._notation = find_notation(as_texts(levels), ColumnType(INSTANT))
+        self._notation = _date_notation(levels)
         self._are_flags = all(word in _FLAGS or word in NULL_WORDS for word in map(_folded, levels))
         meanings = self._meanings(levels)
         self._by_identity = _index(_identities(levels, kind))
@@ -121,12 +113,28 @@ def _identities(levels: Sequence[Level], kind: str) -> Sequence[Hashable]:
     return [(found, _widened(value) if found == NUMBER else value) for found, value in _read(levels, None)]
 
 
+def _with_digits(levels: Sequence[Level]) -> list[int]:
+    """Return the places of the texts that may spell a number, a date or a duration."""
+    return [place for place, level in enumerate(levels) if isinstance(level, str) and _DIGIT.search(level)]
+
+
+def _date_notation(levels: Sequence[Level]) -> str | None:
+    if not (places := _with_digits(levels)):
+        return None
+    from daskboost.data.columns.notation import as_texts, find_notation
+
+    return find_notation(as_texts(levels[place] for place in places), ColumnType(INSTANT))
+
+
 def _read(levels: Sequence[Level], date_notation: str | None) -> list[Meaning]:
     """Return the meaning of each level, reading it as a number, a date or a duration where that is possible."""
-    meanings: list[Meaning] = [(NUMBER, level) for level in levels]
-    places = np.flatnonzero([isinstance(level, str) for level in levels]).tolist()
-    if not places:
+    meanings: list[Meaning] = [
+        (TEXT, _folded(level)) if isinstance(level, str) else (NUMBER, level) for level in levels
+    ]
+    if not (places := _with_digits(levels)):
         return meanings
+    from daskboost.data.columns.notation import as_texts, matches, shapes_of, values_of
+
     texts = as_texts(levels[place] for place in places)
     shapes, values = shapes_of(texts), np.full(len(texts), np.nan)
     for column in (ColumnType(INSTANT, date_notation), ColumnType(DURATION)):

@@ -1,7 +1,7 @@
 """Encoding one row in plain Python, which is many times as quick as reading it column by column.
 
-It takes the usual values: numbers where training had numbers, known levels, and gaps. A row with any other is read as
-a table, so there is one set of rules.
+It takes the usual values: numbers where training had numbers, known levels, new words, and gaps. A row with any other
+is read as a table, so there is one set of rules.
 """
 
 import math
@@ -58,8 +58,12 @@ class RowEncoder:
             if value is None or (type(value) in _NUMBERS and value != value):
                 encoded[j] = math.nan
             elif j in tables:
-                if type(value) not in _LEVELS or (position := tables[j].get(value)) is None:
+                if type(value) not in _LEVELS:
                     return None
+                if (position := tables[j].get(value)) is None:
+                    if type(value) is not str or self._schema.levels[j] is None:
+                        return None
+                    [position] = self._schema.find_levels(j, [value], is_text=True)
                 encoded[j] = position
             elif type(value) not in _NUMBERS or (type(value) is int and abs(value) > _LARGEST_EXACT):
                 return None
