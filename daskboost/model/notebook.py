@@ -34,7 +34,8 @@ def _text(value: Any, width: int = 40) -> str:
 
 
 def _row(*cells: str) -> str:
-    return "<tr>" + "".join(f'<td style="text-align:left;vertical-align:top">{cell}</td>' for cell in cells) + "</tr>"
+    style = "text-align:left;vertical-align:top;padding-right:0.6em"
+    return "<tr>" + "".join(f'<td style="{style}">{cell}</td>' for cell in cells) + "</tr>"
 
 
 def _importances(model: Ensemble) -> str:

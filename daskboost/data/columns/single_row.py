@@ -13,7 +13,7 @@ import numpy as np
 from daskboost.data.columns.kinds import CODE, DURATION, INSTANT
 from daskboost.data.columns.schema import Schema
 
-_NUMBERS = frozenset([float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_])
+_NUMBERS = frozenset([float, int, bool, *(np.dtype(code).type for code in "?fd" + np.typecodes["AllInteger"])])
 _LEVELS = _NUMBERS | {str}
 _LARGEST_EXACT = 2**53
 
@@ -43,7 +43,8 @@ class RowEncoder:
 
     def of_frame(self, frame: Any) -> np.ndarray:
         """Return the encoded matrix of a DataFrame of one row."""
-        values = frame.to_numpy(object)[0].tolist()
+        row = frame.iloc[0]  # It is ten times as quick with categories, but would round large integers among floats.
+        values = (row if row.dtype == object else frame.to_numpy(object)[0]).tolist()
         if frame.columns.tolist() != self._names and (places := self._schema.locate(frame)):
             values = [values[j] for j in places]
         encoded = self._encoded(values)
