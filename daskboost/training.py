@@ -15,7 +15,7 @@ from daskboost.boosting.progress import Display
 from daskboost.boosting.search import search
 from daskboost.boosting.stopping import check_validation
 from daskboost.boosting.warming import compile_while_reading
-from daskboost.data.containers import is_cube, is_instance
+from daskboost.data.containers import is_cube, is_dict, is_instance
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.execution import Executor, find_client
 from daskboost.data.inputs.map_rows import is_lazy
@@ -140,7 +140,7 @@ def train(
 
 def checked_options(options: Mapping[str, Any], X: Any = None) -> Options:
     """Misspelt names of objectives and metrics are refused here too, before any data is read."""
-    is_params = isinstance(X, dict) and (not X or any(map(np.isscalar, X.values())))
+    is_params = is_dict(X) and (not X or any(map(np.isscalar, X.values())))
     if is_params or is_instance(X, "distributed", "Client"):
         raise TypeError(
             "The data comes first, and the options are keywords: train(X, y, **options), on the active Client. "

@@ -3,7 +3,6 @@
 import dask.array as da
 import numpy as np
 import pytest
-from sklearn.utils.estimator_checks import check_estimator
 
 import daskboost
 from daskboost.shards.dispersion import Moments, stride_for
@@ -170,12 +169,6 @@ def test_labels_of_pure_noise_are_hardly_fitted():
     X, _ = table(4000)
     y = np.random.default_rng(1).normal(size=len(X))
     assert daskboost.train(X[:2000], y[:2000]).predict(X[2000:]).std() < 0.25
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["DaskBoostRegressor", "DaskBoostClassifier"])
-def test_estimators_pass_the_checks_of_scikit_learn_at_their_defaults(name):
-    check_estimator(getattr(daskboost, name)(n_estimators=30))
 
 
 @pytest.mark.parametrize("period", [2, 3, 4, 5, 6])

@@ -38,6 +38,10 @@ def is_sparse(X: Any) -> bool:
     return hasattr(type(X), "tocsr")
 
 
+def is_dict(X: Any) -> bool:
+    return isinstance(X, dict) and not is_sparse(X)  # SciPy's DOK matrices are dicts too.
+
+
 def as_container(X: Any) -> Any:
     """Return `X` as a numeric 2-D array, a CSR array or a DataFrame, without a copy if it is one already."""
     if is_frame(X):

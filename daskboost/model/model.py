@@ -10,7 +10,7 @@ import numpy as np
 
 from daskboost.data.columns.schema import Encoded, Schema
 from daskboost.data.columns.single_row import RowEncoder
-from daskboost.data.containers import as_container, is_cube, is_frame, is_instance
+from daskboost.data.containers import as_container, is_cube, is_dict, is_frame, is_instance
 from daskboost.data.inputs.map_rows import is_lazy, map_rows, rows_beside
 from daskboost.losses.catalog import objective_from
 from daskboost.model.explanation import as_explanation
@@ -310,7 +310,7 @@ def _predict_rows(shared: tuple[Model, _Request], X: Any, base_margin: Any = Non
     model, request = shared
     if isinstance(X, np.ndarray | Encoded):
         return model._predict_encoded(model.schema.encode(X), base_margin, request)
-    if isinstance(X, dict):
+    if is_dict(X):
         return model._predict_encoded(model._row_encoder.of_mapping(X), base_margin, request)
     if is_frame(X) and len(X) == 1:
         return model._predict_encoded(model._row_encoder.of_frame(X), base_margin, request)

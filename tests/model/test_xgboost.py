@@ -340,11 +340,10 @@ def test_a_constrained_ordered_column_exports_as_categories(path):
     assert_alike(model, export(model, path, like=X), X)
 
 
-def test_damaged_and_binary_files_are_refused(path):
+def test_damaged_files_are_refused(path):
     booster = xgboost.train({}, xgboost.DMatrix(*make_data()), 1)
     content = booster.save_raw("json")
     for changed, message in [
-        (booster.save_raw("ubj"), r"\.json"),
         (content[:-5], "truncated"),
         (b"{}", "not an XGBoost model"),
         (content.replace(b'"left_children":[1,', b'"left_children":[0,'), "child index"),

@@ -7,6 +7,7 @@ from dataclasses import fields
 import lightgbm
 import numpy as np
 import pytest
+import scipy.sparse
 import xgboost
 from sklearn.metrics import log_loss, mean_poisson_deviance, root_mean_squared_error
 
@@ -168,6 +169,8 @@ def test_the_peers_ways_of_calling_get_their_own_messages():
             call({"objective": "binary"}, data)
     with pytest.raises(TypeError, match=r"Dataset, which holds only bins"):
         daskboost.train(data, n_estimators=1).predict(data)
+    keyed = scipy.sparse.dok_array(X[:99])  # It is a dict, but neither of parameters nor of one row.
+    assert daskboost.train(keyed, SIGNAL[:99], n_estimators=1).predict(keyed).shape == (99,)
     with pytest.raises(TypeError, match="another library's DMatrix"):
         daskboost.train(xgboost.DMatrix(X), SIGNAL)
 
