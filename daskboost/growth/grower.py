@@ -14,7 +14,7 @@ from daskboost.growth.parallel.data import DataParallel, Parallelism
 from daskboost.growth.parallel.feature import FeatureParallel
 from daskboost.growth.parallel.reduce_scatter import ReduceScatter
 from daskboost.growth.parallel.voting import Voting
-from daskboost.growth.precision import allows_coarse_rows, choose_scales, factor, row_bits
+from daskboost.growth.precision import choose_scales, coarseness_for, factor, row_bits
 from daskboost.histograms.bundling import MOST_JOINT_CODES, Bundling
 from daskboost.histograms.fixed_point import WIDE
 from daskboost.model.tree import LEAF, Round
@@ -66,7 +66,7 @@ class Grower:
         self._context, self._runner, self._options, self._data = context, runner, options, context.training_set
         n_columns = self._data.schema.n_columns
         self._params = split_params_of(options)
-        self._may_be_coarse = allows_coarse_rows(context.config.objective, self._data.n_rows, n_columns)
+        self._coarseness = coarseness_for(context.config.objective, self._data.n_rows, n_columns)
         self._monotone = np.array(options.monotone_constraints or np.zeros(n_columns), np.int8)
         self._thresholds = Thresholds.of(self._data.binning.cuts)
         self._sampler = ColumnSampler(options, n_columns, context.config.empty_columns)
@@ -157,7 +157,7 @@ class Grower:
         scales = choose_scales(
             stats,
             least_denominator=(params.reg_lambda + params.min_child_weight) * row_weight,
-            may_be_coarse=self._may_be_coarse,
+            coarseness=self._coarseness,
             summed_weight=most_weight if params.first_order and (summary.has_weights or is_weighted) else 0.0,
         )
         each = [split_params_of_round(params, own) for own in stats]

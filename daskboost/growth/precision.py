@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from daskboost.histograms.fixed_point import (
     MOST_ROW_BITS,
@@ -13,7 +14,7 @@ from daskboost.histograms.fixed_point import (
     FixedPoint,
 )
 from daskboost.losses.links import Link
-from daskboost.losses.objectives import Objective
+from daskboost.losses.objectives import AbsoluteError, Objective, QuantileError
 from daskboost.losses.ranking import Pairwise
 from daskboost.shards.steps import GradientStats
 
@@ -23,33 +24,48 @@ _PACKED_GRADIENT_ONLY_BITS = 63 - 2 * PACKED_COUNT_BITS
 _LEAST_PACKED_ROWS, _LEAST_PACKED_UPDATES = 10_000, 1_000_000  # Smaller fits gain little, and keep all bits.
 
 # How many bits below the least denominator of a leaf value one unit of hessian has to lie.
-_PACKED_MARGIN_BITS, _FINE_MARGIN_BITS = 11, 16
+_FINE_MARGIN_BITS = 16
 
 # Otherwise bins are wide. These gradient bits leave a row some nine beside another that is a million times larger.
 _LEAST_GRADIENT_BITS, _LEAST_HESSIAN_BITS = 29, 20
 
 
-def allows_coarse_rows(objective: Objective, n_rows: int, n_columns: int) -> bool:
-    """Return whether rows may be rounded to fit packed words. Only margins with no unit can show that it is safe."""
-    has_no_unit = objective.link is not Link.IDENTITY or isinstance(objective, Pairwise)
-    is_large = n_rows >= _LEAST_PACKED_ROWS and n_rows * n_columns * objective.n_classes >= _LEAST_PACKED_UPDATES
-    return has_no_unit and is_large
+class Coarseness(NamedTuple):
+    """How many packed units a gradient and a hessian as large as the least denominator of a leaf value must have."""
+
+    gradient: float
+    hessian: float
+
+
+FULL_PRECISION = Coarseness(math.inf, math.inf)
+UNITLESS = Coarseness(2**11, 2**11)  # With 2**4, which would admit reg_lambda=0, a rare class gets wrong leaves.
+# These gradients are all about as large as the largest, and a row's hessian is a pure number around 1.
+_BOUNDED = Coarseness(0, 2**9)
+
+
+def coarseness_for(objective: Objective, n_rows: int, n_columns: int) -> Coarseness:
+    """Return when rows may be rounded to fit packed words. Gradients in the label's unit cannot show that it's safe."""
+    if n_rows < _LEAST_PACKED_ROWS or n_rows * n_columns * objective.n_classes < _LEAST_PACKED_UPDATES:
+        return FULL_PRECISION
+    if isinstance(objective.parts[0], AbsoluteError | QuantileError):
+        return _BOUNDED
+    return UNITLESS if objective.link is not Link.IDENTITY or isinstance(objective, Pairwise) else FULL_PRECISION
 
 
 def choose_scales(
-    stats: Sequence[GradientStats], least_denominator: float, may_be_coarse: bool, summed_weight: float
+    stats: Sequence[GradientStats], least_denominator: float, coarseness: Coarseness, summed_weight: float
 ) -> list[FixedPoint]:
     """Return the cheapest format whose rounding is far below the sampling noise of any leaf, for each of `stats`.
 
     They differ only in their factors. `least_denominator` is what the options guarantee of H + lambda. `summed_weight`
     is the largest weight if weights are summed, else 0.
     """
-    formats = zip(*(_formats(own, least_denominator, may_be_coarse, summed_weight) for own in stats), strict=True)
+    formats = zip(*(_formats(own, least_denominator, coarseness, summed_weight) for own in stats), strict=True)
     return next([scale for scale, _ in each] for each in formats if all(suits for _, suits in each))
 
 
 def _formats(
-    stats: GradientStats, least_denominator: float, may_be_coarse: bool, summed_weight: float
+    stats: GradientStats, least_denominator: float, coarseness: Coarseness, summed_weight: float
 ) -> Iterator[tuple[FixedPoint, bool]]:
     """Yield the formats from the cheapest on, each with whether it suits these gradients. The last always does."""
     gradient, hessian, least_hessian, n_rows = stats[:4]
@@ -70,7 +86,7 @@ def _formats(
             2 * PACKED_COUNT_BITS + _PACKED_HESSIAN_BITS,
             NARROW if narrow_bits >= _PACKED_HESSIAN_BITS else WIDE,
         )
-        suits = may_be_coarse and min(factors) * denominator >= 2**_PACKED_MARGIN_BITS
+        suits = all(own * denominator >= least for own, least in zip(factors, coarseness, strict=True))
         yield FixedPoint(*factors, 0.0, count_bits, shift, lanes), suits
 
         factors = factor(gradient, narrow_gradient_bits), factor(hessian, narrow_bits)

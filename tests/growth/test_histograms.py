@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from daskboost.data.block import BinLayout, Block
-from daskboost.growth.precision import choose_scales
+from daskboost.growth.precision import FULL_PRECISION, UNITLESS, choose_scales
 from daskboost.histograms.dense import ColumnSelection, build_dense, tile_of_thread
 from daskboost.histograms.fixed_point import pack_rows
 from daskboost.runtime.jit import kernel
@@ -35,7 +35,10 @@ def test_histograms_match_bincount(form, columns, dtype, n_shards):
     gradients[:5000] = -1.0, 0.25
     gradients = gradients.astype(np.float32)[None]
     [scale] = choose_scales(
-        [GradientStats(1.0, 0.25, gradients[0, :, 1].min().item(), n_claimed)], denominator, bounded, 0.0
+        [GradientStats(1.0, 0.25, gradients[0, :, 1].min().item(), n_claimed)],
+        denominator,
+        UNITLESS if bounded else FULL_PRECISION,
+        0.0,
     )
     ranges, places = np.array([[0, 4095], [4095, 11_950], [11_950, n], [n, n]]), np.cumsum([0, *sizes[columns]])
     lanes = len(scale.lanes)

@@ -36,21 +36,40 @@ def test_leaf_values_match_float64_sums(case, n):
     np.testing.assert_allclose(model.rounds[0].trees[0].nodes["value"][used], expected, rtol=1e-3)
 
 
+@pytest.mark.parametrize("penalty", [1, 0])
 @pytest.mark.parametrize("positive_share", [0.5, 0.002])
-def test_packed_sums_keep_leaf_values_of_large_classification_fits(positive_share):
+def test_packed_sums_keep_leaf_values_of_large_classification_fits(positive_share, penalty):
     rng = np.random.default_rng(2)
     X = rng.normal(size=(200_000, 6))
     score = X[:, 0] * X[:, 1] + X[:, 2] + rng.logistic(size=len(X))
     y = score > np.quantile(score, 1 - positive_share)
-    model = daskboost.train(X, y, objective="binary:logistic", n_estimators=8, **PLAIN)
+    options = PLAIN | {"reg_lambda": penalty, "min_child_weight": penalty or 1e-3}
+    model = daskboost.train(X, y, objective="binary:logistic", n_estimators=8, **options)
 
     p, leaves = model.predict(X, n_rounds=7), model.predict(X, output="leaf")[:, -1]
     used = np.unique(leaves)
-    denominators = np.bincount(leaves, p * (1 - p))[used] + 1
+    denominators = np.bincount(leaves, p * (1 - p))[used] + penalty
     expected = -0.3 * np.bincount(leaves, p - y)[used] / denominators
     errors = np.abs(model.rounds[-1].trees[0].nodes["value"][used] - expected)
     standard_errors = 0.3 / np.sqrt(denominators)  # What drawing other rows would do to a leaf.
     assert np.all(errors < 0.01 * standard_errors)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_packed_sums_keep_leaf_values_of_large_median_fits_in_any_unit(unit):
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(200_000, 6))
+    y = unit * (X[:, 0] * X[:, 1] + X[:, 2] + rng.standard_t(1.5, size=len(X)))
+    model = daskboost.train(X, y, objective="reg:absoluteerror", n_estimators=8, **PLAIN)
+
+    residuals, leaves = model.predict(X, n_rounds=7) - y, model.predict(X, output="leaf")[:, -1]
+    typical, used = np.mean(np.sqrt(np.abs(residuals))) ** 2, np.unique(leaves)
+    denominators = np.bincount(leaves, typical / np.hypot(typical, residuals))[used] + 1
+    expected = (
+        -0.3 * np.bincount(leaves, typical * residuals / np.hypot(0.04 * typical, residuals))[used] / denominators
+    )
+    errors = np.abs(model.rounds[-1].trees[0].nodes["value"][used] - expected)
+    assert np.all(errors < 0.01 * 0.3 * typical / np.sqrt(denominators))
 
 
 def test_gradients_beyond_float32_are_refused():
