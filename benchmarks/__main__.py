@@ -11,7 +11,7 @@ from dask.system import CPU_COUNT
 from benchmarks import report
 from benchmarks.harness import race
 from benchmarks.problems import REAL_DATA, Source
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import HEADLINE, WORKLOADS
 
 START_UP = "start-up"
 
@@ -21,14 +21,13 @@ def parse_arguments():
         "python -m benchmarks", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("rows", nargs="*", default=["*"], help="parts of the rows' names; * is a wildcard")
+    add("rows", nargs="*", help="parts of the rows' names, where * is a wildcard; none: the manual's rows")
     add("--skip", nargs="+", default=[], metavar="ROW", help="rows to leave out")
     add("--list", action="store_true", help="print the chosen rows' names and stop")
     add("--report", type=Path, metavar="PAGE", help="put the stored results in this Markdown page and stop")
     add("--only", nargs="+", default=["*"], metavar="NAME", help="contenders, by whole name; * is a wildcard")
-    add("--repeats", type=int, default=3, help="the most runs of each contender")
-    add("--repeat-seconds", type=float, default=10, help="the time that one row may spend on repeats")
-    add("--margin", type=float, default=1.5, help="stop a peer this many times slower than the fastest accurate one")
+    add("--repeats", type=int, default=3, help="the runs of each contender that could win")
+    add("--margin", type=float, default=1.2, help="stop a peer after this many times the fastest accurate one's time")
     add("--rounds", type=int, help="boosting rounds, in place of each row's own")
     add("--scale", type=float, default=1.0, help="a factor on the number of rows of data")
     add("--threads", type=int, default=CPU_COUNT, help="for every library, on the rows that have no cluster")
@@ -40,7 +39,8 @@ def parse_arguments():
     for pattern in arguments.rows:
         if not any(_matches(name, [pattern]) for name in names):
             parser.error(f"no row matches {pattern!r}; see --list")
-    arguments.rows = [name for name in names if _matches(name, arguments.rows) and not _matches(name, arguments.skip)]
+    chosen = [name for name in names if _matches(name, arguments.rows)] or HEADLINE
+    arguments.rows = [name for name in chosen if not _matches(name, arguments.skip)]
     return arguments
 
 
@@ -68,7 +68,7 @@ def run_row(name, arguments):
     contenders = [c for c in contenders if any(fnmatch.fnmatch(c.name.lower(), p.lower()) for p in arguments.only)]
     if name != START_UP and any(contender.is_ours for contender in contenders):
         training.load_kernels(workload, problem, arguments.threads)
-    outcomes = race(contenders, arguments.repeats, arguments.margin, arguments.repeat_seconds)
+    outcomes = race(contenders, arguments.repeats, arguments.margin)
     report.record(arguments.results, name, settings, outcomes)
 
 
@@ -88,7 +88,8 @@ def main():
         for name in arguments.rows:
             print(f"{name} (at {time.perf_counter() - start:.0f} s)", flush=True)
             run_row(name, arguments)
-        print(f"\n{report.summary_table(stored_rows(arguments))}")
+        rows = stored_rows(arguments)
+        print(f"\n{report.peer_table(rows)}\n\n{report.summary_table(rows)}")
 
 
 if __name__ == "__main__":

@@ -21,14 +21,15 @@ from numba.core import event
 
 LOSS_TOLERANCE = 0.005
 _PREPARATION_SECONDS = 600
+_COMPILED = "it compiled a kernel"
 
 
 @dataclass
 class Contender:
     """`prepare()` is a context manager, not timed, that gives `job`.
 
-    ``job(tick)`` is timed. It may call ``tick(share_done)`` after each round, so that a hopeless run ends early. It
-    returns None, or a function, not timed, that gives a dict with the "loss" and, if wanted, a "note".
+    ``job()`` is timed. It returns None, or a function, not timed, that gives a dict with the "loss" and, if wanted, a
+    "note".
     """
 
     name: str
@@ -57,38 +58,40 @@ class Outcome:
         if self.seconds:
             loss = "" if self.loss is None else f"loss {self.loss:.5g}"
             return f"{self.median:8.3f} s {self.peak_bytes / 1e6:7.0f} MB  {loss}  {self.note}".rstrip()
-        return f"failed: {self.error}" if self.error else f"stopped: on course to take over {self.slower_than:.3g} s"
+        return f"failed: {self.error}" if self.error else f"stopped after {self.slower_than:.3g} s"
 
 
 def is_as_accurate(loss, reference):
     return loss is None or reference is None or loss <= reference + LOSS_TOLERANCE * abs(reference)
 
 
+def best_loss(outcomes):
+    """The least loss among the peers, or None."""
+    return min((own.loss for own in outcomes.values() if own.loss is not None and not own.is_ours), default=None)
+
+
 def fastest_peer(outcomes):
     """The name of the fastest peer whose loss is within the tolerance of the best peer's, or None."""
     finished = {name: outcome for name, outcome in outcomes.items() if outcome.seconds and not outcome.is_ours}
-    best = min((outcome.loss for outcome in finished.values() if outcome.loss is not None), default=None)
+    best = best_loss(outcomes)
     eligible = [name for name, outcome in finished.items() if is_as_accurate(outcome.loss, best)]
     return min(eligible, key=lambda name: finished[name].median, default=None)
 
 
-def race(contenders, repeats=3, margin=1.5, repeat_seconds=20, measure=None):
+def race(contenders, repeats=3, margin=1.2, measure=None):
     """Run the contenders in turn, likeliest winner first, and return each one's Outcome by name.
 
-    A peer is stopped, and not repeated, when it needs more than `margin` times the fastest accurate peer's time.
-    No repeat starts that would take the repeats past `repeat_seconds` in all.
+    A peer is stopped, and not repeated, once it has taken `margin` times the fastest accurate peer's time.
     ``measure(contender, limit)`` makes one run, by default in a fork.
     """
-    outcomes, costs, measure = {}, {}, measure or measure_in_fork
+    outcomes, measure = {}, measure or measure_in_fork
 
     def fastest():
         name = fastest_peer(outcomes)
         return outcomes[name].median if name else math.inf
 
     def run(contender, limit=math.inf):
-        start = time.perf_counter()
         outcome = measure(contender, limit)
-        costs[contender.name] = time.perf_counter() - start
         print(f"  {contender.name:28} {outcome}", flush=True)
         return outcome
 
@@ -100,8 +103,7 @@ def race(contenders, repeats=3, margin=1.5, repeat_seconds=20, measure=None):
             waiting = [c for c in contenders if (outcomes[c.name].slower_than or math.inf) < fastest()]
     finished = [c for c in contenders if outcomes[c.name].seconds and not c.once]
     close = [c for c in finished if c.is_ours or outcomes[c.name].median <= margin * fastest()]
-    affordable = repeat_seconds / max(sum(costs[c.name] for c in close), 1e-3)
-    for contender in close * int(min(repeats - 1, affordable)):
+    for contender in close * (repeats - 1):
         outcomes[contender.name].seconds += run(contender).seconds
     return outcomes
 
@@ -110,11 +112,11 @@ def measure_in_fork(contender, limit=math.inf):
     """One run, stopped if its timed part takes more than `limit` seconds."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_run, args=(contender, limit, sender))
+    child = context.Process(target=_run, args=(contender, sender))
     child.start()
     sender.close()
     try:
-        return _await_outcome(receiver, child.pid, limit, contender.is_ours)
+        outcome = _await_outcome(receiver, child.pid, limit, contender.is_ours)
     except EOFError:
         return Outcome(contender.is_ours, error="the process died")
     finally:
@@ -123,37 +125,37 @@ def measure_in_fork(contender, limit=math.inf):
                 process.kill()
         child.join()
         receiver.close()
+    # The warm-up missed a kernel. Another fork finds it in the cache, and is otherwise as cold as a peer's.
+    return measure_in_fork(contender, limit) if outcome.error == _COMPILED else outcome
 
 
 def _await_outcome(receiver, pid, limit, is_ours):
-    while receiver.poll(_PREPARATION_SECONDS):
-        message = receiver.recv()
-        if isinstance(message, Outcome):
+    """The child sends its memory as the timed part starts, a word as it ends, and then its Outcome; or that early."""
+    before = None
+    for seconds in _PREPARATION_SECONDS, limit, _PREPARATION_SECONDS:
+        if not receiver.poll(None if seconds == math.inf else seconds):
+            break
+        if isinstance(message := receiver.recv(), Outcome):
             return message
-        before = message  # The timed part has started.
-        ending = receiver.recv() if receiver.poll(None if limit == math.inf else limit) else "too slow"
-        if ending == "too slow":
-            return Outcome(slower_than=limit, peak_bytes=peak_growth(before, pid))
-        if isinstance(ending, Outcome):
-            return ending
-    return Outcome(is_ours, error="it hung outside the timed part")
+        before = None if message == "finished" else message
+    if before is None:
+        return Outcome(is_ours, error="it hung outside the timed part")
+    return Outcome(slower_than=limit, peak_bytes=peak_growth(before, pid))
 
 
-def _run(contender, limit, sender):
+def _run(contender, sender):
     gc.freeze()  # Else collections would copy every inherited page that holds an object.
     try:
         with contender.prepare() as job:
-            while True:
-                before = reset_peaks()
-                with event.install_recorder("numba:compile") as compilations:
-                    sender.send(before)
-                    start = time.perf_counter()
-                    score = job(_pace_keeper(start, limit, sender))
-                    seconds = time.perf_counter() - start
-                    sender.send("finished")
-                if not compilations.buffer:  # Else the warm-up missed a kernel, and the time includes compiling it.
-                    break
+            before = reset_peaks()
+            with event.install_recorder("numba:compile") as compilations:
+                sender.send(before)
+                start = time.perf_counter()
+                score = job()
+                seconds = time.perf_counter() - start
+                sender.send("finished")
             outcome = Outcome(contender.is_ours, [seconds], peak_growth(before), **(score() if score else {}))
+            outcome.error = _COMPILED if compilations.buffer else ""
     except Exception as error:
         outcome = Outcome(contender.is_ours, error=describe_error(error))
     sender.send(outcome)
@@ -161,21 +163,6 @@ def _run(contender, limit, sender):
 
 def describe_error(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
-
-
-def _pace_keeper(start, limit, sender):
-    """A `tick` that gives up once a tenth of the work is done and the latest pace cannot meet the limit."""
-    history = []
-
-    def tick(share_done):
-        elapsed = time.perf_counter() - start
-        history.append((elapsed, share_done))
-        if elapsed > 1 and share_done >= 0.1 and len(history) > 4:
-            earlier, earlier_share = history[-5]
-            if elapsed + (1 - share_done) * (elapsed - earlier) / (share_done - earlier_share) > limit:
-                sender.send("too slow")
-
-    return tick
 
 
 def reset_peaks():

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import gc
 import itertools
-import math
 import os
 import signal
 import statistics
@@ -254,7 +253,7 @@ def run_setting(name, arguments):
                 for library in arguments.only
             ]
             in_turn = list(itertools.chain(*by_library))
-            outcomes = race(in_turn, arguments.repeats, arguments.margin, math.inf, _measure_here)
+            outcomes = race(in_turn, arguments.repeats, arguments.margin, _measure_here)
             label = "{} ({:,} × {}, {} rounds)".format(workload.name, *problem.X.shape, rounds)
             for contenders in zip(*by_library, strict=True):
                 for cells in table_rows(outcomes, [contender.name for contender in contenders]):

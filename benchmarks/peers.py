@@ -1,13 +1,12 @@
 """The other libraries, at options that mean the same as ours.
 
-Each trainer is ``f(problem, options, threads, tick) -> predict``, and builds the library's own data structure from the
+Each trainer is ``f(problem, options, threads) -> predict``, and builds the library's own data structure from the
 raw input. What the options do not cover stays at the library's default.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import catboost
@@ -48,28 +47,15 @@ def _xgboost_parameters(problem, options, threads):
     return parameters | ({"num_class": problem.n_classes} if problem.objective == MULTICLASS else {})
 
 
-def _ticking(base, tick, rounds):
-    """A callback for XGBoost or hessboost."""
-
-    class Ticking(base):
-        def after_iteration(self, *arguments):
-            self.done = getattr(self, "done", 0) + 1
-            tick(self.done / rounds)
-            return False
-
-    return Ticking()
-
-
-def train_xgboost(problem, options, threads, tick):
+def train_xgboost(problem, options, threads):
     # QuantileDMatrix is what XGBoost's own estimators use: it never copies the raw values.
     matrix = xgboost.DMatrix if options.get("tree_method") == "exact" else xgboost.QuantileDMatrix
     matrix = partial(matrix, enable_categorical=True, nthread=threads)
     data = matrix(problem.X, problem.y, weight=problem.weights, qid=problem.qid)
     evals = [(xgboost.DMatrix(problem.X_test, problem.y_test), "test")] if "eval_metric" in options else []
     rounds = options["n_estimators"]
-    callbacks = [_ticking(xgboost.callback.TrainingCallback, tick, rounds)]
     parameters = _xgboost_parameters(problem, options, threads)
-    return xgboost.train(parameters, data, rounds, evals=evals, verbose_eval=False, callbacks=callbacks).inplace_predict
+    return xgboost.train(parameters, data, rounds, evals=evals, verbose_eval=False).inplace_predict
 
 
 def cv_xgboost(problem, options, threads):
@@ -98,12 +84,11 @@ def _hessboost_inputs(problem, options, threads, extra):
     return parameters, hessboost.DMatrix(X, problem.y, weight=problem.weights, qid=problem.qid, copy=not borrows)
 
 
-def train_hessboost(problem, options, threads, tick, **extra):
+def train_hessboost(problem, options, threads, **extra):
     evals = [(hessboost.DMatrix(problem.X_test, problem.y_test), "test")] if "eval_metric" in options else []
     rounds = options["n_estimators"]
-    callbacks = [_ticking(hessboost.TrainingCallback, tick, rounds)]
     inputs = _hessboost_inputs(problem, options, threads, extra)
-    return hessboost.train(*inputs, rounds, evals=evals, verbose_eval=False, callbacks=callbacks).predict
+    return hessboost.train(*inputs, rounds, evals=evals, verbose_eval=False).predict
 
 
 def cv_hessboost(problem, options, threads, **extra):
@@ -139,15 +124,14 @@ def _lightgbm_parameters(problem, options, threads, extra):
     }
 
 
-def train_lightgbm(problem, options, threads, tick, **extra):
+def train_lightgbm(problem, options, threads, **extra):
     group = None if problem.qid is None else np.bincount(problem.qid)
     data = lightgbm.Dataset(problem.X, problem.y, weight=problem.weights, group=group)
     valid_sets = [data.create_valid(problem.X_test, problem.y_test)] if "eval_metric" in options else None
     rounds = options["n_estimators"]
-    callbacks = [lambda state: tick((state.iteration + 1) / rounds)]
     parameters = _lightgbm_parameters(problem, options, threads, extra)
     # Unless it keeps the training booster, LightGBM writes the model out as text and reads it back.
-    return lightgbm.train(parameters, data, rounds, valid_sets, keep_training_booster=True, callbacks=callbacks).predict
+    return lightgbm.train(parameters, data, rounds, valid_sets, keep_training_booster=True).predict
 
 
 def cv_lightgbm(problem, options, threads, **extra):
@@ -192,6 +176,7 @@ def _catboost_parameters(problem, options, threads):
         "allow_writing_files": False,
     }
     parameters |= {name: options[name] for name in ("max_leaves", "subsample") if options.get(name)}
+    parameters |= {"border_count": options["max_bin"] - 1} if "max_bin" in options else {}
     return parameters | ({"eval_metric": "AUC", "use_best_model": False} if "eval_metric" in options else {})
 
 
@@ -202,16 +187,15 @@ def _catboost_pool(X, y=None, **keywords):
     return catboost.Pool(X, y, cat_features=columns, **keywords)
 
 
-def train_catboost(problem, options, threads, tick):
+def train_catboost(problem, options, threads):
     prediction_type = _CATBOOST_LOSSES[problem.objective][1]
     mean = problem.y.mean() if prediction_type == "Exponent" else 1  # It cannot start these from the mean by itself.
     data = _catboost_pool(problem.X, problem.y, weight=problem.weights, group_id=problem.qid, thread_count=threads)
     if mean != 1:
         data.set_baseline(np.full(len(problem.y), np.log(mean)))
     eval_set = _catboost_pool(problem.X_test, problem.y_test) if "eval_metric" in options else None
-    ticking = SimpleNamespace(after_iteration=lambda state: tick(state.iteration / options["n_estimators"]) or True)
     model = catboost.CatBoost(_catboost_parameters(problem, options, threads))
-    model.fit(data, eval_set=eval_set, callbacks=[ticking])
+    model.fit(data, eval_set=eval_set)
 
     def predict(X):
         predictions = mean * model.predict(_catboost_pool(X), prediction_type)
@@ -225,7 +209,7 @@ def cv_catboost(problem, options, threads):
     return catboost.cv(data, parameters, fold_count=N_FOLDS)["test-Logloss-mean"].iloc[-1]
 
 
-def train_scikit_learn(problem, options, threads, tick):
+def train_scikit_learn(problem, options, threads):
     options = _with_hessian_scale(options, {MULTICLASS: 0.5, "count:poisson": math.exp(-0.7)}.get(problem.objective, 1))
     loss = {"reg:squarederror": "squared_error", "count:poisson": "poisson"}.get(problem.objective, "log_loss")
     evaluates = "eval_metric" in options
@@ -251,7 +235,7 @@ def train_scikit_learn(problem, options, threads, tick):
     return model.predict_proba if problem.objective == MULTICLASS else model.predict
 
 
-def train_onedal(problem, options, threads, tick):
+def train_onedal(problem, options, threads):
     settings = {
         "fptype": "float",
         "splitMethod": "exact" if options.get("tree_method") == "exact" else "inexact",
@@ -260,6 +244,7 @@ def train_onedal(problem, options, threads, tick):
         "shrinkage": options["learning_rate"],
         "lambda_": options["reg_lambda"],
         "observationsPerTreeFraction": options.get("subsample", 1.0),
+        "maxBins": options.get("max_bin", 256),
         "minObservationsInLeafNode": _LEAF_ROWS,
     }
     table = partial(np.ascontiguousarray, dtype=np.float32)
@@ -303,7 +288,7 @@ PEERS = [
     Peer("oneDAL", train_onedal, None, _NOT_IN_ONEDAL),
     Peer("LightGBM", train_lightgbm, cv_lightgbm, "exact"),
     Peer("XGBoost", train_xgboost, cv_xgboost),
-    Peer("scikit-learn", train_scikit_learn, None, "exact sparse many_levels subsample rank:ndcg reg:tweedie"),
+    Peer("scikit-learn", train_scikit_learn, None, "exact sparse many_levels max_bin subsample rank:ndcg reg:tweedie"),
     Peer(
         "CatBoost", train_catboost, cv_catboost, "exact colsample_bytree monotone_constraints interaction_constraints"
     ),

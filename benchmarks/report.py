@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from benchmarks.harness import Outcome, fastest_peer, is_as_accurate
+from benchmarks.harness import Outcome, best_loss, fastest_peer, is_as_accurate
 
 RESULTS = Path(__file__).with_name("results.json")
 _VERSION = 1
@@ -57,6 +57,12 @@ class _Line(NamedTuple):
     peer_name: str
     peer: Outcome | None
     lightgbm: Outcome | None
+    best_loss: float | None
+
+    @property
+    def counts(self):
+        """Whether our own loss is low enough for the ratio to count."""
+        return is_as_accurate(self.ours.loss, self.best_loss)
 
     @property
     def ratio(self):
@@ -77,7 +83,7 @@ def _lines(rows):
             if ours.is_ours:
                 mark = "" if not peer or {who, peer} <= set(row["together"]) else " †"
                 label = name + who.removeprefix("daskboost")
-                yield _Line(label, row, ours, (peer or "") + mark, outcomes.get(peer), lightgbm)
+                yield _Line(label, row, ours, (peer or "") + mark, outcomes.get(peer), lightgbm, best_loss(outcomes))
 
 
 def _seconds(outcome):
@@ -97,17 +103,16 @@ def markdown(header, body):
 def _cells(line):
     ours, peer, settings = line.ours, line.peer, line.row["settings"]
     label = f"{line.label} ({ours.note})" if ours.note else line.label
-    cells = [label, settings.get("size", ""), str(len(ours.seconds)), _seconds(ours)]
+    cells = [label, settings.get("size", ""), _seconds(ours)]
     if not line.ratio:
         return cells + [""] * 5
-    loss = f"{(ours.loss - peer.loss) / abs(peer.loss):+.2%}" + ("" if is_as_accurate(ours.loss, peer.loss) else " ‡")
     memory = map(_megabytes, (ours, peer, line.lightgbm))
     return [
         *cells,
         line.peer_name,
         _seconds(peer),
-        f"**{line.ratio:.2f}**",
-        f"{ours.loss:.4g} ({loss})",
+        f"**{line.ratio:.2f}**" if line.counts else f"({line.ratio:.2f}) ‡",
+        f"{(ours.loss - line.best_loss) / abs(line.best_loss):+.2%}",
         " / ".join(memory),
     ]
 
@@ -116,15 +121,17 @@ def summary_table(rows):
     header = [
         "Workload",
         "Rows × columns, rounds",
-        "Runs",
         "Seconds",
         "Fastest accurate peer",
         "Its seconds",
         "Speed-up",
     ]
-    header += ["Loss (against peer)", "Peak MB: ours / peer / LightGBM"]
+    header += ["Loss against the best peer's", "Peak MB: ours / peer / LightGBM"]
     table = markdown(header, map(_cells, _lines(rows)))
-    notes = {"†": "Not timed in the same run.", "‡": "Our loss is more than 0.5% above the peer's."}
+    notes = {
+        "†": "Not timed in the same run.",
+        "‡": "Our loss is more than 0.5% above the best peer's, so the ratio does not count.",
+    }
     machines = sorted({f"{row['settings']['threads']} threads of {row['machine']}." for row in rows.values()})
     return "\n\n".join([table, *(f"{mark} {text}" for mark, text in notes.items() if mark in table), *machines])
 
@@ -142,7 +149,7 @@ def peer_table(rows):
 
 
 def draw_chart(rows, path):
-    lines = [line for line in _lines(rows) if line.ratio]
+    lines = [line for line in _lines(rows) if line.ratio and line.counts]
     figure = Figure(figsize=(8, 1 + 0.22 * len(lines)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a6fb0" if line.ratio >= 2 else "#9dbfdd" if line.ratio >= 1 else "#c8553d" for line in lines]
@@ -162,7 +169,6 @@ def write_page(rows, page):
     """Replace the marked part of a Markdown page, or add it at the end. The chart goes beside the page."""
     chart = page.with_suffix(".png")
     draw_chart(rows, chart)
-    legend = "Every peer, where a blank means that it lacks the feature, and > that it was stopped as too slow:"
-    parts = [_START, f"![Speed-up by workload]({chart.name})", summary_table(rows), legend, peer_table(rows), _END]
+    parts = [_START, f"![Speed-up by workload]({chart.name})", summary_table(rows), _END]
     before, _, rest = (page.read_text() if page.exists() else "").partition(_START)
     page.write_text(before + "\n\n".join(parts) + (rest.partition(_END)[2] or "\n"))

@@ -71,7 +71,7 @@ def _cases(folder):
     yield (
         "california_housing, squared log",
         X,
-        y,
+        y / 1e5,  # In dollars, the hessians are too small for a split in either library.
         None,
         {"objective": "reg:squaredlogerror"},
         root_mean_squared_log_error,
@@ -100,7 +100,7 @@ def _cases(folder):
     yield "rank_sample, map (MAP)", X, y > 1, qid, {"objective": "rank:map"}, average_precision_score
 
 
-def _held_out_loss(loss, y, predicted, qid):
+def held_out_loss(loss, y, predicted, qid):
     if qid is None:
         return loss(y, predicted)
     queries = [qid == query for query in np.unique(qid)]
@@ -117,7 +117,7 @@ def compare_losses(folder):
             like_theirs = {"normalize_lambdas": True, "distance_weight": True} if queries else {}
             fits = partial(ours, **like_theirs), with_xgboost
             predictions = [fit(X[train], y[train], _MATCHED | options, **queries)(X[test]) for fit in fits]
-            losses.append([_held_out_loss(loss, y[test], own, qid[test] if queries else None) for own in predictions])
+            losses.append([held_out_loss(loss, y[test], own, qid[test] if queries else None) for own in predictions])
         own, theirs = np.mean(losses, axis=0)
         print(f"| {name} | {own:.5g} | {theirs:.5g} | {own / theirs:.3f} |", flush=True)
 

@@ -13,12 +13,15 @@ import xgboost
 from scipy import stats
 
 import daskboost
-from benchmarks.harness import Contender, fastest_peer, race
+from benchmarks.harness import Contender, best_loss, fastest_peer, race
 from benchmarks.problems import synthetic_table
 
 ALPHAS = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
 _BOOSTED = {"n_estimators": 100, "max_depth": 6, "learning_rate": 0.1}
 _FOREST = {"n_estimators": 1, "num_parallel_tree": 100, "learning_rate": 1.0, "max_depth": 8}
+# LightGBM and CatBoost move a leaf to its residuals' quantile. A Newton step goes about a fifth as far.
+_QUANTILES = {"objective": "reg:quantileerror", "quantile_alpha": ALPHAS, "learning_rate": 0.5}
+_QUANTILE_LEAF_RATE = _BOOSTED["learning_rate"]
 _HELD_OUT, _COLUMNS, _THREADS = 50_000, 28, 2
 
 
@@ -61,9 +64,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "10 targets": Task(300_000, _targets, rmse, _BOOSTED | {"objective": "reg:squarederror"}),
-    "9 quantiles": Task(
-        300_000, _noisy, pinball, _BOOSTED | {"objective": "reg:quantileerror", "quantile_alpha": ALPHAS}
-    ),
+    "9 quantiles": Task(300_000, _noisy, pinball, _BOOSTED | _QUANTILES),
     "survival": Task(1_000_000, _times, aft_loss, _BOOSTED | {"objective": "survival:aft"}),
     "forest": Task(
         1_000_000, _noisy, rmse, _FOREST | {"objective": "reg:squarederror", "subsample": 0.8, "colsample_bynode": 0.8}
@@ -94,7 +95,8 @@ def with_lightgbm(X, y, options, **extra):
     if "num_parallel_tree" in options:
         parameters |= {"boosting": "rf", "bagging_freq": 1} | {k: options[k] for k in ("subsample", "colsample_bynode")}
     fits = [(own, {}) for own in np.atleast_2d(y.T)]
-    fits = [(y, {"objective": "quantile", "alpha": alpha}) for alpha in options.get("quantile_alpha", ())] or fits
+    quantile = {"objective": "quantile", "learning_rate": _QUANTILE_LEAF_RATE}
+    fits = [(y, quantile | {"alpha": alpha}) for alpha in options.get("quantile_alpha", ())] or fits
     data = lightgbm.Dataset(X, fits[0][0], params={"verbose": -1, "feature_pre_filter": False})
     n_trees = options["n_estimators"] * options.get("num_parallel_tree", 1)
     models = [
@@ -108,6 +110,7 @@ def with_catboost(X, y, options):
     """Its trees are symmetric, with a vector in each leaf."""
     alphas = ",".join(map(str, options.get("quantile_alpha", ())))
     settings = {name: options[name] for name in _BOOSTED} | {"thread_count": _THREADS, "allow_writing_files": False}
+    settings |= {"learning_rate": _QUANTILE_LEAF_RATE} if alphas else {}
     loss = f"MultiQuantile:alpha={alphas}" if alphas else "MultiRMSE"
     return catboost.CatBoostRegressor(loss_function=loss, verbose=False, **settings).fit(X, y).predict
 
@@ -137,7 +140,7 @@ def _prepared(train, task, X, y):
     small = {name: min(task.options[name], 2) for name in ("n_estimators", "num_parallel_tree") if name in task.options}
     train(X[:20_000], y[:20_000], task.options | small)
 
-    def job(tick):
+    def job():
         predict = train(X[:-_HELD_OUT], y[:-_HELD_OUT], task.options)
         return lambda: {"loss": float(task.loss(y[-_HELD_OUT:], predict(X[-_HELD_OUT:])))}
 
@@ -162,9 +165,11 @@ def main():
             for library, train in libraries_for(name).items()
             if settings.only in library
         ]
-        outcomes = race(contenders, repeat_seconds=60)
+        outcomes = race(contenders)
         if (peer := fastest_peer(outcomes)) and "daskboost" in outcomes:
-            print(f"  {outcomes[peer].median / outcomes['daskboost'].median:.2f} times as fast as {peer}", flush=True)
+            own = outcomes["daskboost"]
+            excess = f"with a loss {own.loss / best_loss(outcomes) - 1:+.2%} of the best peer's"
+            print(f"  {outcomes[peer].median / own.median:.2f} times as fast as {peer}, {excess}", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,12 +20,12 @@ import pandas as pd
 
 import daskboost
 from benchmarks.harness import Contender
-from benchmarks.peers import limit_threads, peers_for
+from benchmarks.peers import limit_threads, needs, peers_for
 from benchmarks.problems import BINARY, RANKING
 from benchmarks.workloads import N_FOLDS
 
 WARM_UP = {"n_estimators": 2}
-_WARM_UP_ROWS = 2000
+_WARM_UP_CELLS = 2_000_000
 _PEERS_LAMBDAS = {"ndcg_truncation": 30, "distance_weight": True, "normalize_lambdas": True}  # As the peers' defaults.
 
 
@@ -65,6 +65,11 @@ def _in_chunks(problem, n_chunks, client):
     return replace(problem, X=chunked(problem.X, n_chunks, client), y=chunked(problem.y, n_chunks, client))
 
 
+def _small(problem):
+    """The rows on which every library warms up. On a cluster it takes them all, since our runner goes by the size."""
+    return problem.head(max(_WARM_UP_CELLS // problem.X.shape[1], 2000))
+
+
 def _cluster_of(workload):
     return local_cluster(*workload.cluster) if workload.cluster else contextlib.nullcontext()
 
@@ -97,40 +102,41 @@ def _prepare_ours(workload, problem, threads, n_chunks=None, **changes):
     log, logger = logging.handlers.BufferingHandler(10_000), logging.getLogger("daskboost")
     logger.addHandler(log)
     logger.setLevel(logging.INFO)
+    has_categories = "categories" in needs(problem, {})
 
-    def job(tick):
+    def job():
         log.flush()
         result = fit_daskboost(workload, data, threads, **changes)
         runners = re.findall(r"the (\w+) runner", " ".join(record.getMessage() for record in log.buffer))
-        chose = workload.cluster and "runner" not in changes
-        return _scorer(problem, result, note=f"auto chose {runners[0]}" if chose else "")
+        notes = [f"auto chose {runners[0]}"] if workload.cluster and "runner" not in changes else []
+        if has_categories and (model := getattr(result, "__self__", None)):
+            notes.append(f"{model.options['cat_split']} categories")
+        return _scorer(problem, result, note=", ".join(notes))
 
     with _cluster_of(workload) as client:
         data = _in_chunks(problem, n_chunks or workload.n_chunks, client)
-        # On a cluster the runner depends on the size, and only a fit of full size is sure to warm up the workers.
-        fit_daskboost(workload, data if client else problem.head(_WARM_UP_ROWS), threads, **changes | WARM_UP)
+        fit_daskboost(workload, data if client else _small(problem), threads, **changes | WARM_UP)
         yield job
 
 
 @contextlib.contextmanager
 def _prepare_peer(peer, workload, problem, threads):
-    def fit(data, options, tick):
+    def fit(data, options):
         if client:
             return peer.train(data, options, workload.cluster[1], client)
-        return peer.cv(data, options, threads) if workload.is_cv else peer.train(data, options, threads, tick)
+        return peer.cv(data, options, threads) if workload.is_cv else peer.train(data, options, threads)
 
     limit_threads(threads)
     with _cluster_of(workload) as client:
-        small = _in_chunks(problem.head(_WARM_UP_ROWS), client and 4, client)
-        fit(small, workload.options | WARM_UP, lambda share_done: None)
         data = _in_chunks(problem, workload.n_chunks, client)
-        yield lambda tick: _scorer(problem, fit(data, workload.options, tick))
+        fit(data if client else _small(problem), workload.options | WARM_UP)
+        yield lambda: _scorer(problem, fit(data, workload.options))
 
 
 def contenders_for(workload, problem, threads):
     ours = partial(_prepare_ours, workload, problem, threads)
     variants = [
-        Contender(f"daskboost, {name}", partial(ours, **changes), is_ours=True, once=True)
+        Contender(f"daskboost, {name}", partial(ours, **changes), is_ours=True)
         for name, changes in workload.variants.items()
     ]
     peers = [
@@ -143,21 +149,21 @@ def contenders_for(workload, problem, threads):
 def load_kernels(workload, problem, threads):
     """Load our compiled code before forking, to save each run a second."""
     with contextlib.suppress(Exception):  # The timed run will meet the same error, and record it.
-        fit_daskboost(replace(workload, cluster=None), problem.head(_WARM_UP_ROWS), threads, **WARM_UP)
+        fit_daskboost(replace(workload, cluster=None), _small(problem), threads, **WARM_UP)
 
 
 _FIRST_FIT = """
 import numpy, daskboost
 X = numpy.random.default_rng(0).normal(size=(1000, 10))
-daskboost.train(X, X[:, 0] > 0, objective="binary:logistic", n_estimators=10)
+daskboost.train(X, X[:, 0] > 0, objective="binary:logistic", n_estimators=10).predict(X)
 """
 
 
 def start_up_contenders():
-    """A new process imports daskboost and makes one small fit: with an empty compile cache, then a warm one."""
+    """A new process imports daskboost and fits and predicts once: with an empty compile cache, then a warm one."""
     cache = tempfile.TemporaryDirectory()
 
-    def job(tick):
+    def job():
         subprocess.run([sys.executable, "-c", _FIRST_FIT], env=os.environ | {"NUMBA_CACHE_DIR": cache.name}, check=True)
 
     prepare = partial(contextlib.nullcontext, job)

@@ -51,8 +51,9 @@ _DEEP_ROUNDS = {"2Mx28": 40, "10Mx28": 20, "200kx200": 30, "20kx2000": 20}  # A 
 _ESTIMATOR = {"estimator": {"estimator": True}}
 _CHUNKS = {f"{count:,} chunks": {"n_chunks": count} for count in (4, 2000)}
 _RUNNERS = {f"{runner} runner": {"runner": runner} for runner in ("threads", "resident", "graph")}
-_DENSE_VARIANTS = {"5kx20": _ESTIMATOR, "100kx28": _ESTIMATOR, "2Mx28": _ESTIMATOR | _CHUNKS}
+_DENSE_VARIANTS = {"5kx20": _ESTIMATOR}
 _MEDIUM = _dense(300_000, 28)
+_AS_IN_LIGHTGBM = {"max_leaves": 31, "reg_lambda": 0.0, "min_child_weight": 1e-3}
 _EXACT = {"tree_method": "exact", "n_estimators": 30}
 
 WORKLOADS = [
@@ -63,11 +64,16 @@ WORKLOADS = [
         for shape, problem in SHAPES.items()
         for tree, options in TREES.items()
     ),
-    Workload("real-flights", _real("flights", BINARY), variants=_ESTIMATOR),
+    Workload("dense-400x12-depth6", _dense(400, 12)),
+    Workload("unpenalised-31-leaves", _MEDIUM, TREES["leaves255"] | _AS_IN_LIGHTGBM),
+    Workload("1024-bins", _MEDIUM, {"max_bin": 1024}),
+    Workload("real-3M-flights", _real("flights_3m", BINARY)),
+    Workload("real-flights", _real("flights", BINARY)),
     Workload("real-adult", _real("adult", BINARY)),
     Workload("real-insurance-poisson", _real("insurance_counts", "count:poisson")),
     Workload("real-insurance-tweedie", _real("insurance_amounts", "reg:tweedie")),
     Workload("real-letter-26-classes", _real("letter", MULTICLASS)),
+    Workload("chunks-2Mx28", SHAPES["2Mx28"], variants=_ESTIMATOR | _CHUNKS),
     Workload("regression", _dense(300_000, 28, objective="reg:squarederror")),
     Workload("ranking", _dense(200_000, 50, objective=RANKING)),
     Workload("sparse-words", partial(sparse, n_rows=200_000, n_columns=10_000, draws_per_row=50)),
@@ -99,6 +105,16 @@ WORKLOADS = [
     Workload("cluster-2x1-2Mx28", SHAPES["2Mx28"], cluster=(2, 1), n_chunks=4, variants=_RUNNERS | _ESTIMATOR),
     Workload("cluster-1x2-2Mx28", SHAPES["2Mx28"], cluster=(1, 2), n_chunks=4),
     Workload("cluster-2x1-2Mx28-2000-chunks", SHAPES["2Mx28"], cluster=(2, 1), n_chunks=2000),
+]
+
+# The rows of the manual's table.
+HEADLINE = [
+    *(f"dense-{shape}-depth6" for shape in ("400x12", "5kx20", "100kx28", "200kx200", "2Mx28", "10Mx28")),
+    *("dense-100kx28-leaves255", "dense-2Mx28-depth10", "dense-2Mx28-leaves255"),
+    *("regression", "unpenalised-31-leaves", "1024-bins", "sampling-rows-and-columns", "eval-set-auc"),
+    *("real-adult", "real-flights", "real-3M-flights", "real-letter-26-classes"),
+    *("sparse-agaricus", "sparse-few-words", "sparse-one-hot", "exact-100kx28", "untuned-normal", "untuned-flags"),
+    "start-up",
 ]
 
 # For network.py. Continuous columns fill every bin, which is the hardest case for a link.
