@@ -49,7 +49,8 @@ def _xgboost_parameters(problem, options, threads):
 
 def train_xgboost(problem, options, threads):
     # QuantileDMatrix is what XGBoost's own estimators use: it never copies the raw values.
-    matrix = xgboost.DMatrix if options.get("tree_method") == "exact" else xgboost.QuantileDMatrix
+    binned = partial(xgboost.QuantileDMatrix, max_bin=options.get("max_bin"))
+    matrix = xgboost.DMatrix if options.get("tree_method") == "exact" else binned
     matrix = partial(matrix, enable_categorical=True, nthread=threads)
     data = matrix(problem.X, problem.y, weight=problem.weights, qid=problem.qid)
     evals = [(xgboost.DMatrix(problem.X_test, problem.y_test), "test")] if "eval_metric" in options else []
