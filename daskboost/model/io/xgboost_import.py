@@ -159,6 +159,7 @@ def _read_tree(
     width = int(stored["tree_param"].get("size_leaf_vector", 1))
     require(width <= 1, "its leaves are vectors (multi_strategy='multi_output_tree'), and daskboost's are numbers")
     lefts, features = stored["left_children"], np.array(stored["split_indices"], np.int32)
+    require(len(features) == len(lefts), "a tree does not have one feature index for each node")
     is_split, conditions = np.array(lefts) != -1, to_float32(np.array(stored["split_conditions"], np.float64))
     is_categorical, sets, levels = is_split & np.isin(features, schema.categorical), _category_sets(stored), {}
     # Nodes that pruning deleted are leaves, so only real splits are looked at.
