@@ -1,7 +1,8 @@
 """Every use of Numba's private parts. `tests/runtime/test_numba_internals.py` names what each of them assumes.
 
-They buy two things: a cache that is shared and never stale, and less compiling. A first fit took 27 s, but 34 s without
-`_ForLinking`, and 31 s with reference counts, which also slowed small fits by 10 to 24%.
+They buy two things: a cache that is shared and never stale, and less compiling. A first fit would compile for about a
+quarter longer without either of `_Lean` and `_ForLinking`. Reference counts would add 15%, and slow small fits as much.
+Leaving the code that unpacks arguments unoptimised would save 5% more, but slows single rows and small fits by 4%.
 """
 
 import hashlib
@@ -9,10 +10,11 @@ import pickle
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import llvmlite.binding
 import numba
 from numba.core.caching import InTreeCacheLocator, NullCache, UserProvidedCacheLocator, UserWideCacheLocator
 from numba.core.compiler import Compiler, CompileResult
@@ -21,13 +23,71 @@ from numba.core.types import unliteral
 
 _MOST_WAITING_SECONDS = 60
 
+# Numba's passes for what no kernel has: closures, array expressions, `with`, and loops over tuples of mixed types.
+_UNUSED_PASSES = frozenset(
+    [
+        "InlineClosureLikes",
+        "MakeFunctionToJitFunction",
+        "InlineInlinables",
+        "NopythonRewrites",
+        "WithLifting",
+        "FindLiterallyCalls",
+        "LiteralUnroll",
+        "LiteralPropagationSubPipelinePass",
+        "NoPythonSupportedFeatureValidation",
+    ]
+)
 
-class _ForLinking(Compiler):
+
+class _RememberingTypes:
+    """Numba's typing context, but it resolves each call once. Inference asks again until nothing changes."""
+
+    _signatures: ClassVar[dict[Any, Any]] = {}
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def resolve_function_type(self, function: Any, args: Any, keywords: Any) -> Any:
+        key = function, tuple(args), tuple(dict(keywords).items())
+        if (signature := self._signatures.get(key)) is None:
+            signature = self._signatures[key] = self._context.resolve_function_type(function, args, keywords)
+        return signature
+
+
+def _tidy_functions(codegen: Any, module: Any) -> None:
+    """Only make a new module smaller, since it is optimised in full once it has been linked."""
+    module.data_layout = codegen._data_layout
+    passes = llvmlite.binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(module, codegen._pass_builder())
+
+
+class _Lean(Compiler):
+    """Numba's compiler, less the work that gains our kernels nothing. Other code in the process is not affected."""
+
+    def __init__(self, typing: Any, target: Any, library: Any, *arguments: Any, **keywords: Any) -> None:
+        library = target.codegen().create_library("daskboost")
+        library._optimize_functions = partial(_tidy_functions, library.codegen)
+        library.enable_object_caching()
+        super().__init__(_RememberingTypes(typing), target, library, *arguments, **keywords)
+
+    def define_pipelines(self) -> list[Any]:
+        [pipeline] = super().define_pipelines()
+        pipeline.passes = [entry for entry in pipeline.passes if entry[0].__name__ not in _UNUSED_PASSES]
+        pipeline.finalize()
+        return [pipeline]
+
+
+class _ForLinking(_Lean):
     """Stops at LLVM's intermediate form, since each caller optimises it and generates its code anyway."""
 
     def compile_extra(self, function: Callable[..., Any]) -> Any:
-        context = self.state.targetctx
-        library = self.state.library = context.codegen().create_library(function.__qualname__)
+        context, library = self.state.targetctx, self.state.library
         library._optimize_final_module = lambda: None
         library._finalize_final_module = lambda: setattr(library, "_finalized", True)
         self.state.flags.no_compile = True
@@ -40,7 +100,7 @@ class _ForLinking(Compiler):
 
 
 # Flags for `numba.njit`. With no reference counts a kernel cannot create arrays, and has no atomic operations.
-CALLED_FROM_PYTHON = {"_nrt": False, "no_cfunc_wrapper": True}
+CALLED_FROM_PYTHON = {"_nrt": False, "no_cfunc_wrapper": True, "pipeline_class": _Lean}
 CALLED_FROM_KERNELS = CALLED_FROM_PYTHON | {"no_cpython_wrapper": True, "pipeline_class": _ForLinking}
 
 

@@ -13,10 +13,12 @@ import numba
 import numpy as np
 import pytest
 from numba.core.codegen import CPUCodeLibrary
+from numba.core.compiler import Compiler, Flags
+from numba.core.registry import cpu_target
 
 import daskboost
 from daskboost.runtime.jit import helper, kernel, subroutine
-from daskboost.runtime.numba_internals import CALLED_FROM_PYTHON
+from daskboost.runtime.numba_internals import _UNUSED_PASSES, CALLED_FROM_PYTHON
 
 PACKAGE = Path(daskboost.__file__).parent
 
@@ -29,6 +31,18 @@ def test_no_other_module_reaches_into_numba():
 
 def test_a_code_library_optimises_and_finalises_in_two_methods_that_can_be_replaced():
     assert callable(CPUCodeLibrary._optimize_final_module) and callable(CPUCodeLibrary._finalize_final_module)
+
+
+def test_the_default_pipeline_has_the_passes_that_kernels_leave_out_and_other_code_keeps_them():
+    state = Compiler(cpu_target.typing_context, cpu_target.target_context, None, (), None, Flags(), {})
+    state.state.func_ir = None
+    assert {kind.__name__ for kind, _ in state.define_pipelines()[0].passes} >= _UNUSED_PASSES
+    assert kernel(lambda x: max(x, 2))(1) == 2
+    assert numba.njit(lambda x: sum([max(x, i) for i in range(3)]))(1) == 4
+
+
+def test_a_code_library_optimises_each_new_module_in_a_method_that_can_be_replaced():
+    assert "_optimize_functions" in CPUCodeLibrary.add_llvm_module.__code__.co_names
 
 
 def test_functions_that_stop_at_llvm_code_link_into_a_caller_inlined_or_not():
