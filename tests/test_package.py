@@ -74,10 +74,9 @@ def test_the_declared_dependencies_are_the_imported_libraries():
     assert {"scikit-learn" if name == "sklearn" else name for name in libraries} == declared
 
 
-def test_the_conda_environment_has_every_dependency():
-    listed = re.findall(r"^  - (\S+)", (ROOT / "environment.yml").read_text(), re.MULTILINE)
-    wanted = {re.sub(r"\[.*\]", "-core", requirement) for requirement in PROJECT["dependencies"]}
-    assert wanted <= set(listed)
+def test_the_conda_environment_has_our_python_and_installs_the_checkout():
+    listed = re.findall(r"^ +- (.+)", (ROOT / "environment.yml").read_text(), re.MULTILINE)
+    assert {f"python{PROJECT['requires-python']}", "-e .[plot,xarray]"} <= set(listed)
 
 
 def test_the_version_is_the_same_everywhere():
