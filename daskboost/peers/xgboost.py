@@ -10,7 +10,7 @@ _SAME = (
     "base_score num_class scale_pos_weight huber_slope tweedie_variance_power aft_loss_distribution "
     "aft_loss_distribution_scale num_parallel_tree max_leaves min_child_weight max_delta_step monotone_constraints "
     "interaction_constraints default_direction opt_dense_col subsample colsample_bytree colsample_bylevel "
-    "colsample_bynode feature_weights max_bin missing max_cat_threshold max_cat_to_onehot early_stopping_rounds"
+    "colsample_bynode feature_weights max_bin missing max_cat_threshold early_stopping_rounds"
 )
 
 PARAMETERS = [
@@ -24,6 +24,7 @@ PARAMETERS = [
     renamed("lambda reg_lambda", "reg_lambda"),
     renamed("alpha reg_alpha", "reg_alpha"),
     renamed("seed random_state", "random_state"),
+    renamed("max_cat_to_onehot", default=2**16, note="Without it each level is split off alone. Before 3.5 it was 4."),
     *map(renamed, _SAME.split()),
     adapted("sampling_method", "sampling_method", "uniform"),
     adapted("tree_method", "tree_method", "auto", "'auto' and 'approx' are 'hist'."),

@@ -57,7 +57,14 @@ def test_translated_options_grow_lightgbms_trees(params):
     [
         {},
         {"eta": 0.1, "max_depth": 3, "lambda": 5, "alpha": 1, "min_split_loss": 1, "verbosity": 0, "device": "cpu"},
-        {"objective": "binary:logistic", "scale_pos_weight": 3, "grow_policy": "lossguide", "max_leaves": 9},
+        # With scale_pos_weight, XGBoost's releases start from different margins.
+        {
+            "objective": "binary:logistic",
+            "scale_pos_weight": 3,
+            "base_score": 0.7,
+            "grow_policy": "lossguide",
+            "max_leaves": 9,
+        },
         {"objective": "reg:linear", "tree_method": "exact", "max_bin": 64, "max_depth": 4, "nthread": -1},
         {"max_leaves": 11, "monotone_constraints": "(0,1,1,0,0,0)", "tweedie_variance_power": 1.2},
     ],

@@ -202,7 +202,8 @@ def read_categories(encoding: dict[str, Any]) -> list[Any]:
     """Return one column's levels, from its entry in `cats`."""
     if "offsets" not in encoding:
         return encoding["values"]
-    text = bytes(value % 256 for value in encoding["values"])
+    stored = encoding["utf8_bytes" if "utf8_bytes" in encoding else "values"]  # XGBoost 3.5 renamed it.
+    text = bytes(value % 256 for value in stored)
     return [text[start:stop].decode() for start, stop in itertools.pairwise(encoding["offsets"])]
 
 
