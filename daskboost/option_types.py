@@ -8,6 +8,7 @@ class OptionTypes(TypedDict, total=False):
     base_score: Any
     num_class: Any
     scale_pos_weight: float
+    softmax_hessian: str
     huber_slope: float
     huber_hessian: Any
     quantile_alpha: Any

@@ -135,6 +135,9 @@ class Options:
               lambda options: callable(options.objective) or options.objective.startswith("multi:")))
     scale_pos_weight: float = option(OBJECTIVE, 1.0, POSITIVE,
         "A factor on the weight of rows labelled 1.", _when("objective", "binary:logistic"))
+    softmax_hessian: str = option(OBJECTIVE, "curvature", one_of("curvature", "error"),
+        "A class's hessian: 2p(1 - p), or the size of its gradient, as from XGBoost 3.5 on.",
+        _when("objective", "multi:softprob", "multi:softmax"))
     huber_slope: float = option(OBJECTIVE, 1.0, POSITIVE,
         "The residual at which the loss turns from quadratic to linear.", _when("objective", "reg:pseudohubererror"))
     huber_hessian: Any = option(OBJECTIVE, None, one_of("exact", "scaled"),

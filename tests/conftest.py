@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import scipy.special
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -43,16 +42,3 @@ def real_data(real_data_dir):
         return frame.drop(columns="target"), frame["target"]
 
     return read
-
-
-@pytest.fixture(scope="session")
-def softmax_for_xgboost():
-    """The multiclass loss as a custom objective, with the hessian that XGBoost's own had until 3.5."""
-
-    def derivatives(margins, data):
-        shares, weights = scipy.special.softmax(margins, axis=1), data.get_weight()
-        weights = weights[:, None] if len(weights) else 1
-        is_label = data.get_label()[:, None] == range(margins.shape[1])
-        return (shares - is_label) * weights, 2 * shares * (1 - shares) * weights
-
-    return derivatives

@@ -133,9 +133,17 @@ def quantile_gradients(
 
 @kernel
 def softmax_gradients(
-    labels: np.ndarray, margins: np.ndarray, weights: np.ndarray | None, out: np.ndarray, work: np.ndarray
+    labels: np.ndarray,
+    margins: np.ndarray,
+    weights: np.ndarray | None,
+    out: np.ndarray,
+    by_error: bool,
+    work: np.ndarray,
 ) -> None:
-    """`margins` and `out` have a row per class. `work` is float32 (n_classes + 3, tile): a tile stays in the cache."""
+    """`margins` and `out` have a row per class. `work` is float32 (n_classes + 3, tile): a tile stays in the cache.
+
+    With `by_error` the hessian is the gradient's size, which averages to 2p(1 - p) if the probabilities are right.
+    """
     n_classes, tile = len(margins), work.shape[1]
     largest, totals, classes = work[n_classes], work[n_classes + 1], work[n_classes + 2]
     for start in range(0, len(labels), tile):
@@ -162,5 +170,5 @@ def softmax_gradients(
                 row = first + np.uint64(i)
                 probability = shares[i] / totals[i]
                 gradient = probability - _ONE if classes[i] == np.float32(k) else probability
-                hessian = (probability + probability) * (_ONE - probability)
+                hessian = abs(gradient) if by_error else (probability + probability) * (_ONE - probability)
                 store(target, weights, row, gradient, _LEAST_HESSIAN if hessian < _LEAST_HESSIAN else hessian)

@@ -282,6 +282,10 @@ class Softprob(Objective):
     default_metric = "mlogloss"
     safe_max_delta_step = 4.0
     num_class: int = 2
+    softmax_hessian: str = Options.softmax_hessian
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "num_class": self.num_class}  # The hessian is no part of the loss.
 
     @property
     def labels(self) -> Labels:
@@ -302,7 +306,8 @@ class Softprob(Objective):
 
     def gradients(self, rows: Rows, constant: float, out: np.ndarray) -> None:
         work = np.empty((self.num_class + 3, 512 if self.num_class <= 48 else 128), np.float32)
-        softmax_gradients(rows.labels, rows.margins, rows.weights, out.reshape(self.num_class, -1), work)
+        by_error = self.softmax_hessian == "error"
+        softmax_gradients(rows.labels, rows.margins, rows.weights, out.reshape(self.num_class, -1), by_error, work)
 
 
 @dataclass(frozen=True)

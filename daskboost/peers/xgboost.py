@@ -14,7 +14,7 @@ _SAME = (
 )
 
 PARAMETERS = [
-    adapted("objective", "objective"),
+    adapted("objective", "objective", note="Multiclass ones get softmax_hessian='error', as from 3.5 on."),
     adapted("quantile_alpha", "quantile_alpha"),
     renamed("n_estimators num_boost_round num_round", note="Without it there are 100 rounds."),
     renamed("eta learning_rate", "learning_rate", 0.3),
@@ -77,6 +77,8 @@ def _adapt(translation: Translation) -> None:
         options["objective"] = translation.choose("objective", OBJECTIVES, "docs/objectives.md lists the objectives.")
     if options.get("objective") == "reg:logistic" and options.get("scale_pos_weight", 1) != 1:
         options["objective"] = "binary:logistic"  # It predicts alike, and takes that weight.
+    if str(options.get("objective")).startswith("multi:"):
+        options["softmax_hessian"] = "error"
     alpha = values["quantile_alpha"]
     options["quantile_alpha"] = json.loads(alpha) if isinstance(alpha, str) else alpha
     options |= {"ndcg_truncation": values["lambdarank_num_pair_per_sample"]}

@@ -31,12 +31,12 @@ def test_rounds_without_a_split_approach_the_mean(columns, options):
     np.testing.assert_allclose(model.predict(X), Y.mean() + (10 - Y.mean()) / 8, rtol=1e-6)
 
 
-def test_single_leaves_agree_with_xgboost_and_are_explained_and_exported(tmp_path, softmax_for_xgboost):
+def test_single_leaves_agree_with_xgboost_and_are_explained_and_exported(tmp_path):
     xgboost = pytest.importorskip("xgboost")
     labels = np.minimum(classes_of(Y, 6), 2)
     options = {"objective": "multi:softprob", "num_class": 3, "gamma": 1e9, "base_score": 0.0, "learning_rate": 0.3}
-    model = fit(X, labels, **options)
-    theirs = xgboost.train(options, xgboost.DMatrix(X, labels), 3, obj=softmax_for_xgboost)
+    model = fit(X, labels, **options, softmax_hessian="error")
+    theirs = xgboost.train(options, xgboost.DMatrix(X, labels), 3)
     np.testing.assert_allclose(model.predict(X), theirs.inplace_predict(X), atol=1e-5)
 
     contributions = model.predict(X, output="contributions")

@@ -58,7 +58,7 @@ def splits_of(document):
     ],
     ids=str,
 )
-def test_trees_are_those_of_xgboost(kind, options, tmp_path, softmax_for_xgboost):
+def test_trees_are_those_of_xgboost(kind, options, tmp_path):
     X, y, ours_only = problem(kind)
     options = {"tree_method": "exact", "max_depth": 4, "min_child_weight": 20, "base_score": 0.5} | options
     rng = np.random.default_rng(2)
@@ -66,8 +66,8 @@ def test_trees_are_those_of_xgboost(kind, options, tmp_path, softmax_for_xgboost
     weights = rng.uniform(0.5, 2, len(y)).astype(np.float32) if is_weighted else None
     if "objective" in options:
         y = np.digitize(y, [0, 1.5][: options.get("num_class", 2) - 1])
-    loss = softmax_for_xgboost if "num_class" in options else None
-    theirs = xgboost.train(options | {"nthread": 1}, xgboost.DMatrix(X, y, weight=weights), 5, obj=loss)
+    ours_only |= {"softmax_hessian": "error"} if "num_class" in options else {}
+    theirs = xgboost.train(options | {"nthread": 1}, xgboost.DMatrix(X, y, weight=weights), 5)
     ours = daskboost.train(X, y, sample_weight=weights, n_estimators=5, **options, **ours_only)
 
     expected = theirs.predict(xgboost.DMatrix(X))
