@@ -14,7 +14,7 @@ from daskboost.boosting.fit import fit, prepare
 from daskboost.boosting.progress import Display
 from daskboost.boosting.search import search
 from daskboost.boosting.stopping import check_validation
-from daskboost.boosting.warming import compile_while_reading
+from daskboost.boosting.warming import assisted, compile_while_reading
 from daskboost.data.containers import is_cube, is_dict, is_instance
 from daskboost.data.dataset import Dataset
 from daskboost.data.inputs.execution import Executor, find_client
@@ -115,7 +115,7 @@ def train(
     if is_searched and not isinstance(X, Dataset):  # The binned rows are kept beside each fit's own.
         checked = with_shared_memory(checked, client, 2)
     watching = Executor.of(checked, client).watching(any(given.is_lazy for given in sets))
-    with watching, Display(checked.verbose, client) as display:
+    with watching, assisted(X, checked), Display(checked.verbose, client) as display:
         sets = prepared_sets(sets, checked, client, initial, display)
         with reading_options(checked) as for_reading:
             datasets = [as_dataset(sets[0], None, for_reading, client, initial, display)]

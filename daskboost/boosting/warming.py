@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,19 @@ import numpy as np
 from daskboost.boosting.fit import fit
 from daskboost.boosting.progress import Display
 from daskboost.data.dataset import Dataset
+from daskboost.growth.stages import is_never_compiled
+from daskboost.model.forest import Forest
 from daskboost.model.model import Model
+from daskboost.model.predict.by_block import BlockPredictor
+from daskboost.model.predict.packed_nodes import pack_nodes
+from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.options import FLAG, Options, check_argument
+from daskboost.runtime.assistants import assistants, offer
+from daskboost.runtime.threads import resolve_threads
 
 _SHAPE = 3000, 8
 _ROWS_WORTH_OVERLAP = 1_000_000  # Fewer are read before much could be compiled.
+_MOST_ASSISTANTS = 3  # The engine has that many large subroutines.
 _ORDINARY = "reg:squarederror", "binary:logistic", "multi:softprob"
 
 
@@ -44,6 +52,24 @@ def warm_up(client: Any = None, *, for_workers: bool = False) -> None:
             X, model = _small_fit(objective, has_categories, runner, dtype)
         for rows in X, X[:1]:
             model.predict(rows)
+
+
+@contextlib.contextmanager
+def assisted(X: Any, options: Options) -> Iterator[None]:
+    """Lend a fit's other cores to compiling, should it need any."""
+    with assistants(min(resolve_threads(options.n_jobs) - 1, _MOST_ASSISTANTS)):
+        # In a first fit they have nothing else to do until the rows are binned, and a prediction is likely to follow.
+        if options.tree_method != "exact" and is_never_compiled():
+            offer(functools.partial(_predict_with_a_stump, getattr(X, "dtype", None) == np.float32))
+        yield
+
+
+def _predict_with_a_stump(is_single: bool) -> None:
+    nodes = np.zeros(3, NODE)
+    nodes["feature"], nodes["left"] = (0, LEAF, LEAF), (1, LEAF, LEAF)
+    forest = Forest.of([Round((Tree(nodes, np.empty(0, np.int32), 0),))])
+    X = np.zeros((2, 2), np.float32 if is_single else np.float64)
+    BlockPredictor(forest, pack_nodes(forest, np.zeros(2, np.int64))).add_margins(X, np.zeros((2, 1)))
 
 
 def compile_while_reading(client: Any, X: Any, options: Options, n_rows: int) -> None:

@@ -37,6 +37,7 @@ from daskboost.histograms.dense import build_dense, tile_of_thread
 from daskboost.histograms.fixed_point import FixedPoint
 from daskboost.histograms.pool import BatchLimit, PoolSlots, plan_tasks
 from daskboost.runtime.jit import helper, kernel, subroutine
+from daskboost.runtime.numba_internals import awaits_first_entry
 from daskboost.runtime.threads import run_in_threads
 from daskboost.runtime.work_queue import (
     abandon,
@@ -115,6 +116,11 @@ def run_stages(
     n_threads = batch.n_threads if is_shared else 1
     run_in_threads(join, range(n_threads), n_threads)
     return int(batch.progress[0]["stage"])
+
+
+def is_never_compiled() -> bool:
+    """Say whether the cache on disk still awaits this kernel, for any kind of data."""
+    return awaits_first_entry(_run)
 
 
 @kernel

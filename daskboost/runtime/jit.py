@@ -16,7 +16,15 @@ from typing import Any
 import numba
 import numpy as np
 
-from daskboost.runtime.numba_internals import CALLED_FROM_KERNELS, CALLED_FROM_PYTHON, cache_on_disk, ignoring_literals
+from daskboost.runtime.assistants import offer
+from daskboost.runtime.numba_internals import (
+    CALLED_FROM_KERNELS,
+    CALLED_FROM_PYTHON,
+    INLINED,
+    cache_on_disk,
+    called_by_symbol,
+    ignoring_literals,
+)
 
 _PACKAGE = Path(__file__).parents[1]
 _OWN_IMPORT = re.compile(r"^from daskboost\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
@@ -26,7 +34,11 @@ _FLAGS = {"nogil": True, "error_model": "numpy"}
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls and that creates no arrays. Views are fine."""
-    dispatcher = _njit(function, **_FLAGS, **CALLED_FROM_PYTHON)
+    return _cached(function, CALLED_FROM_PYTHON)
+
+
+def _cached(function: Callable[..., Any], flags: dict[str, Any]) -> Any:
+    dispatcher = _njit(function, forceinline=False, **_FLAGS, **flags)  # Unstated, it is inherited from a caller.
     cache_on_disk(dispatcher, _digest_with_imports(Path(function.__code__.co_filename)))
     dispatcher.compile = functools.partial(_with_old_objects_frozen, dispatcher.compile)
     return dispatcher
@@ -45,13 +57,15 @@ def _with_old_objects_frozen(compile_signature: Callable[[Any], Any], signature:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call, and inline it there."""
-    return ignoring_literals(_njit(function, forceinline=True, **_FLAGS, **CALLED_FROM_KERNELS))
+    return ignoring_literals(_njit(function, **_FLAGS, **INLINED))
 
 
 def subroutine(function: Any) -> Any:
-    """Like `helper`, but called rather than inlined. Given a kernel, it spares compiling that one's entry point."""
-    function = getattr(function, "py_func", function)  # Left unstated, `forceinline` would be inherited from a caller.
-    return ignoring_literals(_njit(function, forceinline=False, **_FLAGS, **CALLED_FROM_KERNELS))
+    """Like `helper`, but called rather than inlined, and so compiled and cached once for all its callers.
+
+    Given a kernel, it spares compiling that one's entry point.
+    """
+    return called_by_symbol(_cached(getattr(function, "py_func", function), CALLED_FROM_KERNELS), offer)
 
 
 def as_writable_contiguous(array: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from daskboost.histograms.bundling import MOST_JOINT_CODES
 from daskboost.histograms.fixed_point import FixedPoint, pack_rows
 from daskboost.histograms.shard_view import INT64S, SHARD_VIEW, UINT32S, view_at
 from daskboost.runtime.intrinsics import array_at, permute8
-from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.jit import helper, kernel, subroutine
 from daskboost.runtime.randomness import uniform
 from daskboost.runtime.scratch import thread_scratch
 
@@ -258,8 +258,8 @@ def _spread(entry_rows: np.ndarray, entry_codes: np.ndarray, rows: np.ndarray, m
         column[row] = entry_codes[low] & mask if entry_rows[low] == row else 0
 
 
-@kernel
-def apply_splits(
+@subroutine
+def _apply_splits(
     address: int,
     splits: Splits,
     code_type: np.ndarray,
@@ -319,12 +319,21 @@ def prepare_rows(
         row_ids = array_at(UINT32S, shard.row_ids, (shard.n_rows * (shard.row_ids != 0),))
         pack_rows(array_at(INT64S, shard.gradients, (shard.n_outputs, shard.n_rows)), shard.first_row, row_ids, scale)
         shard.is_packed = 1
-    apply_splits(address, splits, code_format.code_type, code_format.digits, code_format.absent_codes, scratch)
+    _apply_splits(address, splits, code_format.code_type, code_format.digits, code_format.absent_codes, scratch)
 
 
 @kernel
-def add_to_leaves(address: int, leaves: np.ndarray, values: np.ndarray, margins: np.ndarray) -> None:
-    """Add ``values[i]`` to the margins of a partition's rows in node ``leaves[i]``, unless that is -1."""
+def add_to_leaves(
+    address: int,
+    splits: Splits,
+    code_format: CodeFormat,
+    scratch: PartitionScratch,
+    leaves: np.ndarray,
+    values: np.ndarray,
+    margins: np.ndarray,
+) -> None:
+    """Add ``values[i]`` to the margins of the rows that the splits take to node ``leaves[i]``, unless that is -1."""
+    _apply_splits(address, splits, code_format.code_type, code_format.digits, code_format.absent_codes, scratch)
     order, ranges = _arrays_of(view_at(address))
     for i in range(len(leaves)):
         if leaves[i] >= 0 and ranges[leaves[i], 0] < ranges[leaves[i], 1]:

@@ -18,7 +18,6 @@ from daskboost.shards.partition import (
     RowSampling,
     Splits,
     add_to_leaves,
-    apply_splits,
     fill_roots,
     sample_roots,
 )
@@ -236,10 +235,7 @@ class RowState:
             self._describe(order=order.ctypes.data)
         if self.partitioned_round != number:  # The trees were not grown here, or their partitions have been reused.
             self.start_partitions(-1)
-        code_type, digits, absent_codes = self.code_format
+        scratch = PartitionScratch.of_thread(self.n_rows)
         for partition in self._partitions:
             partition.reserve(splits)
-            apply_splits(
-                partition.address, splits, code_type, digits, absent_codes, PartitionScratch.of_thread(self.n_rows)
-            )
-            add_to_leaves(partition.address, leaves, values, margins)
+            add_to_leaves(partition.address, splits, self.code_format, scratch, leaves, values, margins)
