@@ -70,8 +70,10 @@ class Driver(Booster):
     def boost(self) -> Record:
         n_trees = self.options.num_parallel_tree
         starts, step_sizes = zip(*(self._add_trees() for _ in range(n_trees)), strict=True)
-        trees = tuple(tree for finished in self._rounds[-n_trees:] for tree in finished.trees)
-        return self._keep_and_measure(Record(replace(self._rounds[-1], trees=trees), starts, step_sizes[-1], {}))
+        whole = self._rounds[-1]
+        if n_trees > 1:
+            whole = replace(whole, trees=tuple(tree for layer in self._rounds[-n_trees:] for tree in layer.trees))
+        return self._keep_and_measure(Record(whole, starts, step_sizes[-1], {}))
 
     def _add_trees(self) -> tuple[RoundStart, float]:
         """Grow one tree for each output, and put them in the journal. Return their start and their step size."""

@@ -10,9 +10,10 @@ from daskboost.growth.column_sampling import ColumnSampler
 from daskboost.growth.dense import DenseFormat
 from daskboost.growth.frontier import Frontier
 from daskboost.growth.sparse import SparseFormat
-from daskboost.growth.stages import Searching, TreeState, run_stages
+from daskboost.growth.stages import Searching, TreeState, fresh_kernel, run_stages
 from daskboost.histograms.pool import TASK, PoolLimits
 from daskboost.options import ResolvedOptions
+from daskboost.runtime.numba_internals import FixedTypes
 from daskboost.shards.journal import Journal, RoundStart, bundling_in
 from daskboost.shards.shard import FitConfig, Shard, init_all_roots
 from daskboost.splitting.finder import SearchWorkspace, SplitCandidates, SplitFinder, TopColumns
@@ -80,6 +81,7 @@ class TreeEngine:
             self.format = DenseFormat(layout, bundling, n_threads, share)
         self._workspaces = [SearchWorkspace.of(layout, options) for _ in range(n_threads)]
         self._n_lanes = 0
+        self._kernel: FixedTypes | None = None
 
         n_right_codes, n_masked = (
             self._workspaces[0].categorical.most_right_codes(),
@@ -98,7 +100,7 @@ class TreeEngine:
 
     def replace_shards(self, shards: Sequence[Shard]) -> None:
         """Build from these from the next round on. They are another sample of about as many rows."""
-        self._shards = shards
+        self._shards, self._kernel = shards, fresh_kernel()
         self.format.share = self.format.share._replace(n_shards=len(shards), n_rows=sum(s.n_rows for s in shards))
         self._batch = self._batch.with_room(len(shards))
 
@@ -107,6 +109,8 @@ class TreeEngine:
         scale = current.criteria.scale
         if len(scale.lanes) != self._n_lanes:
             self.pool, self._n_lanes = self.format.make_pool(self.limits.pool, scale), len(scale.lanes)
+            # The types of histograms that come from elsewhere are not this engine's to vouch for.
+            self._kernel = fresh_kernel() if self._shards else None
         self.pool.clear()
         self._limit = self.format.begin_round(current.columns, scale, len(self._batch.tasks), self.limits.batch_bytes)
         self._node_sampler = self.sampler.for_nodes(current.start.number)
@@ -137,7 +141,7 @@ class TreeEngine:
         frontier, scale, self._progress["stop"] = self.frontier, self.round.criteria.scale, stop
         while True:
             trees = TreeState(frontier.arrays, frontier.policy, self.pool, self._limit)
-            searching = Searching(trees, self._node_sampler, self._finder_for)
+            searching = Searching(trees, self._node_sampler, self._finder_for, self._kernel)
             is_shared = bool(self._shards) or self._progress["stage"] == SEARCH
             stage = run_stages(
                 self._batch, scale, self.format.buffers, self._shards, frontier.arrays.splits, searching, is_shared

@@ -37,7 +37,7 @@ from daskboost.histograms.dense import build_dense, tile_of_thread
 from daskboost.histograms.fixed_point import FixedPoint
 from daskboost.histograms.pool import BatchLimit, PoolSlots, plan_tasks
 from daskboost.runtime.jit import helper, kernel, subroutine
-from daskboost.runtime.numba_internals import awaits_first_entry
+from daskboost.runtime.numba_internals import FixedTypes, awaits_first_entry
 from daskboost.runtime.threads import run_in_threads
 from daskboost.runtime.work_queue import (
     abandon,
@@ -75,6 +75,11 @@ class Searching(NamedTuple):
     trees: TreeState | None = None
     sampler: NodeColumnSampler | None = None
     finder_for: Callable[[int], SplitFinder | None] = lambda thread: None
+    kernel: FixedTypes | None = None  # From `fresh_kernel`, if the types of all arguments last for several calls.
+
+
+def fresh_kernel() -> FixedTypes:
+    return FixedTypes(_run)
 
 
 def run_stages(
@@ -96,7 +101,7 @@ def run_stages(
     addresses = np.array([shard.partition.address for shard in shards], np.int64)
     most_rows = max([shard.n_rows for shard in shards], default=0)
     dense, sparse = (buffers, None) if isinstance(buffers, DenseBuffers) else (None, buffers)
-    trees, sampler, finder_for = searching
+    trees, sampler, finder_for, run = *searching[:3], searching.kernel or fresh_kernel()
 
     def join(thread: int) -> None:
         rows = None
@@ -105,7 +110,7 @@ def run_stages(
             rows = ShardRows(addresses, splits, shards[0].code_format, tile_of_thread(), scratch)
         try:
             while is_open(batch.queue):
-                _run(thread, batch, scale, rows, dense, sparse, trees, sampler, finder_for(thread))
+                run(thread, batch, scale, rows, dense, sparse, trees, sampler, finder_for(thread))
                 if is_open(batch.queue):  # This thread gave up waiting for one long item, and should not miss the rest.
                     time.sleep(_NAP_SECONDS)
         except BaseException:

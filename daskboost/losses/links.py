@@ -20,12 +20,17 @@ class Link(enum.Enum):
     LOG = enum.auto()
     SOFTMAX = enum.auto()
 
+    __hash__ = object.__hash__  # An enum's own runs Python, for each prediction.
+
     def response(self, margins: np.ndarray) -> np.ndarray:
         """Return responses in the shape of `margins`, which is (n_rows, n_classes) for softmax."""
-        if self is Link.IDENTITY:
+        if (write := _RESPONSES.get(self)) is None:
             return margins
-        out, shape = np.empty(margins.shape), margins.shape if self is Link.SOFTMAX else -1
-        _RESPONSES[self](np.ascontiguousarray(margins, np.float64).reshape(shape), out.reshape(shape))
+        margins, out = np.ascontiguousarray(margins, np.float64), np.empty(margins.shape)
+        if out.ndim == 1 or write is _softmax:
+            write(margins, out)
+        else:
+            write(margins.ravel(), out.ravel())
         return out
 
     def margin(self, responses: np.ndarray) -> np.ndarray:

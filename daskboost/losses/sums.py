@@ -25,13 +25,16 @@ def exact_sum(values: np.ndarray, weights: np.ndarray | None = None) -> int:
     """Return the total of `values`, each times its weight. A value of weight 0 is skipped, even if it is NaN."""
     places = np.zeros(N_PLACES, np.int64)
     add_to_places(np.ascontiguousarray(values, np.float64).ravel(), weights, scratch_floats("sums", TILE), places)
-    return total_of(places)
+    return totals_of(places[None])[0]
 
 
-def total_of(places: np.ndarray) -> int:
-    """Return the total whose digits `add_to_places` has written."""
-    used = (places != 0).nonzero()[0]
-    return sum(digit << place for digit, place in zip(places[used].tolist(), used.tolist(), strict=True))
+def totals_of(places: np.ndarray) -> list[int]:
+    """Return the totals whose digits `add_to_places` has written to the rows of `places`."""
+    totals, digits = [0] * len(places), places.ravel()
+    used = (digits != 0).nonzero()[0]
+    for index, digit in zip(used.tolist(), digits[used].tolist(), strict=True):
+        totals[index // N_PLACES] += digit << index % N_PLACES
+    return totals
 
 
 def weighted_totals(values: np.ndarray, weights: np.ndarray | None) -> tuple[int, int]:

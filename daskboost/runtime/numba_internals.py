@@ -18,6 +18,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import llvmlite.binding
 import numba
+from numba._dispatcher import compute_fingerprint
 from numba.core import cgutils
 from numba.core.caching import InTreeCacheLocator, NullCache, UserProvidedCacheLocator, UserWideCacheLocator
 from numba.core.compiler import Compiler, CompileResult
@@ -188,6 +189,28 @@ def ignoring_literals(dispatcher: Any) -> Any:
     return dispatcher
 
 
+class FixedTypes:
+    """Calls a kernel whose arguments keep their types, which Numba would take up to 35 microseconds a call to find.
+
+    Where bounds are checked, so is that promise.
+    """
+
+    _entry_points: ClassVar[dict[tuple[Any, bytes], Any]] = {}
+
+    def __init__(self, dispatcher: Any) -> None:
+        self._dispatcher, self._entry_point = dispatcher, None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._entry_point is None or numba.config.BOUNDSCHECK:  # type: ignore[attr-defined]
+            key = self._dispatcher, compute_fingerprint(arguments)
+            if key not in self._entry_points:
+                self._entry_points[key] = self._dispatcher.compile(tuple(map(numba.typeof, arguments)))
+            if self._entry_point not in (None, self._entry_points[key]):
+                raise TypeError(f"The arguments of {self._dispatcher.__name__} have changed their types.")
+            self._entry_point = self._entry_points[key]
+        return self._entry_point(*arguments)
+
+
 def cache_on_disk(dispatcher: Any, sources: str) -> None:
     """Cache a kernel's compiled code under the digest of its `sources`."""
     dispatcher._cache = cache = _KernelCache(dispatcher.py_func, f"{sources} {sorted(dispatcher.targetoptions)}")
@@ -244,7 +267,8 @@ class _KernelCache(NullCache):
         for folder in self._folders:
             with suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
-                return tempfile.TemporaryFile(dir=folder).close() is None
+                tempfile.TemporaryFile(dir=folder).close()
+                return True
         return False
 
     def load_overload(self, signature: Any, context: Any) -> Any:

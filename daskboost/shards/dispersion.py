@@ -11,7 +11,7 @@ import numpy as np
 
 from daskboost.losses.base import Reduce, Rows
 from daskboost.losses.objectives import Objective
-from daskboost.losses.sums import N_PLACES, ONE, TILE, add_to_places, add_totals, ratio, total_of
+from daskboost.losses.sums import N_PLACES, ONE, TILE, add_to_places, add_totals, ratio, totals_of
 from daskboost.runtime.jit import kernel
 from daskboost.runtime.randomness import mix
 from daskboost.runtime.scratch import scratch_floats
@@ -46,7 +46,7 @@ class Moments(NamedTuple):
         places = np.zeros((5 if len(weights) else 3, N_PLACES), np.int64)
         tiles = scratch_floats("moments", 6 * TILE).reshape(6, TILE)
         n_terms = _sum_moments(derivatives, weights, first_row, stride, key, tiles, places)
-        gradients, noise, hessians, *of_all_rows = map(total_of, places)
+        gradients, noise, hessians, *of_all_rows = totals_of(places)
         squares, terms = of_all_rows or (noise, n_terms * ONE)
         return cls(terms, gradients, squares, hessians, noise)
 
@@ -111,8 +111,14 @@ def _sum_moments(
     for output in range(len(derivatives)):
         flat = derivatives[output].reshape(-1)
         for first_run in range(first_row // stride, stop_run, TILE):
-            n = 0
-            for run in range(first_run, min(first_run + TILE, stop_run)):
+            n, stop = 0, min(first_run + TILE, stop_run)
+            if stride == 1 and not len(weights):  # Spelled apart, since this vectorises.
+                pairs, n = flat[2 * (first_run - first_row) :], stop - first_run
+                for i in range(n):
+                    gradient, hessian = np.float64(pairs[np.uint64(2 * i)]), pairs[np.uint64(2 * i + 1)]
+                    gradients[i], squares[i], hessians[i] = gradient, gradient * gradient, hessian
+                    n_terms += hessian != 0
+            for run in range(first_run + n, stop):
                 offset = (mix(key, run) & 0xFFFFFFFF) * stride >> 32 if stride > 1 else 0
                 row = run * stride + offset - first_row
                 if 0 <= row < n_rows:  # The first and last runs may reach into other shards.

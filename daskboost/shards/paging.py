@@ -140,7 +140,8 @@ class Pager:
             stored = self._open(paged, names, is_behind)
             wide = {name: stored[name].astype(_WIDE_TYPES[name], copy=False) for name in _WIDE_TYPES.keys() & stored}
             shard.attach(ShardArrays(**stored | wide))
-        before, order_version, differentiated_round = shard.arrays, shard.order_version, shard.differentiated_round
+            order_version, differentiated_round = shard.order_version, shard.differentiated_round
+        before = shard.arrays
         try:
             yield
         finally:

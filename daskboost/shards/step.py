@@ -4,7 +4,7 @@ import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple, Protocol
 
 from daskboost.runtime.threads import run_in_threads
@@ -81,8 +81,12 @@ class StepContext:
         """
         if self.in_memory and min(self.n_threads, len(self.shards)) <= 1:
             return [function(shard, 0) for shard in self.shards]
-        groups = [[shard] for shard in self._in_file_order()]
-        return self._map(lambda group, thread: function(group[0], thread), groups, needs)
+
+        def call(shard: Shard, thread: int) -> Any:
+            with self._paged_in(shard, needs):
+                return function(shard, thread)
+
+        return self._map(call, self._in_file_order())
 
     def map_groups(self, function: Callable[[list[Shard], int], Any], needs: Needs) -> list[Any]:
         """Do as `map` does, but with as many shards in each call as a thread may have paged in."""
@@ -96,29 +100,35 @@ class StepContext:
                 room = most_bytes
             groups[-1].append(shard)
             room -= shard.n_bytes
-        return self._map(function, groups, needs)
+
+        def call(group: list[Shard], thread: int) -> Any:
+            with ExitStack() as paged_in:
+                for shard in group:
+                    paged_in.enter_context(self._paged_in(shard, needs))
+                return function(group, thread)
+
+        return self._map(call, groups)
+
+    def _paged_in(self, shard: Shard, needs: Needs | None) -> AbstractContextManager[None]:
+        return self._store.pager.paged_in(shard, needs and needs(shard), shard.is_behind(self.journal))
 
     def _in_file_order(self) -> list[Shard]:
         """What the system reads ahead of one shard then belongs to the next."""
         return self.shards if self.in_memory else sorted(self.shards, key=lambda s: s.paged.serial if s.paged else 0)
 
-    def _map(self, function: Callable[[list[Shard], int], Any], groups: list[list[Shard]], needs: Needs | None) -> list:
-        n_threads, pager = min(self.n_threads, len(groups)), self._store.pager
+    def _map(self, function: Callable[[Any, int], Any], items: Sequence[Any]) -> list[Any]:
+        n_threads = min(self.n_threads, len(items))
         idle = list(reversed(range(n_threads)))
-        pager.begin_pass()
+        self._store.pager.begin_pass()
 
-        def call(group: list[Shard]) -> Any:
+        def call(item: Any) -> Any:
             thread = idle.pop()
             try:
-                with ExitStack() as paged_in:
-                    for shard in group:
-                        names = needs and needs(shard)
-                        paged_in.enter_context(pager.paged_in(shard, names, shard.is_behind(self.journal)))
-                    return function(group, thread)
+                return function(item, thread)
             finally:
                 idle.append(thread)
 
-        return run_in_threads(call, groups, n_threads)
+        return run_in_threads(call, items, n_threads)
 
     def by_voter(self) -> list[StepContext]:
         """Return a context for each voter that has rows here."""

@@ -77,8 +77,9 @@ def _read_sparse(X: Any, missing: float) -> Any:
 
 def read_only(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     """Return a contiguous, read-only view, so that writable inputs do not make kernels compile a second time."""
-    view = np.require(array, dtype, ("C", "A")).view()
-    view.flags.writeable = False
+    array = np.asarray(array, dtype, "C")
+    view = array.view() if array.flags.aligned else array.copy()
+    view.setflags(write=False)
     return view
 
 
@@ -105,7 +106,7 @@ class FlatMatrix(NamedTuple):
 def flatten(matrix: np.ndarray) -> FlatMatrix:
     """Return a flat view of a matrix in any memory order, so that one compiled kernel serves every order."""
     if matrix.flags.c_contiguous or not matrix.flags.aligned or min(matrix.strides) <= 0:
-        return FlatMatrix(read_only(matrix).reshape(-1), matrix.shape[1], 1)
+        return FlatMatrix(read_only(matrix).ravel(), matrix.shape[1], 1)
     row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
     length = (matrix.shape[0] - 1) * row_step + (matrix.shape[1] - 1) * column_step + 1
     flat = np.lib.stride_tricks.as_strided(matrix, (length,), (matrix.itemsize,), writeable=False)
