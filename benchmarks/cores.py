@@ -12,6 +12,7 @@ import daskboost
 from benchmarks.harness import Contender, measure_in_fork
 from benchmarks.problems import Source, dense
 from benchmarks.workloads import COMMON, TREES
+from daskboost.runtime.numba_internals import FixedTypes
 
 _OPTIONS = COMMON | TREES["depth6"] | {"n_estimators": 21, "defaults": "plain", "verbose": False}
 
@@ -26,8 +27,10 @@ def _time_kernels():
         spent.append(time.thread_time() - start)
         return result
 
+    FixedTypes.__call__ = lambda *arguments, call=FixedTypes.__call__: timed(call, *arguments)
     for module in [module for name, module in sys.modules.items() if name.startswith("daskboost.")]:
-        vars(module).update({name: partial(timed, own) for name, own in vars(module).items() if is_jitted(own)})
+        own = {name: kernel for name, kernel in vars(module).items() if is_jitted(kernel) and name != "_run"}
+        vars(module).update({name: partial(timed, kernel) for name, kernel in own.items()})
     return spent
 
 

@@ -25,7 +25,7 @@ from daskboost.translation import translate_options
 if TYPE_CHECKING:
     from daskboost.estimators import DaskBoostClassifier, DaskBoostRanker, DaskBoostRegressor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ConsecutiveGeneralityLoss",

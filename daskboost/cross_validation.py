@@ -24,6 +24,7 @@ from daskboost.boosting.fit import final_report, open_booster, prepare
 from daskboost.boosting.progress import Display, ModelAfter
 from daskboost.boosting.rounds import run_rounds
 from daskboost.boosting.stopping import chooses_round
+from daskboost.boosting.warming import assisted
 from daskboost.data.block import Block
 from daskboost.data.dataset import Dataset
 from daskboost.data.folds import (
@@ -116,7 +117,12 @@ def cv(
     given = Given(X, y, sample_weight, base_margin, qid, groups, None if splitter else folds)
     client = client_for([given], checked)
     executor = Executor.of(checked, client)
-    with executor.watching(given.is_lazy), Display(checked.verbose, client) as display, ExitStack() as open_folds:
+    with (
+        executor.watching(given.is_lazy),
+        assisted(X, checked),
+        Display(checked.verbose, client) as display,
+        ExitStack() as open_folds,
+    ):
         # One share is for the binned rows. How many folds an array has is not known yet.
         reading = with_shared_memory(checked, client, n_folds + 1)
         (given,) = prepared_sets([given], reading, client, None, display)

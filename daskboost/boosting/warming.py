@@ -20,11 +20,13 @@ from daskboost.model.predict.packed_nodes import pack_nodes
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.options import FLAG, Options, check_argument
 from daskboost.runtime.assistants import assistants, offer
+from daskboost.runtime.memory import memory_budget
 from daskboost.runtime.threads import resolve_threads
 
 _SHAPE = 3000, 8
 _ROWS_WORTH_OVERLAP = 1_000_000  # Fewer are read before much could be compiled.
 _MOST_ASSISTANTS = 3  # The engine has that many large subroutines.
+_BUDGET_PER_ASSISTANT = 2**29  # Each takes about half of this.
 _ORDINARY = "reg:squarederror", "binary:logistic", "multi:softprob"
 
 
@@ -47,17 +49,23 @@ def warm_up(client: Any = None, *, for_workers: bool = False) -> None:
             list(monitor.finished(tasks))
         return
     runners = ["threads", "graph"] if for_workers else ["threads"]
-    for objective, has_categories, dtype in itertools.product(_ORDINARY, [False, True], [np.float32, np.float64]):
-        for runner in runners:
-            X, model = _small_fit(objective, has_categories, runner, dtype)
-        for rows in X, X[:1]:
-            model.predict(rows)
+    with assisted(None, Options()):
+        for objective, has_categories, dtype in itertools.product(_ORDINARY, [False, True], [np.float32, np.float64]):
+            for runner in runners:
+                X, model = _small_fit(objective, has_categories, runner, dtype)
+            for rows in X, X[:1]:
+                model.predict(rows)
 
 
 @contextlib.contextmanager
 def assisted(X: Any, options: Options) -> Iterator[None]:
     """Lend a fit's other cores to compiling, should it need any."""
-    with assistants(min(resolve_threads(options.n_jobs) - 1, _MOST_ASSISTANTS)):
+
+    def most() -> int:
+        affordable = memory_budget(options.memory_limit) // _BUDGET_PER_ASSISTANT
+        return min(resolve_threads(options.n_jobs) - 1, affordable, _MOST_ASSISTANTS)
+
+    with assistants(most):
         # In a first fit they have nothing else to do until the rows are binned, and a prediction is likely to follow.
         if options.tree_method != "exact" and is_never_compiled():
             offer(functools.partial(_predict_with_a_stump, getattr(X, "dtype", None) == np.float32))

@@ -23,9 +23,9 @@ Job = Callable[[], Any]  # It can be pickled.
 
 
 class _Assistants:
-    """Processes that take jobs in turn. One is started for each job, until there are `most`."""
+    """Processes that take jobs in turn. One is started for each job, until there are ``most()``."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: Callable[[], int]) -> None:
         self._most = most
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._started: list[tuple[subprocess.Popen, threading.Thread]] = []
@@ -34,7 +34,7 @@ class _Assistants:
     def take(self, job: Job) -> None:
         self._jobs.put(job)
         with self._lock, contextlib.suppress(OSError):  # There may be no room for another process.
-            if len(self._started) < self._most:
+            if len(self._started) < self._most():
                 process = _start()
                 feeder = threading.Thread(target=self._feed, args=(process,), name="daskboost-assistant", daemon=True)
                 self._started.append((process, feeder))
@@ -49,7 +49,7 @@ class _Assistants:
 
     def dismiss(self) -> None:
         with self._lock:
-            self._most = 0
+            self._most = lambda: 0
         for process, _ in self._started:
             process.kill()
             self._jobs.put(None)
@@ -61,8 +61,8 @@ _on_call: list[_Assistants] = []  # Those of each fit in progress. Only the firs
 
 
 @contextlib.contextmanager
-def assistants(most: int) -> Iterator[None]:
-    """Allow this many assistants until the block ends."""
+def assistants(most: Callable[[], int]) -> Iterator[None]:
+    """Allow assistants until the block ends. `most` is asked how many only when there is something to compile."""
     _on_call.append(own := _Assistants(most))
     try:
         yield

@@ -1,8 +1,8 @@
 """Every use of Numba's private parts. `tests/runtime/test_numba_internals.py` names what each of them assumes.
 
-They buy two things: a cache that is shared and never stale, and less compiling. A first fit would compile for about a
-quarter longer without either of `_Lean` and `_ForLinking`. Reference counts would add 15%, and slow small fits as much.
-Leaving the code that unpacks arguments unoptimised would save 5% more, but slows single rows and small fits by 4%.
+They buy a cache that is shared and never stale, less compiling, and compiling in several processes. A first fit would
+compile for about a quarter longer without either of `_Lean` and `_ForLinking`. Reference counts would add 15%, and slow
+small fits as much.
 """
 
 import hashlib
@@ -24,10 +24,12 @@ from numba.core.caching import InTreeCacheLocator, NullCache, UserProvidedCacheL
 from numba.core.compiler import Compiler, CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.core.types import unliteral
 
 _MOST_WAITING_SECONDS = 60
-_MOST_UNPACKING_BLOCKS = 100  # Longer code to unpack a kernel's arguments takes a second to optimise, to gain little.
+# Longer code to unpack a kernel's arguments is left unoptimised. For all kernels, that would slow single rows by 4%.
+_MOST_UNPACKING_BLOCKS = 100
 
 # Numba's passes for what no kernel has: closures, array expressions, `with`, and loops over tuples of mixed types.
 _UNUSED_PASSES = frozenset(
@@ -273,7 +275,7 @@ class _KernelCache(NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Return what is cached, or what another process is just compiling. With None, this one holds the claim."""
-        context.refresh()
+        rtsys.initialize(context)  # Numba's own cache also loads all that compiling needs, which takes half a second.
         name = self.name(signature)
         if (stored := self._read(name)) is None:
             self._claim(name)

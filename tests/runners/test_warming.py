@@ -28,6 +28,22 @@ def test_after_the_command_ordinary_use_compiles_nothing():
     assert subprocess.check_output([sys.executable, "-c", ORDINARY_USE], text=True).strip() == "[]"
 
 
+STUMP_THEN_MODEL = """
+import numpy as np, daskboost
+from daskboost.boosting.warming import _predict_with_a_stump
+from daskboost.model.predict.by_block import _add_shallow_trees
+X = np.random.default_rng(1).normal(size=(1000, 4))
+_predict_with_a_stump(False)
+print(len(_add_shallow_trees.signatures))
+daskboost.train(X, X[:, 0]).predict(X)
+print(len(_add_shallow_trees.signatures))
+"""
+
+
+def test_what_an_assistant_compiles_for_prediction_is_what_a_model_then_needs():
+    assert subprocess.check_output([sys.executable, "-c", STUMP_THEN_MODEL], text=True).split() == ["1", "1"]
+
+
 def test_workers_get_their_kernels_while_the_rows_are_read_or_when_asked(monkeypatch):
     monkeypatch.setattr("daskboost.boosting.warming._ROWS_WORTH_OVERLAP", 1)
     X = da.random.default_rng(0).random((4000, 3), chunks=(1000, 3))

@@ -18,14 +18,14 @@ from numba.core.registry import cpu_target
 
 import daskboost
 from daskboost.runtime.jit import helper, kernel, subroutine
-from daskboost.runtime.numba_internals import _UNUSED_PASSES, CALLED_FROM_PYTHON
+from daskboost.runtime.numba_internals import _UNUSED_PASSES, CALLED_FROM_PYTHON, FixedTypes
 
 PACKAGE = Path(daskboost.__file__).parent
 
 
 def test_no_other_module_reaches_into_numba():
     """`numba.core.cgutils` is part of the documented way to write an intrinsic."""
-    private = re.compile(r"numba\.core(?! import cgutils)|_nrt|\._cache\b")
+    private = re.compile(r"numba\.core(?! import cgutils)|numba\._|_nrt|\._cache\b")
     assert [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())] == ["numba_internals.py"]
 
 
@@ -45,7 +45,7 @@ def test_a_code_library_optimises_each_new_module_in_a_method_that_can_be_replac
     assert "_optimize_functions" in CPUCodeLibrary.add_llvm_module.__code__.co_names
 
 
-def test_functions_that_stop_at_llvm_code_link_into_a_caller_inlined_or_not():
+def test_a_helper_stops_at_llvm_code_and_is_inlined_and_a_subroutine_is_called_by_its_symbol():
     @helper
     def inlined_part(x):
         return x + 1
@@ -71,6 +71,17 @@ def test_the_flag_that_turns_reference_counting_off_is_honoured():
         kernel(lambda n: np.zeros(n))(3)
 
 
+def test_a_fingerprint_tells_types_apart_and_an_entry_point_can_be_called_directly(monkeypatch):
+    total = kernel(lambda pair: pair[0][0] + pair[1])
+    for dtype in np.float32, np.int64, np.float32:
+        fixed = FixedTypes(total)
+        assert [fixed((np.full(2, 3, dtype), n)) for n in (1, 2)] == [4, 5]
+    assert len(total.signatures) == 2
+    monkeypatch.setattr(numba.config, "BOUNDSCHECK", True)
+    with pytest.raises(TypeError, match="changed their types"):
+        fixed((np.full(2, 3, np.int64), 1))
+
+
 def run_python(code, folder, **environment):
     """What the code prints, in a new process."""
     inherited = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
@@ -87,7 +98,7 @@ def small_package(tmp_path):
     package = tmp_path / "daskboost"
     (package / "deep").mkdir(parents=True)
     (package / "runtime").mkdir()
-    for name in ("jit.py", "numba_internals.py"):
+    for name in ("jit.py", "numba_internals.py", "assistants.py"):
         shutil.copy(PACKAGE / "runtime" / name, package / "runtime")
     sources = {
         "__init__": "",
@@ -106,6 +117,55 @@ def test_a_kernel_is_cached_until_anything_that_it_reaches_changes(small_package
     inner = small_package / "deep/inner.py"
     inner.write_text(inner.read_text().replace("return 1", "return 2"))
     assert run_python(CALL, small_package.parent) == "2 0"
+
+
+SUBROUTINES = """
+from daskboost.runtime.jit import kernel, subroutine
+@subroutine
+def doubled(x): return 2 * x
+@subroutine
+def store(out, x) -> None: out[0] = doubled(x)
+@kernel
+def call(out): store(out, 21)
+"""
+# It prints the result, and what this process compiled. Its own compiling waits for the first argument to come true.
+CALL_SUBROUTINES = """
+import numba, numpy, pathlib, psutil, time
+from daskboost.calls import call
+from daskboost.runtime.assistants import assistants
+class Waiting(numba.core.event.RecordingListener):
+    def on_start(self, event): pass
+    def on_end(self, event):
+        if event.data["name"].startswith("nopython_type_inference"):
+            self.buffer.append(event.data["qualname"])
+            deadline = time.monotonic() + 60
+            while not ({until}) and time.monotonic() < deadline: time.sleep(0.05)
+numba.core.event.register("numba:run_pass", compiled := Waiting())
+out = numpy.zeros(1)
+with assistants(lambda: {n_assistants}): call(out)
+print(out[0], sorted(compiled.buffer), psutil.Process().children())
+"""
+
+
+def call_subroutines(package, n_assistants=0, until=True):
+    (package / "calls.py").write_text(SUBROUTINES)
+    return run_python(CALL_SUBROUTINES.format(n_assistants=n_assistants, until=until), package.parent)
+
+
+def test_a_cached_kernel_finds_its_subroutines_and_compiles_only_one_that_is_lost(small_package):
+    assert call_subroutines(small_package) == "42.0 ['call', 'doubled', 'store'] []"
+    assert call_subroutines(small_package) == "42.0 [] []"
+    next(small_package.rglob("doubled-*.nbc")).unlink()
+    assert call_subroutines(small_package) == "42.0 ['doubled'] []"
+
+
+def test_an_assistant_compiles_a_subroutine_for_its_caller_and_then_ends(small_package):
+    assert call_subroutines(small_package, 1, "any(pathlib.Path().rglob('store-*.nbc'))") == "42.0 ['call'] []"
+
+
+def test_a_kernel_compiles_its_subroutines_itself_if_the_assistant_is_killed(small_package):
+    killing = "[child.kill() for child in psutil.Process().children()] is not None"
+    assert call_subroutines(small_package, 1, killing) == "42.0 ['call', 'doubled', 'store'] []"
 
 
 def test_a_truncated_cache_file_is_compiled_again(small_package):
