@@ -10,7 +10,13 @@ from daskboost.shards.partition import SPLIT, Splits
 from daskboost.shards.row_state import RowState, ShardLayout
 from daskboost.shards.steps import GradientStats
 
-build, pack = kernel(build_dense.py_func), kernel(pack_rows.py_func)
+pack = kernel(pack_rows.py_func)
+
+
+@kernel
+def build(shards, code_type, node, selection, scale, clear, tile, histogram):
+    build_dense(shards, code_type, node, selection, scale, clear, tile, histogram)
+
 
 FORMATS = {  # n_rows claimed, least denominator, bounded gradients, constant hessian
     "packed": (100_000, 2.0, True, False),
