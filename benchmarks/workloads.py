@@ -49,6 +49,7 @@ SHAPES = {
 }
 _DEEP_ROUNDS = {"2Mx28": 40, "10Mx28": 20, "200kx200": 30, "20kx2000": 20}  # A hundred would take minutes a peer.
 _ESTIMATOR = {"estimator": {"estimator": True}}
+_XGBOOST_HESSIAN = {"XGBoost's hessian": {"softmax_hessian": "error"}}
 _CHUNKS = {f"{count:,} chunks": {"n_chunks": count} for count in (4, 2000)}
 _RUNNERS = {f"{runner} runner": {"runner": runner} for runner in ("threads", "resident", "graph")}
 _DENSE_VARIANTS = {"5kx20": _ESTIMATOR}
@@ -72,7 +73,7 @@ WORKLOADS = [
     Workload("real-adult", _real("adult", BINARY)),
     Workload("real-insurance-poisson", _real("insurance_counts", "count:poisson")),
     Workload("real-insurance-tweedie", _real("insurance_amounts", "reg:tweedie")),
-    Workload("real-letter-26-classes", _real("letter", MULTICLASS)),
+    Workload("real-letter-26-classes", _real("letter", MULTICLASS), variants=_XGBOOST_HESSIAN),
     Workload("chunks-2Mx28", SHAPES["2Mx28"], variants=_ESTIMATOR | _CHUNKS),
     Workload("regression", _dense(300_000, 28, objective="reg:squarederror")),
     Workload("ranking", _dense(200_000, 50, objective=RANKING)),
