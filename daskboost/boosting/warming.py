@@ -12,10 +12,10 @@ import numpy as np
 from daskboost.boosting.fit import fit
 from daskboost.boosting.progress import Display
 from daskboost.data.dataset import Dataset
-from daskboost.growth.stages import is_never_compiled
+from daskboost.growth import stages
 from daskboost.model.forest import Forest
 from daskboost.model.model import Model
-from daskboost.model.predict.by_block import BlockPredictor
+from daskboost.model.predict import by_block
 from daskboost.model.predict.packed_nodes import pack_nodes
 from daskboost.model.tree import LEAF, NODE, Round, Tree
 from daskboost.options import FLAG, Options, check_argument
@@ -67,7 +67,8 @@ def assisted(X: Any, options: Options) -> Iterator[None]:
 
     with assistants(most):
         # In a first fit they have nothing else to do until the rows are binned, and a prediction is likely to follow.
-        if options.tree_method != "exact" and is_never_compiled():
+        # Both kernels are asked about, since a caller that trains only on clusters may never compile the engine's.
+        if options.tree_method != "exact" and stages.is_never_compiled() and by_block.is_never_compiled():
             offer(functools.partial(_predict_with_a_stump, getattr(X, "dtype", None) == np.float32))
         yield
 
@@ -77,7 +78,7 @@ def _predict_with_a_stump(is_single: bool) -> None:
     nodes["feature"], nodes["left"] = (0, LEAF, LEAF), (1, LEAF, LEAF)
     forest = Forest.of([Round((Tree(nodes, np.empty(0, np.int32), 0),))])
     X = np.zeros((2, 2), np.float32 if is_single else np.float64)
-    BlockPredictor(forest, pack_nodes(forest, np.zeros(2, np.int64))).add_margins(X, np.zeros((2, 1)))
+    by_block.BlockPredictor(forest, pack_nodes(forest, np.zeros(2, np.int64))).add_margins(X, np.zeros((2, 1)))
 
 
 def compile_while_reading(client: Any, X: Any, options: Options, n_rows: int) -> None:

@@ -284,7 +284,7 @@ class _KernelCache(NullCache):
             return None
         subroutines, reduced = stored
         for variant in subroutines:
-            _variants[variant.symbol] = variant
+            _variants[variant.symbol] = variant  # A new kernel that links this one in must find them too.
             variant.load()
         return CompileResult._rebuild(context, *reduced)
 

@@ -44,6 +44,24 @@ def test_what_an_assistant_compiles_for_prediction_is_what_a_model_then_needs():
     assert subprocess.check_output([sys.executable, "-c", STUMP_THEN_MODEL], text=True).split() == ["1", "1"]
 
 
+ASSISTANTS_BEFORE_AND_AFTER_PREDICTING = """
+import psutil
+from daskboost.boosting.warming import _predict_with_a_stump, assisted
+from daskboost.options import Options
+for _ in range(2):
+    with assisted(None, Options(n_jobs=2, memory_limit="1GB")):
+        print(len(psutil.Process().children()))
+    _predict_with_a_stump(False)
+"""
+
+
+def test_no_assistant_starts_for_a_prediction_that_is_cached_though_the_engine_is_not(tmp_path, monkeypatch):
+    for name in "NUMBA_CACHE_DIR", "XDG_CACHE_HOME":
+        monkeypatch.setenv(name, str(tmp_path))
+    command = [sys.executable, "-c", ASSISTANTS_BEFORE_AND_AFTER_PREDICTING]
+    assert subprocess.check_output(command, text=True).split() == ["1", "0"]
+
+
 def test_workers_get_their_kernels_while_the_rows_are_read_or_when_asked(monkeypatch):
     monkeypatch.setattr("daskboost.boosting.warming._ROWS_WORTH_OVERLAP", 1)
     X = da.random.default_rng(0).random((4000, 3), chunks=(1000, 3))

@@ -16,6 +16,7 @@ from daskboost.model.predict.packed_nodes import PackedNodes
 from daskboost.model.predict.quantize import QuantizedColumns, Quantizer, quantize
 from daskboost.model.predict.simd import BLOCK_ROWS, SPLIT_TEST, route_block
 from daskboost.runtime.jit import helper, kernel
+from daskboost.runtime.numba_internals import awaits_first_entry
 
 _MAX_EXITS = 256
 _TOP_DEPTH = 7  # The depth of the exit nodes in a tree with more leaves than that.
@@ -52,6 +53,11 @@ def block_cycles(forest: Forest) -> float:
     n_columns = np.count_nonzero(np.bincount(forest.nodes["feature"][forest.splits]))
     n_exits = np.where(forest.n_leaves > _MAX_EXITS, 2**_TOP_DEPTH, forest.n_leaves)
     return 8.0 * n_columns + float(np.sum(1.2 + 0.05 * n_exits + 3.0 * _count_deep_steps(forest)))
+
+
+def is_never_compiled() -> bool:
+    """Say whether the cache on disk still awaits the kernel that most models predict with."""
+    return awaits_first_entry(_add_shallow_trees)
 
 
 class BlockPredictor:
