@@ -1,6 +1,7 @@
 """A cube in zarr beside the same rows as a 2-D array, and Parquet to predictions beside ids against xgboost.dask."""
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -14,7 +15,8 @@ import xarray as xr
 from distributed import Client
 
 import daskboost
-from benchmarks.out_of_core import in_new_process, peak_megabytes
+from benchmarks.harness import high_water
+from benchmarks.out_of_core import in_new_process
 from benchmarks.problems import BINARY, Source, dense
 
 DIMS, SIDE, N_VARYING, N_STATIC = ("time", "y", "x"), 1000, 6, 2
@@ -49,7 +51,7 @@ def fit(read, folder, options):
     X, y = read(folder)
     start = time.perf_counter()
     model = daskboost.train(X, y, **options)
-    return time.perf_counter() - start, peak_megabytes(), model.rounds[0].trees[0].nodes["value"]
+    return time.perf_counter() - start, high_water(os.getpid()) / 1e6, model.rounds[0].trees[0].nodes["value"]
 
 
 def compare_cube(folder, settings):

@@ -172,12 +172,12 @@ def reset_peaks():
     family = _family()
     for process in family:
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")
-    return {process.pid: _high_water(process.pid) for process in family}
+    return {process.pid: high_water(process.pid) for process in family}
 
 
 def peak_growth(before, pid=None):
     """The bytes by which each process has grown at most, added up."""
-    return sum(_high_water(process.pid) - before.get(process.pid, 0) for process in _family(pid))
+    return sum(high_water(process.pid) - before.get(process.pid, 0) for process in _family(pid))
 
 
 def _family(pid=None):
@@ -185,6 +185,7 @@ def _family(pid=None):
     return [root, *root.children(recursive=True)]
 
 
-def _high_water(pid):
+def high_water(pid):
+    """A process's peak resident bytes. Unlike ru_maxrss, it does not start from its parent's peak."""
     found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) * 1024 if found else 0

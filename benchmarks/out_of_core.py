@@ -19,6 +19,7 @@ import zarr
 from numba.core import event
 
 from benchmarks import curves
+from benchmarks.harness import high_water
 
 N_COLUMNS, CHUNK_ROWS = 28, 250_000
 HELD_OUT_CHUNK = 2**30
@@ -65,6 +66,12 @@ def fit_daskboost(job, X_test, on_round, **options):
     options |= {"n_estimators": job.n_trees, "cache_dir": job.scratch, "callbacks": [lambda progress: on_round()]}
     model = daskboost.train(X, y, objective="binary:logistic", verbose=False, **options)
     return lambda n_rounds: model.predict(X_test(), n_rounds=n_rounds)
+
+
+def fit_small_sample(job, X_test, on_round, **options):
+    """A sample that stays in RAM under a small limit, however many rows there are."""
+    sampling = {"sampling_method": "gradient_based", "subsample": 150 / job.n_rows**0.5, "colsample_bynode": 0.5}
+    return fit_daskboost(job, X_test, on_round, max_leaves=63, **sampling, **options)
 
 
 def fit_xgboost(job, X_test, on_round, **sampling):
@@ -119,12 +126,6 @@ def disk_bytes():
     return counters.read_bytes + counters.write_bytes
 
 
-def peak_megabytes():
-    # Not ru_maxrss, which starts from the parent's peak.
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024 / 1e6
-
-
 def measure(fit, job):
     """Return a row of the table, and the curve. A tree's figures are means over all rounds but the first."""
     if job.is_cold:
@@ -136,7 +137,7 @@ def measure(fit, job):
     def fit_and_note(on_round):
         def note():
             on_round()
-            rounds.append((time.perf_counter(), disk_bytes(), peak_megabytes()))
+            rounds.append((time.perf_counter(), disk_bytes(), high_water(os.getpid()) / 1e6))
 
         with event.install_recorder("numba:compile") as compilations:
             predict = fit(job, lambda: features(HELD_OUT_CHUNK), note)
@@ -163,6 +164,7 @@ def contenders(memory_limit):
         "daskboost": partial(fit_daskboost, memory_limit=memory_limit),
         "daskboost-ram": fit_daskboost,
         "daskboost-depth6": partial(fit_daskboost, memory_limit=memory_limit, **_DEPTH6),
+        "daskboost-small-sample": partial(fit_small_sample, memory_limit=memory_limit),
         "xgboost": partial(fit_xgboost, subsample=0.1, sampling_method="gradient_based"),
     }
 
