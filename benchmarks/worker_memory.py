@@ -15,14 +15,14 @@ _CHUNK = 110_000, 32  # 28 MB
 
 
 def measure(X, limit):
-    """Return the larger peak of two new workers, and whether Dask paused either."""
+    """Return the larger peak of two new workers, whether Dask paused either, and the seconds that a tree takes."""
     y = X[:, 0] + X[:, 1] if isinstance(X, da.Array) else X["x0"] + X["x1"]
     workers = {"n_workers": 2, "threads_per_worker": 4, "memory_limit": limit * 10**6}
     with distributed.Client(host="127.0.0.1", dashboard_address=None, **workers) as client:
-        daskboost.train(X, y, n_estimators=10, verbose=False)
+        report = daskboost.train(X, y, n_estimators=1, verbose=False).report
         pids = client.run(os.getpid)
         is_paused = any(event.get("status") == "paused" for own in pids for _, event in client.get_events(own))
-        return max(map(high_water, pids.values())) / 1e6, is_paused
+        return max(map(high_water, pids.values())) / 1e6, is_paused, report.seconds["boosting"]
 
 
 def main():
@@ -36,16 +36,17 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         array.to_zarr(store := Path(name, "store"))
         frame.to_parquet(table := Path(name, "table"), write_index=False)
-        sources = {
-            "Generated Dask array": (array, 500),
-            "Compressed zarr": (da.from_zarr(store), 500),
-            "DataFrame from a generated array": (frame, 500),
-            "Parquet": (dd.read_parquet(table), 800),
-        }
-        print("| Source | Each worker's limit, MB | Peak, MB |\n| --- | ---: | ---: |")
-        for source, (X, limit) in sources.items():
-            peak, is_paused = measure(X, limit)
-            print(f"| {source} | {limit} | {peak:.0f}{', and paused' * is_paused} |", flush=True)
+        sources = [
+            ("Generated Dask array", array, 1000),
+            ("Generated Dask array", array, 500),
+            ("Compressed zarr", da.from_zarr(store), 500),
+            ("DataFrame from a generated array", frame, 500),
+            ("Parquet", dd.read_parquet(table), 800),
+        ]
+        print("| Source | Each worker's limit, MB | Peak, MB | A tree, s |\n| --- | ---: | ---: | ---: |")
+        for source, X, limit in sources:
+            peak, is_paused, seconds = measure(X, limit)
+            print(f"| {source} | {limit} | {peak:.0f}{', and paused' * is_paused} | {seconds:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
