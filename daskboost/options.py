@@ -331,7 +331,7 @@ class Options:
     n_jobs: Any = option(EXECUTION, None,
         THREADS,
         "Threads in each process. None or -1: a worker's own threads, one inside a task, else every core, "
-        "up to OMP_NUM_THREADS. -2 is one fewer, and so on.")
+        "up to OMP_NUM_THREADS. -2 is one fewer, and so on. A small [budget](out-of-core.md#the-budget) allows fewer.")
     memory_limit: Any = option(EXECUTION, None, Range("a size such as '2GB', or bytes, from 100 kB", _is_size),
         "What training may hold in each process. None: a share of the worker's or the machine's limit.")
     cache_dir: Any = option(EXECUTION, None, PATH,

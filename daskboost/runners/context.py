@@ -32,7 +32,7 @@ class FitContext:
         """Return the context of a fit that this process drives."""
         n_voters = (options.n_voters or n_workers) if options.parallelism == "voting" else 1
         budget = Budget.of(options.memory_limit, favours_rows=bool(config.sample_gradients))
-        return cls(datasets, config, budget, resolve_threads(options.n_jobs), n_voters)
+        return cls(datasets, config, budget, budget.useful_threads(resolve_threads(options.n_jobs)), n_voters)
 
     @property
     def training_set(self) -> Dataset:

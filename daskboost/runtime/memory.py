@@ -15,6 +15,7 @@ from daskboost.runtime.dask_internals import current_worker, worker_memory_limit
 
 _LIBRARY_BYTES = 300 * 2**20  # The interpreter, the libraries and Numba's compiler, once all are loaded.
 _LEAST_BUDGET = 16 * 2**20
+_BUDGET_PER_THREAD = 32 * 10**6
 _USABLE_SHARE = 0.65  # Dask workers start to spill at 70% of their limit.
 
 _PROCESS = Path("/proc/self")
@@ -51,6 +52,14 @@ class Budget(NamedTuple):
     def pool_bytes(self) -> int:
         """The bytes for the histograms that this process caches."""
         return (2 - self.favours_rows) * self.total // 8
+
+    def useful_threads(self, n_threads: int) -> int:
+        """Return how many of these threads to boost with. Two are always allowed, so one can work while a disk is read.
+
+        Each thread takes a share of the room for shards and for histograms. Smaller shares mean both more shards and
+        more passes over them, so the work would grow with the square of the threads.
+        """
+        return min(n_threads, max(2, self.total // _BUDGET_PER_THREAD))
 
     def shard_bytes(self, n_threads: int) -> int:
         """Return the largest shard, given that each thread has one paged in."""

@@ -44,6 +44,21 @@ def test_the_budget_does_not_change_the_model(rows, expected, runner, memory_lim
     assert fit(*chunked(rows, 5000), runner=runner, memory_limit=memory_limit) == expected
 
 
+def test_many_threads_under_a_small_budget_page_no_more_often_than_two(rows, expected, monkeypatch):
+    mapped, map_page = [], SpillFile.map
+    monkeypatch.setattr(SpillFile, "map", lambda file, page: mapped.append(page) or map_page(file, page))
+
+    def times_paged(n_jobs):
+        mapped.clear()
+        assert fit(*rows, memory_limit="300kB", n_jobs=n_jobs) == expected
+        return len(mapped)
+
+    with_two = times_paged(2)
+    assert 0 < times_paged(64) < 1.2 * with_two
+    monkeypatch.setattr("daskboost.runtime.memory._BUDGET_PER_THREAD", 1)
+    assert times_paged(5) > 2 * with_two
+
+
 @on_linux
 @pytest.mark.parametrize("ending", [None, ZeroDivisionError, KeyboardInterrupt])
 def test_scratch_files_are_private_and_always_go(rows, tmp_path, ending):

@@ -74,8 +74,8 @@ class WorkerSession:
     """One fit on one worker. Its methods run off the event loop, in threads that take no task slots."""
 
     def __init__(self, worker: Any, fit_id: str, settings: SessionSettings) -> None:
-        n_threads = resolve_threads(settings.n_jobs, worker_threads(worker))
         budget = Budget.of(settings.memory_limit, worker, favours_rows=bool(settings.config.sample_gradients))
+        n_threads = budget.useful_threads(resolve_threads(settings.n_jobs, worker_threads(worker)))
         cache_dir = settings.cache_dir or default_folder(worker.local_directory)
         self.store = ShardStore(
             settings.config, budget, n_threads, cache_dir, settings.voter_edges, settings.expected_rows
