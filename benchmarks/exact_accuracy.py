@@ -9,7 +9,8 @@ import daskboost
 from benchmarks.problems import BINARY, Problem, Source, real
 
 _N_SEEDS = 3
-_METHODS = {"hist": {}, "hist, 4096 bins": {"max_bin": 4096}, "exact": {"tree_method": "exact"}}
+_PLAIN = {"defaults": "plain"}  # The exact method has no others.
+_METHODS = {"hist": _PLAIN, "hist, 4096 bins": _PLAIN | {"max_bin": 4096}, "exact": {"tree_method": "exact"}}
 _OPTIONS = {
     "n_estimators": 200,
     "learning_rate": 0.1,
