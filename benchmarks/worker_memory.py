@@ -43,6 +43,7 @@ def main():
             ("DataFrame from a generated array", frame, 500),
             ("Parquet", dd.read_parquet(table), 800),
         ]
+        measure(array, 1000)  # This compiles the kernels, which takes memory of its own.
         print("| Source | Each worker's limit, MB | Peak, MB | A tree, s |\n| --- | ---: | ---: | ---: |")
         for source, X, limit in sources:
             peak, is_paused, seconds = measure(X, limit)
