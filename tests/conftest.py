@@ -8,7 +8,8 @@ REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 @pytest.fixture
 def eager_threads(monkeypatch):
-    """Give every thread a shard and a place in the engine, however small the data."""
+    """Give every thread a shard and a place in the engine, however small the data and the budget."""
+    monkeypatch.setattr("daskboost.runtime.memory._BUDGET_PER_THREAD", 1)
     monkeypatch.setattr("daskboost.runners.context._LEAST_SHARD_BYTES", 1)
     monkeypatch.setattr("daskboost.runners.context._LEAST_SPARSE_SHARD_BYTES", 1)
     monkeypatch.setattr("daskboost.growth.engine._WORK_PER_THREAD", 1)

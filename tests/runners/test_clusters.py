@@ -167,7 +167,7 @@ def test_the_report_says_what_the_fit_did_and_is_no_part_of_the_model(client, ro
     assert (local.runner, local.workers["local"].rows, local.bytes_paged, local.bytes_sent) == ("threads", 12_000, 0, 0)
 
 
-def test_graph_has_one_task_for_each_thread_and_bounded_merges():
+def test_graph_has_one_task_for_each_thread_and_bounded_merges(eager_threads):
     class Recorder(SchedulerPlugin):
         def update_graph(self, scheduler, *, tasks, **_):
             if any(key[0] == "daskboost-builddense" for key in tasks):
