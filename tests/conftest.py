@@ -1,9 +1,13 @@
+import os
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+# The peers' threads would spin while they wait, which makes their fits many times slower beside another busy process.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture
