@@ -26,6 +26,7 @@ from runner_support import (
     wait_until,
 )
 
+import daskboost
 from daskboost.runtime.errors import TrainingInterrupted
 from daskboost.runtime.spilling import SpillFile
 
@@ -57,6 +58,15 @@ def test_many_threads_under_a_small_budget_page_no_more_often_than_two(rows, exp
     assert 0 < times_paged(64) < 1.2 * with_two
     monkeypatch.setattr("daskboost.runtime.memory._BUDGET_PER_THREAD", 1)
     assert times_paged(5) > 2 * with_two
+
+
+@pytest.mark.parametrize("runner", ["resident", "graph"])
+def test_a_worker_boosts_on_as_many_threads_as_its_budget_has_room_for(rows, runner):
+    with cluster_of(1, threads_per_worker=6, processes=False) as client:
+        for memory_limit, n_threads in ("4MB", 2), ("128MB", 4), ("1GB", 6):
+            options = {"client": client, "runner": runner, "memory_limit": memory_limit, "n_estimators": 1}
+            [worker] = daskboost.train(*chunked(rows, 5000), **options).report.workers.values()
+            assert worker.threads == n_threads
 
 
 @on_linux
